@@ -1,0 +1,1 @@
+"""Generated stubs of the s1 protocol."""

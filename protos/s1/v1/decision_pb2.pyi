@@ -1,0 +1,256 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ExecutionMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    EXECUTION_MODE_UNSPECIFIED: _ClassVar[ExecutionMode]
+    EXECUTION_MODE_EAGER: _ClassVar[ExecutionMode]
+    EXECUTION_MODE_SEGMENTED: _ClassVar[ExecutionMode]
+    EXECUTION_MODE_WHOLE: _ClassVar[ExecutionMode]
+
+class EagerReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    EAGER_REASON_UNSPECIFIED: _ClassVar[EagerReason]
+    EAGER_REASON_DISABLED: _ClassVar[EagerReason]
+    EAGER_REASON_NO_CUDA: _ClassVar[EagerReason]
+    EAGER_REASON_TOO_MANY_TOKENS: _ClassVar[EagerReason]
+    EAGER_REASON_TOO_FEW_USES: _ClassVar[EagerReason]
+    EAGER_REASON_CACHE_FULL: _ClassVar[EagerReason]
+    EAGER_REASON_MEMORY_BUDGET: _ClassVar[EagerReason]
+    EAGER_REASON_CAPTURE_FAILED: _ClassVar[EagerReason]
+    EAGER_REASON_GATE_FAILED: _ClassVar[EagerReason]
+EXECUTION_MODE_UNSPECIFIED: ExecutionMode
+EXECUTION_MODE_EAGER: ExecutionMode
+EXECUTION_MODE_SEGMENTED: ExecutionMode
+EXECUTION_MODE_WHOLE: ExecutionMode
+EAGER_REASON_UNSPECIFIED: EagerReason
+EAGER_REASON_DISABLED: EagerReason
+EAGER_REASON_NO_CUDA: EagerReason
+EAGER_REASON_TOO_MANY_TOKENS: EagerReason
+EAGER_REASON_TOO_FEW_USES: EagerReason
+EAGER_REASON_CACHE_FULL: EagerReason
+EAGER_REASON_MEMORY_BUDGET: EagerReason
+EAGER_REASON_CAPTURE_FAILED: EagerReason
+EAGER_REASON_GATE_FAILED: EagerReason
+
+class PredictRequest(_message.Message):
+    __slots__ = ("request_id", "image", "text", "questions", "app", "task_family", "skip_cache")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    APP_FIELD_NUMBER: _ClassVar[int]
+    TASK_FAMILY_FIELD_NUMBER: _ClassVar[int]
+    SKIP_CACHE_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    image: bytes
+    text: str
+    questions: _containers.RepeatedCompositeFieldContainer[Question]
+    app: str
+    task_family: str
+    skip_cache: bool
+    def __init__(self, request_id: _Optional[str] = ..., image: _Optional[bytes] = ..., text: _Optional[str] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., app: _Optional[str] = ..., task_family: _Optional[str] = ..., skip_cache: _Optional[bool] = ...) -> None: ...
+
+class Question(_message.Message):
+    __slots__ = ("id", "goal", "options")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    GOAL_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    goal: str
+    options: _containers.RepeatedCompositeFieldContainer[Option]
+    def __init__(self, id: _Optional[str] = ..., goal: _Optional[str] = ..., options: _Optional[_Iterable[_Union[Option, _Mapping]]] = ...) -> None: ...
+
+class Option(_message.Message):
+    __slots__ = ("id", "label", "role", "action", "entity_id")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    ENTITY_ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    label: str
+    role: str
+    action: str
+    entity_id: str
+    def __init__(self, id: _Optional[str] = ..., label: _Optional[str] = ..., role: _Optional[str] = ..., action: _Optional[str] = ..., entity_id: _Optional[str] = ...) -> None: ...
+
+class PredictResponse(_message.Message):
+    __slots__ = ("request_id", "model", "answers", "usage", "image_sent", "image_seen", "timing", "executions")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_SENT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_SEEN_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    EXECUTIONS_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    model: str
+    answers: _containers.RepeatedCompositeFieldContainer[Answer]
+    usage: Usage
+    image_sent: ImageSize
+    image_seen: ImageSize
+    timing: Timing
+    executions: _containers.RepeatedCompositeFieldContainer[Execution]
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., image_sent: _Optional[_Union[ImageSize, _Mapping]] = ..., image_seen: _Optional[_Union[ImageSize, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., executions: _Optional[_Iterable[_Union[Execution, _Mapping]]] = ...) -> None: ...
+
+class Answer(_message.Message):
+    __slots__ = ("question_id", "choice", "probabilities", "logits", "confidence")
+    class ProbabilitiesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class LogitsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    QUESTION_ID_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    CONFIDENCE_FIELD_NUMBER: _ClassVar[int]
+    question_id: str
+    choice: str
+    probabilities: _containers.ScalarMap[str, float]
+    logits: _containers.ScalarMap[str, float]
+    confidence: float
+    def __init__(self, question_id: _Optional[str] = ..., choice: _Optional[str] = ..., probabilities: _Optional[_Mapping[str, float]] = ..., logits: _Optional[_Mapping[str, float]] = ..., confidence: _Optional[float] = ...) -> None: ...
+
+class Usage(_message.Message):
+    __slots__ = ("prompt_tokens", "computed_tokens")
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    prompt_tokens: int
+    computed_tokens: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ...) -> None: ...
+
+class ImageSize(_message.Message):
+    __slots__ = ("width", "height")
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    width: int
+    height: int
+    def __init__(self, width: _Optional[int] = ..., height: _Optional[int] = ...) -> None: ...
+
+class Timing(_message.Message):
+    __slots__ = ("prepare_ms", "queue_ms", "model_ms", "total_ms")
+    PREPARE_MS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_MS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_MS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_MS_FIELD_NUMBER: _ClassVar[int]
+    prepare_ms: float
+    queue_ms: float
+    model_ms: float
+    total_ms: float
+    def __init__(self, prepare_ms: _Optional[float] = ..., queue_ms: _Optional[float] = ..., model_ms: _Optional[float] = ..., total_ms: _Optional[float] = ...) -> None: ...
+
+class Execution(_message.Message):
+    __slots__ = ("layout", "mode", "eager_reason")
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    EAGER_REASON_FIELD_NUMBER: _ClassVar[int]
+    layout: str
+    mode: ExecutionMode
+    eager_reason: EagerReason
+    def __init__(self, layout: _Optional[str] = ..., mode: _Optional[_Union[ExecutionMode, str]] = ..., eager_reason: _Optional[_Union[EagerReason, str]] = ...) -> None: ...
+
+class GetServerInfoRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetServerInfoResponse(_message.Message):
+    __slots__ = ("models", "random_weights", "device", "device_name", "dtype", "limits", "graphs", "pinned_products")
+    class ModelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    RANDOM_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    PINNED_PRODUCTS_FIELD_NUMBER: _ClassVar[int]
+    models: _containers.ScalarMap[str, str]
+    random_weights: bool
+    device: str
+    device_name: str
+    dtype: str
+    limits: Limits
+    graphs: GraphInfo
+    pinned_products: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Limits(_message.Message):
+    __slots__ = ("max_message_bytes", "max_questions", "max_options", "max_prompt_tokens", "max_text_bytes", "max_image_pixels", "max_pixels", "max_queued_requests")
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    MAX_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    MAX_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TEXT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_IMAGE_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    max_message_bytes: int
+    max_questions: int
+    max_options: int
+    max_prompt_tokens: int
+    max_text_bytes: int
+    max_image_pixels: int
+    max_pixels: int
+    max_queued_requests: int
+    def __init__(self, max_message_bytes: _Optional[int] = ..., max_questions: _Optional[int] = ..., max_options: _Optional[int] = ..., max_prompt_tokens: _Optional[int] = ..., max_text_bytes: _Optional[int] = ..., max_image_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., max_queued_requests: _Optional[int] = ...) -> None: ...
+
+class GraphInfo(_message.Message):
+    __slots__ = ("mode", "max_shapes", "max_memory_mib", "max_tokens", "min_uses", "layouts", "memory_bytes", "captures", "capture_seconds", "evictions", "gate_failures", "replays", "eager_runs")
+    class EagerRunsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    MAX_SHAPES_FIELD_NUMBER: _ClassVar[int]
+    MAX_MEMORY_MIB_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MIN_USES_FIELD_NUMBER: _ClassVar[int]
+    LAYOUTS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CAPTURES_FIELD_NUMBER: _ClassVar[int]
+    CAPTURE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    EVICTIONS_FIELD_NUMBER: _ClassVar[int]
+    GATE_FAILURES_FIELD_NUMBER: _ClassVar[int]
+    REPLAYS_FIELD_NUMBER: _ClassVar[int]
+    EAGER_RUNS_FIELD_NUMBER: _ClassVar[int]
+    mode: ExecutionMode
+    max_shapes: int
+    max_memory_mib: int
+    max_tokens: int
+    min_uses: int
+    layouts: _containers.RepeatedScalarFieldContainer[str]
+    memory_bytes: int
+    captures: int
+    capture_seconds: float
+    evictions: int
+    gate_failures: int
+    replays: int
+    eager_runs: _containers.ScalarMap[str, int]
+    def __init__(self, mode: _Optional[_Union[ExecutionMode, str]] = ..., max_shapes: _Optional[int] = ..., max_memory_mib: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_uses: _Optional[int] = ..., layouts: _Optional[_Iterable[str]] = ..., memory_bytes: _Optional[int] = ..., captures: _Optional[int] = ..., capture_seconds: _Optional[float] = ..., evictions: _Optional[int] = ..., gate_failures: _Optional[int] = ..., replays: _Optional[int] = ..., eager_runs: _Optional[_Mapping[str, int]] = ...) -> None: ...
