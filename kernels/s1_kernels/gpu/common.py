@@ -1,0 +1,53 @@
+"""What the kernels share: reading the step tables, products, and padded extents."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from s1_kernels import tables
+
+PAGE = tl.constexpr(tables.PAGE)
+NO_SLOT = tl.constexpr(tables.NO_SLOT)
+CHUNK_FIELDS = tl.constexpr(len(tables.Chunk._fields))
+PATH_FIELDS = tl.constexpr(len(tables.PathEntry._fields))
+_PATH_START = tl.constexpr(tables.Chunk._fields.index("path_start"))
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+def padded(extent: int) -> int:
+    """The range that covers `extent`: a power of two, and no less than `tl.dot` takes."""
+    return max(16, 1 << (extent - 1).bit_length())
+
+
+@triton.jit
+def chunk_rows(chunks: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A chunk's first row, as 64 bits since it will be multiplied by strides, and its length."""
+    entry = chunks + index * CHUNK_FIELDS
+    return tl.load(entry).to(tl.int64), tl.load(entry + 1)
+
+
+@triton.jit
+def chunk_path(
+    chunks: tl.tensor, index: tl.tensor, paths: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A pointer to the first entry of a chunk's path, and the number of pages before its own."""
+    entry = chunks + index * CHUNK_FIELDS + _PATH_START
+    return paths + tl.load(entry) * PATH_FIELDS, tl.load(entry + 1)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
+    """`tl.dot` that keeps fp32 inputs whole. By default it would round them to tf32."""
+    return tl.dot(a, b, acc, input_precision="ieee")
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * tl.sigmoid(x)

@@ -1,0 +1,166 @@
+"""Fused norms, rotary and gates. A program handles one row, or a part of one."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from s1_kernels.gpu.common import padded, silu
+
+_TILE = 2048  # Elements that a program of four warps takes.
+
+
+@triton.jit
+def _add_norm(
+    update: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    variances: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    offsets = row * WIDTH + columns
+    x = tl.load(residual + offsets, inside, 0.0) + tl.load(update + offsets, inside, 0.0)
+    tl.store(residual + offsets, x, inside)
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    variance = tl.sum(x * x) / WIDTH
+    normed = x * tl.rsqrt(variance + eps) * tl.load(weight + columns, inside, 0.0)
+    if bias is not None:
+        normed += tl.load(bias + columns, inside, 0.0)
+    tl.store(out + offsets, normed, inside)
+    if variances is not None:
+        tl.store(variances + row, variance)
+
+
+def add_norm(
+    update: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    out: Tensor,
+    variances: Tensor | None,
+) -> None:
+    rows, width = residual.shape
+    block = padded(width)
+    # No more threads than columns: two that held the same column would race on `residual`.
+    warps = min(8, max(1, block // 256))
+    _add_norm[(rows,)](
+        update, residual, weight, bias, out, variances, eps, width, block, num_warps=warps
+    )
+
+
+@triton.jit
+def _head_tile(
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's channels [1, BLOCK_D], its offsets in a row [BLOCK_H, BLOCK_D], their mask."""
+    heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    channels = tl.arange(0, BLOCK_D)[None, :]
+    return channels, heads * DIM + channels, (heads < HEADS) & (channels < DIM)
+
+
+def _head_tiling(x: Tensor) -> tuple[tuple[int, int], tuple[int, ...]]:
+    """The grid for `x` [rows, heads, dim], and the arguments of `_head_tile`."""
+    rows, heads, dim = x.shape
+    block_d = padded(dim)
+    block_h = max(1, _TILE // block_d)
+    return (rows, triton.cdiv(heads, block_h)), (heads, dim, block_h, block_d)
+
+
+@triton.jit
+def _gated_norm(
+    x: tl.tensor,
+    gate: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    x_stride: int,
+    gate_stride: int,
+    eps: float,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    channels, offsets, inside = _head_tile(HEADS, DIM, BLOCK_H, BLOCK_D)
+    heads = tl.load(x + row * x_stride + offsets, inside, 0.0).to(tl.float32)
+    gates = tl.load(gate + row * gate_stride + offsets, inside, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(heads * heads, 1) / DIM + eps)[:, None]
+    normed = heads * scale * tl.load(weight + channels, channels < DIM, 0.0)
+    tl.store(out + row * HEADS * DIM + offsets, normed * silu(gates), inside)
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out = x.new_empty(x.shape)
+    grid, tile = _head_tiling(x)
+    _gated_norm[grid](x, gate, weight, out, x.stride(0), gate.stride(0), eps, *tile)
+    return out
+
+
+@triton.jit
+def _partners(own: tl.tensor, low: tl.tensor, high: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
+    """For each channel, the one it turns with. Two shifted loads vectorise; a gather would not."""
+    return (tl.load(own + PAIRS, low, 0.0) + tl.load(own - PAIRS, high, 0.0)).to(tl.float32)
+
+
+@triton.jit
+def _rotate(
+    x: tl.tensor,
+    turns: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    x_stride: int,
+    eps: float,
+    PAIRS: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    channels, offsets, inside = _head_tile(HEADS, DIM, BLOCK_H, BLOCK_D)
+    low = channels < PAIRS
+    high = (channels >= PAIRS) & (channels < 2 * PAIRS)
+    source = x + row * x_stride + offsets
+    own = tl.load(source, inside, 0.0).to(tl.float32)
+    partner = _partners(source, inside & low, inside & high, PAIRS)
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(own * own, 1) / DIM + eps)[:, None]
+        own *= scale * tl.load(weight + offsets, inside, 0.0)
+        partner *= scale * _partners(weight + offsets, inside & low, inside & high, PAIRS)
+    turn = turns + row * 2 * PAIRS + channels
+    cos = tl.where(high, tl.load(turn - PAIRS, high, 0.0), tl.load(turn, low, 1.0))
+    sin = tl.load(turn, high, 0.0) - tl.load(turn + PAIRS, low, 0.0)
+    tl.store(out + row * HEADS * DIM + offsets, own * cos + partner * sin, inside)
+
+
+def rotate(x: Tensor, turns: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    out = x.new_empty(x.shape)
+    grid, tile = _head_tiling(x)
+    _rotate[grid](x, turns, weight, out, x.stride(0), eps, turns.shape[-1], *tile)
+    return out
+
+
+@triton.jit
+def _swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    source = gate_up + row * 2 * WIDTH + columns
+    gate = tl.load(source, inside, 0.0).to(tl.float32)
+    up = tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, silu(gate) * up, inside)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, width)
+    _swiglu[rows, triton.cdiv(width, _TILE)](gate_up, out, width, _TILE)
+    return out

@@ -1,0 +1,62 @@
+"""How a step tells the kernels where its segments lie. Imports no torch.
+
+The tables are int32 tensors on the device, so a captured launch serves any lengths. Unused entries
+are zero, and a program that finds a zero length returns at once.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+PAGE = 64  # Tokens in a page of keys, and in a chunk of the delta rule.
+CONV_TAPS = 4
+CONV_HISTORY = CONV_TAPS - 1
+WAVES = 2  # Generations that one step can scan: states, then their questions.
+NO_SLOT = -1
+
+
+class Chunk(NamedTuple):
+    """Up to PAGE consecutive rows of one segment. Their keys make one page."""
+
+    first_row: int
+    length: int
+    path_start: int  # Where the prompt's pages begin in `paths`.
+    pages_before: int  # So the chunk's own page is paths[path_start + pages_before].
+    save_slot: int  # Takes the last convolution inputs, or NO_SLOT.
+    # The convolution inputs before `first_row`, oldest first: a row of the step, or a `saved_row`.
+    history_0: int
+    history_1: int
+    history_2: int
+
+
+class Scan(NamedTuple):
+    """The rows of one segment, which the delta rule visits in order."""
+
+    first_row: int
+    length: int
+    first_chunk: int
+    from_slot: int
+    to_slot: int  # Or NO_SLOT.
+
+
+class PathEntry(NamedTuple):
+    """One page of a prompt."""
+
+    page: int
+    length: int
+
+
+@dataclass(frozen=True)
+class StepTables:
+    chunks: Tensor  # [chunks, Chunk]
+    scans: Tensor  # [WAVES, segments, Scan]; a scan's parent is in an earlier wave or step
+    paths: Tensor  # [entries, PathEntry]
+
+
+def saved_row(slot: int, index: int) -> int:
+    """Names a convolution input that an earlier step saved. Negative, unlike a row of the step."""
+    return -1 - (slot * CONV_HISTORY + index)

@@ -1,0 +1,24 @@
+"""What each kernel computes, in plain PyTorch. This is also the CPU path.
+
+Inputs may be views with any row stride; within a row they are contiguous. Arithmetic is in fp32,
+rounded once. An operator that reads step tables leaves the rows outside every chunk undefined.
+"""
+
+from s1_kernels.twins.attention import full_attention, paged_attention, store_pages
+from s1_kernels.twins.deltanet import causal_conv, delta_rule
+from s1_kernels.twins.products import head_logits, pinned_linear
+from s1_kernels.twins.rowwise import add_norm, gated_norm, rotate, swiglu
+
+__all__ = [
+    "add_norm",
+    "causal_conv",
+    "delta_rule",
+    "full_attention",
+    "gated_norm",
+    "head_logits",
+    "paged_attention",
+    "pinned_linear",
+    "rotate",
+    "store_pages",
+    "swiglu",
+]

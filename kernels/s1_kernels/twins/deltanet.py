@@ -1,0 +1,91 @@
+"""Gated DeltaNet's two stateful operators: the short convolution and the delta rule."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from s1_kernels.tables import CONV_HISTORY, CONV_TAPS, NO_SLOT, PAGE, Scan, StepTables
+from s1_kernels.twins.attention import used_chunks
+
+L2_EPS = 1e-6
+
+
+def causal_conv(
+    x: Tensor, weight: Tensor, tails: Tensor, tables: StepTables, key_heads: int, key_dim: int
+) -> Tensor:
+    """Convolves `x` [rows, channels] over time with `weight` [CONV_TAPS, channels], then silu.
+
+    The channels are queries, keys and values. Each query and key head leaves with unit length.
+    `tails` [slots, CONV_HISTORY, channels] holds the last inputs of segments that are continued.
+    """
+    out = x.new_zeros(x.shape, dtype=torch.float32)
+    saved = tails.flatten(0, 1)
+    for chunk in used_chunks(tables):
+        rows = slice(chunk.first_row, chunk.first_row + chunk.length)
+        history = [x[row] if row >= 0 else saved[-1 - row] for row in chunk[-CONV_HISTORY:]]
+        window = torch.cat([torch.stack(history), x[rows]])
+        for tap in range(CONV_TAPS):
+            out[rows] += window[tap : tap + chunk.length] * weight[tap]
+        if chunk.save_slot != NO_SLOT:
+            tails[chunk.save_slot] = window[-CONV_HISTORY:]
+    out = F.silu(out)
+    heads = out[:, : 2 * key_heads * key_dim].unflatten(1, (-1, key_dim))
+    heads *= torch.rsqrt(heads.square().sum(-1, keepdim=True) + L2_EPS)
+    return out.to(x.dtype)
+
+
+def delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gates: Tensor,
+    decay_rate: Tensor,
+    decay_bias: Tensor,
+    states: Tensor,
+    tables: StepTables,
+) -> Tensor:
+    """The gated delta rule, from each scan's `from_slot` of `states` [slots, heads, key, value].
+
+    `q` and `k` are [rows, key heads, key], of unit length; `v` and the result [rows, heads, value];
+    `gates` [rows, 2, heads] holds b and a. For each token and head, with S the fp32 state:
+
+        S *= exp(-decay_rate * softplus(a + decay_bias))
+        S += outer(k, sigmoid(b) * (v - k S))
+        out = q S / sqrt(key)
+    """
+    out = v.new_zeros(v.shape)
+    group = v.shape[1] // k.shape[1]
+    beta = gates[:, 0].float().sigmoid()
+    log_decay = -decay_rate * F.softplus(gates[:, 1].float() + decay_bias)
+    q, k = (x.float().repeat_interleave(group, dim=1) for x in (q, k))
+    inputs = (q * q.shape[-1] ** -0.5, k, v.float(), beta[..., None], log_decay[..., None])
+    for scan in map(Scan._make, tables.scans.flatten(0, 1).tolist()):
+        if not scan.length:
+            continue
+        state = states[scan.from_slot]
+        end = scan.first_row + scan.length
+        for start in range(scan.first_row, end, PAGE):
+            rows = slice(start, min(start + PAGE, end))
+            read, state = _advance(state, *(x[rows].transpose(0, 1) for x in inputs))
+            out[rows] = read.transpose(0, 1)
+        if scan.to_slot != NO_SLOT:
+            states[scan.to_slot] = state
+    return out
+
+
+def _advance(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One chunk, with inputs as [heads, tokens, ...]. Gives its outputs and the state after it."""
+    total = log_decay.cumsum(1)
+    # Always the exponential of a difference that is not positive: exp(-total) would overflow.
+    between = (total - total.mT).tril().exp().tril()
+    writes = torch.linalg.solve_triangular(
+        beta * between * (k @ k.mT),
+        beta * (v - total.exp() * (k @ state)),
+        upper=False,
+        unitriangular=True,
+    )
+    read = total.exp() * (q @ state) + (between * (q @ k.mT)) @ writes
+    last = total[:, -1:]
+    return read, last.exp() * state + k.mT @ ((last - total).exp() * writes)
