@@ -1,0 +1,6 @@
+"""The inference engine: plain dataclasses in, plain dataclasses out. Importing it loads no torch."""
+
+from s1_engine.errors import LoadError
+from s1_engine.settings import Settings
+
+__all__ = ["LoadError", "Settings"]

@@ -1,0 +1,14 @@
+"""The failures that callers are expected to handle. Each message names its cause."""
+
+
+class LoadError(Exception):
+    """The server cannot start with these settings or files."""
+
+
+class InvalidRequest(Exception):
+    def __init__(self, field: str, cause: str) -> None:
+        super().__init__(f"{field}: {cause}")
+
+
+class Overloaded(Exception):
+    """The queue is full."""

@@ -1,0 +1,1 @@
+"""Bounded, gated CUDA graphs with eager fallback. Runs on the engine thread."""

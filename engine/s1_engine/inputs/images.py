@@ -1,0 +1,69 @@
+"""Decodes an image file to the upright 8-bit RGB picture that a viewer would show."""
+
+import io
+import re
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from s1_engine.errors import InvalidRequest
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF")
+MAX_ASPECT_RATIO = 200
+_BASE64 = re.compile(rb"data:image/|iVBORw0KGg|/9j/|UklGR|R0lGOD")
+_PATH = re.compile(rb"[^\0\n]{1,4096}\.(png|jpe?g|webp|bmp|gif|tiff?)\s*", re.IGNORECASE)
+
+
+def decode(data: bytes, max_pixels: int) -> np.ndarray:
+    """The picture as uint8 [height, width, 3], with any transparency flattened on white."""
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            _check_header(image, max_pixels)
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            return np.array(_to_rgb(image))
+    except InvalidRequest:
+        raise
+    except UnidentifiedImageError:
+        raise InvalidRequest("image", _what_it_is(data)) from None
+    except Image.DecompressionBombError:
+        raise InvalidRequest("image", f"has far more than {max_pixels} pixels, the limit") from None
+    except Exception as error:  # Pillow's decoders report damage with many exception types.
+        raise InvalidRequest("image", f"is damaged or cut short ({error})") from error
+
+
+def _check_header(image: Image.Image, max_pixels: int) -> None:
+    width, height = image.size
+    if width * height > max_pixels:
+        raise InvalidRequest("image", f"is {width}x{height} pixels; the limit is {max_pixels}")
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise InvalidRequest(
+            "image", f"is {width}x{height}; the limit on aspect ratio is {MAX_ASPECT_RATIO}"
+        )
+    # A camera's JPEG may carry previews as further frames. The first is the picture.
+    if getattr(image, "is_animated", False) and image.format != "MPO":
+        raise InvalidRequest("image", "has several frames; send one")
+    if image.mode in ("I", "F"):
+        raise InvalidRequest("image", "has signed or 32-bit samples, whose white is not defined")
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16"):  # `convert` would clip these to white.
+        samples = np.asarray(image)
+        grey = (samples >> 8).astype(np.uint8)
+        if "transparency" in image.info:
+            grey[samples == image.info["transparency"]] = 255
+        image = Image.fromarray(grey)
+    if image.has_transparency_data:
+        colours = image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(colours, mask=colours)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _what_it_is(data: bytes) -> str:
+    if _BASE64.match(data):
+        return "holds base64 text; send the file's own bytes"
+    if _PATH.fullmatch(data):
+        return "holds a file name; send the file's own bytes"
+    return f"is damaged, or in none of the formats {', '.join(_FORMATS)}"

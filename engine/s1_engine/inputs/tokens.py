@@ -1,0 +1,57 @@
+"""Tokenizes prompts so that text stays text, even where it spells a control token."""
+
+import json
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+from s1_engine.errors import LoadError
+
+
+class Control(NamedTuple):
+    """A control token that the prompt's template puts in."""
+
+    spelling: str
+
+
+Parts = tuple[str | Control, ...]
+
+
+def spell(parts: Parts) -> str:
+    return "".join(part if isinstance(part, str) else part.spelling for part in parts)
+
+
+class PlainTokenizer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        definition = json.loads(tokenizer.to_str())
+        self._control_ids = {token["content"]: token["id"] for token in definition["added_tokens"]}
+        # `split_special_tokens` would still match the added tokens that are not marked special.
+        plain = definition | {"added_tokens": [], "truncation": None, "padding": None}
+        self._plain = Tokenizer.from_str(json.dumps(plain))
+
+    def encode(self, prompts: Iterable[Parts]) -> list[list[int]]:
+        """Each prompt's ids. A text that several prompts hold is tokenized once."""
+        prompts = list(prompts)
+        texts = list({part for parts in prompts for part in parts if isinstance(part, str)})
+        encodings = self._plain.encode_batch_fast(texts, add_special_tokens=False)
+        text_ids = {text: encoding.ids for text, encoding in zip(texts, encodings, strict=True)}
+        encoded = []
+        for parts in prompts:
+            ids: list[int] = []
+            for part in parts:
+                ids += text_ids[part] if isinstance(part, str) else [self._control_id(part)]
+            encoded.append(ids)
+        return encoded
+
+    def single_ids(self, texts: Iterable[str]) -> list[int]:
+        """The id of each text, which must be one token."""
+        encoded = self.encode((text,) for text in texts)
+        if any(len(ids) != 1 for ids in encoded):
+            raise LoadError("the tokenizer does not have one token for each option letter")
+        return [ids[0] for ids in encoded]
+
+    def _control_id(self, control: Control) -> int:
+        if control.spelling not in self._control_ids:
+            raise LoadError(f"the tokenizer lacks the control token {control.spelling}")
+        return self._control_ids[control.spelling]

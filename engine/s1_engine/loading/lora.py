@@ -1,0 +1,99 @@
+"""Reads a PEFT LoRA adapter. Whatever PEFT would do with it is either honoured or refused."""
+
+import dataclasses
+import math
+from pathlib import Path
+
+import torch
+from peft import LoraConfig
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.other import get_pattern_key
+from torch import Tensor, nn
+
+from s1_engine.errors import LoadError
+from s1_engine.loading.tensors import (
+    RandomTensors,
+    StoredTensors,
+    Tensors,
+    check_shapes,
+    read_json,
+)
+
+CONFIG_FILE = "adapter_config.json"
+
+_HONOURED = {
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+}
+_WITHOUT_EFFECT = {
+    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type"),
+    *("inference_mode", "lora_dropout", "megatron_core", "qalora_group_size", "eva_config"),
+}
+# PEFT's other initialisations, such as PiSSA, also change the base weights.
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+_KEY_PREFIX = "base_model.model."
+
+
+class Adapter:
+    def __init__(self, folder: Path, model: nn.Module, language_prefix: str, random: bool) -> None:
+        """`model` is the base, without weights. `random` draws the tensors instead of reading."""
+        self.folder = folder
+        self.config = _read_config(folder / CONFIG_FILE)
+        stored = None if random else StoredTensors(folder, "adapter_model")
+        # An adapter that was trained on the decoder alone names its modules from there.
+        self.is_decoder_only = stored is not None and any(
+            key.startswith(f"{_KEY_PREFIX}model.layers.") for key in stored.shapes
+        )
+
+        self._targets: dict[str, tuple[str, float]] = {}  # By module: its keys' start, its scale.
+        shapes = {}
+        for name, module in model.named_modules():
+            own_name = name.replace(language_prefix, "model") if self.is_decoder_only else name
+            in_reach = not self.is_decoder_only or name.startswith((language_prefix, "lm_head"))
+            if not (name and in_reach and check_target_module_exists(self.config, own_name)):
+                continue
+            if not isinstance(module, nn.Linear) or name == "lm_head":
+                raise LoadError(f"{folder} adapts {own_name}, which is not supported")
+            key, (rank, scale) = _KEY_PREFIX + own_name, self._rank_and_scale(own_name)
+            self._targets[name] = key, scale
+            shapes[f"{key}.lora_A.weight"] = (rank, module.in_features)
+            shapes[f"{key}.lora_B.weight"] = (module.out_features, rank)
+        self.tensors: Tensors = stored or RandomTensors(shapes, seed=folder.name)
+        check_shapes(folder, self.tensors.shapes, shapes)
+        if not shapes:
+            raise LoadError(f"{folder}: target_modules matches no module of this model")
+
+    def adapts(self, module: str) -> bool:
+        return module in self._targets
+
+    def update(self, module: str, device: torch.device) -> Tensor:
+        """What the adapter adds to a module's weight, in fp32."""
+        key, scale = self._targets[module]
+        a, b = (self.tensors.read(f"{key}.lora_{side}.weight", device) for side in "AB")
+        return (b * scale) @ a
+
+    def _rank_and_scale(self, module: str) -> tuple[int, float]:
+        config = self.config
+        ranks, alphas = config.rank_pattern or {}, config.alpha_pattern or {}
+        rank = ranks.get(get_pattern_key(ranks, module), config.r)
+        alpha = alphas.get(get_pattern_key(alphas, module), config.lora_alpha)
+        return rank, alpha / (math.sqrt(rank) if config.use_rslora else rank)
+
+
+def _read_config(path: Path) -> LoraConfig:
+    options = read_json(path)
+    defaults = dataclasses.asdict(LoraConfig())
+    for name, value in options.items():
+        if name == "init_lora_weights":
+            is_supported = value in _PLAIN_INITIALISATIONS
+        else:
+            is_unset = not value or value == defaults.get(name)
+            is_supported = is_unset or name in _HONOURED or name in _WITHOUT_EFFECT
+        if not is_supported:
+            raise LoadError(f"{path}: {name} = {value!r} is not supported")
+    if not options.get("target_modules"):
+        raise LoadError(f"{path}: target_modules is missing")
+    try:
+        return LoraConfig(**{name: options[name] for name in _HONOURED & options.keys()})
+    except ValueError as error:
+        raise LoadError(f"{path}: {error}") from error

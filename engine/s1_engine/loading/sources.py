@@ -1,0 +1,65 @@
+"""Finds the folders of a model and its adapters, and downloads them from the hub if need be."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import snapshot_download
+
+from s1_engine.errors import LoadError
+from s1_engine.loading.lora import CONFIG_FILE
+from s1_engine.settings import Modality, Settings
+
+ADAPTER_FOLDERS: dict[Modality, str] = {"image": "multimodal", "text": "text"}
+
+
+class Source(NamedTuple):
+    """A folder or a hub id."""
+
+    name: str
+    revision: str | None = None
+
+    def label(self) -> str:
+        """For responses, so it gives away no path."""
+        if Path(self.name).is_dir():
+            return Path(self.name).resolve().name
+        return f"{self.name}@{self.revision}" if self.revision else self.name
+
+    def fetch(self, with_weights: bool) -> Path:
+        if Path(self.name).is_dir():
+            return Path(self.name)
+        if self.name.startswith(("/", ".", "~")) or Path(self.name).exists():
+            raise LoadError(f"{self.name} is not a folder")
+        patterns = ["*.json", "*.txt", *(["*.safetensors"] if with_weights else [])]
+        try:
+            folder = snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
+        except Exception as error:  # The hub's client raises its HTTP library's errors too.
+            cause = " ".join(str(error).split())
+            raise LoadError(
+                f"{self.name} is no folder, and could not be fetched from the hub: {cause}"
+            ) from error
+        return Path(folder)
+
+
+_PRESETS = {
+    "cua-s1": (
+        Source("Qwen/Qwen3.5-4B", "851bf6e806efd8d0a36b00ddf55e13ccb7b8cd0a"),
+        Source("cua-ai/cua-s1-4b-0.2", "16818868b0cc7813808aae4e87b417657046ab79"),
+    ),
+    "smolvlm": (Source("HuggingFaceTB/SmolVLM-256M-Instruct"), None),
+}
+
+
+def sources(settings: Settings) -> tuple[Source, Source | None]:
+    """The base model, and the adapter if there is one."""
+    base, adapter = _PRESETS.get(settings.model, (Source(settings.model), None))
+    return base, Source(settings.adapter) if settings.adapter else adapter
+
+
+def adapter_folder(root: Path, modality: Modality) -> Path:
+    for folder in (root / ADAPTER_FOLDERS[modality], root):
+        if (folder / CONFIG_FILE).is_file():
+            return folder
+    raise LoadError(
+        f"{root} has no adapter for {modality} requests: "
+        f"neither {ADAPTER_FOLDERS[modality]}/{CONFIG_FILE} nor {CONFIG_FILE}"
+    )

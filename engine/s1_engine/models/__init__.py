@@ -1,0 +1,1 @@
+"""The forward passes, and how each family of checkpoints maps onto them."""

@@ -1,0 +1,76 @@
+"""The language model's forward pass over one packed step. A Llama has attention layers only."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from s1_engine.models.layers import Linear, Norm, Rotary, Stream
+from s1_engine.models.mixers import Attention, Carry, DeltaNet
+from s1_engine.steps.packing import NO_IMAGE
+from s1_kernels import ops
+from s1_kernels.tables import StepTables
+
+
+@dataclass(frozen=True)
+class DecoderBuffers:
+    """All that a pass reads and writes. The first four are described in PackedStep."""
+
+    tokens: Tensor
+    image_rows: Tensor
+    positions: Tensor
+    answer_rows: Tensor
+    tables: StepTables
+    image_features: Tensor  # [image tokens, width]
+    carries: list[Carry]
+    turns: Tensor
+    stream: Stream  # Every row.
+    answers: Stream  # The answer rows, all in fp32.
+    variances: Tensor  # [layers, rows]: the mean square of each layer's output
+    logits: Tensor  # [answer rows, letters]
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: Attention | DeltaNet
+    mlp_norm: Norm
+    gate_up: Linear
+    down: Linear
+    next_norm: Norm  # The next layer's input norm, or the final one: it fuses with the last add.
+
+
+@dataclass(frozen=True)
+class Decoder:
+    name: str
+    embedding: Tensor
+    rotary: Rotary
+    first_norm: Norm
+    layers: list[Layer]
+    letter_head: Tensor  # fp32 [letters, width]: the only rows of the output head that are read
+
+    def embed(self, step: DecoderBuffers) -> None:
+        text = self.embedding.index_select(0, step.tokens)
+        image = step.image_features.index_select(0, step.image_rows.clamp(min=0))
+        step.turns.copy_(self.rotary.turns(step.positions))
+        step.stream.residual.zero_()
+        embedded = torch.where(step.image_rows[:, None] == NO_IMAGE, text, image)
+        self.first_norm.add(embedded, step.stream)
+
+    def run_layer(self, index: int, step: DecoderBuffers) -> None:
+        layer, stream = self.layers[index], step.stream
+        mixed = layer.mixer(stream.normed, step.turns, step.carries[index], step.tables)
+        layer.mlp_norm.add(mixed, stream)
+        x = stream.normed
+        if index == len(self.layers) - 1:  # Nothing reads the other rows again.
+            torch.index_select(stream.residual, 0, step.answer_rows, out=step.answers.residual)
+            x, stream = x.index_select(0, step.answer_rows), step.answers
+        update = layer.down(ops.swiglu(layer.gate_up(x)))
+        layer.next_norm.add(update, stream, step.variances[index, : len(x)])
+
+    def read_out(self, step: DecoderBuffers) -> None:
+        ops.head_logits(step.answers.normed, self.letter_head, step.logits)
+
+    def linears(self) -> Iterator[Linear]:
+        for layer in self.layers:
+            yield from (layer.mixer.project, layer.mixer.out, layer.gate_up, layer.down)

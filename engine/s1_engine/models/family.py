@@ -1,0 +1,104 @@
+"""What the engine needs to know of a family of checkpoints, and the part that families share."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from s1_engine.errors import LoadError
+from s1_engine.inputs.prompts import PromptFormat
+from s1_engine.loading.weights import Weights
+from s1_engine.models.decoder import Decoder, Layer
+from s1_engine.models.layers import Linear, Norm, Rotary
+from s1_engine.models.mixers import Attention, DeltaNet
+from s1_engine.models.vision import VisionTower
+
+
+class Family(ABC):
+    prompt: PromptFormat
+    language_prefix: str  # Of the decoder's tensors in a checkpoint.
+    image_processor: Any  # Transformers' own, as the reference uses it too.
+    patch: int  # Pixels along a patch's side.
+    merge: int  # Patches along a token's side.
+    max_image_tokens: int
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self.text = config.text_config
+        self.vision = config.vision_config
+        require("hidden_act", self.text.hidden_act, "silu")
+        require("attention_bias", self.text.attention_bias, False)
+        require("rope_type", self.text.rope_parameters["rope_type"], "default")
+        require("the vision tower's hidden_act", self.vision.hidden_act, "gelu_pytorch_tanh")
+
+    @abstractmethod
+    def resize(self, picture: np.ndarray) -> np.ndarray:
+        """uint8 [height, width, 3], at the size and with the filter that the model expects."""
+
+    @abstractmethod
+    def vision_tower(self, weights: Weights) -> VisionTower: ...
+
+    @abstractmethod
+    def _mixer(self, weights: Weights, layer: str, index: int) -> Attention | DeltaNet: ...
+
+    @abstractmethod
+    def _norm(self, weights: Weights, module: str) -> Norm: ...
+
+    @abstractmethod
+    def _rotary(self, device: torch.device) -> Rotary: ...
+
+    def decoder(self, name: str, weights: Weights, letter_ids: list[int]) -> Decoder:
+        root = self.language_prefix
+        layers = [f"{root}.layers.{index}" for index in range(self.text.num_hidden_layers)]
+        norms = [*(f"{layer}.input_layernorm" for layer in layers), f"{root}.norm"]
+        embedding = weights.linear(f"{root}.embed_tokens").weight
+        is_tied = self.config.tie_word_embeddings
+        head = embedding if is_tied else weights.exact("lm_head.weight")
+        return Decoder(
+            name,
+            embedding,
+            self._rotary(embedding.device),
+            self._norm(weights, norms[0]),
+            [
+                Layer(
+                    self._mixer(weights, layer, index),
+                    self._norm(weights, f"{layer}.post_attention_layernorm"),
+                    weights.linear(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
+                    weights.linear(f"{layer}.mlp.down_proj"),
+                    self._norm(weights, norms[index + 1]),
+                )
+                for index, layer in enumerate(layers)
+            ],
+            letter_head=head[letter_ids].float(),
+        )
+
+    def _attention(self, project: Linear, qk_norm: Tensor | None, out: Linear) -> Attention:
+        text = self.text
+        shape = text.num_attention_heads, text.num_key_value_heads, text.head_dim
+        return Attention(project, qk_norm, out, *shape, text.rms_norm_eps)
+
+    def _pixel_statistics(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        processor = self.image_processor
+        statistics = torch.tensor([processor.image_mean, processor.image_std], device=device)
+        mean, std = (statistics * (1 / processor.rescale_factor)).repeat(1, self.patch**2)
+        return mean, std
+
+
+def patch_embedding(weights: Weights, module: str) -> Linear:
+    """A convolution over whole patches, as a product over pixels in (row, column, colour) order."""
+    kernel = weights.exact(f"{module}.weight")
+    if kernel.ndim == 5:  # It expects frames of a video, and a still image is the same in each.
+        kernel = kernel.sum(2)
+    matrix = kernel.permute(0, 2, 3, 1).flatten(1).contiguous()
+    return Linear(matrix.to(weights.dtype), weights.exact(f"{module}.bias").to(weights.dtype))
+
+
+def layer_norm(weights: Weights, module: str, eps: float) -> Norm:
+    return Norm(weights.exact(f"{module}.weight"), weights.exact(f"{module}.bias"), eps)
+
+
+def require(setting: str, value: object, supported: object) -> None:
+    if value != supported:
+        raise LoadError(f"config.json: {setting} is {value!r}; only {supported!r} is supported")

@@ -1,0 +1,69 @@
+"""The small parts that the decoder and the vision tower are made of."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from s1_kernels import ops
+
+
+@dataclass(eq=False)
+class Linear:
+    weight: Tensor  # [out, in]
+    bias: Tensor | None = None
+    is_pinned: bool = False  # Set at start-up where the library's bits depend on the batch.
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (ops.pinned_linear if self.is_pinned else F.linear)(x, self.weight, self.bias)
+
+
+class Stream(NamedTuple):
+    """The residual stream, and its norm as the next sublayer reads it. Both [rows, width]."""
+
+    residual: Tensor  # In fp32, which more than pays for the rounding of merged adapters.
+    normed: Tensor
+
+    @classmethod
+    def allocate(cls, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> "Stream":
+        residual = torch.zeros(rows, width, device=device)
+        return cls(residual, torch.empty_like(residual, dtype=dtype))
+
+    def first(self, rows: int) -> "Stream":
+        return Stream(self.residual[:rows], self.normed[:rows])
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A layer norm if it has a bias, else an RMS norm."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+    def add(self, update: Tensor, stream: Stream, variances: Tensor | None = None) -> None:
+        """Adds `update` to the stream, and norms it anew."""
+        residual, normed = stream
+        ops.add_norm(update, residual, self.weight, self.bias, self.eps, normed, variances)
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: Tensor  # [pairs]
+    axes: Tensor  # [pairs]: the coordinate of a position that each pair turns with
+    is_spatial: bool
+
+    @classmethod
+    def of(cls, frequencies: Tensor, axes: list[int], device: torch.device) -> "Rotary":
+        return cls(frequencies.to(device), torch.tensor(axes, device=device), any(axes))
+
+    def turns(self, positions: Tensor) -> Tensor:
+        """Cosines and sines [rows, 2, pairs] for `positions` [rows, coordinates]."""
+        angles = positions.index_select(1, self.axes) * self.frequencies
+        return torch.stack([angles.cos(), angles.sin()], dim=1)
+
+
+def rotary_frequencies(base: float, pairs: int) -> Tensor:
+    return 1.0 / base ** (torch.arange(pairs, dtype=torch.float32) / pairs)

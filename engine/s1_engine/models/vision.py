@@ -1,0 +1,86 @@
+"""The vision tower's forward pass over one image: a ViT, then a merger of neighbouring patches."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from s1_engine.models.layers import Linear, Norm, Rotary, Stream
+from s1_kernels import ops
+
+
+class VisionBuffers(NamedTuple):
+    length: Tensor  # [1]: the number of patches, padding not counted
+    places: Tensor  # [patches, 2]: row and column
+    taps: Tensor  # [patches, 4]: see `position_taps`
+    tap_weights: Tensor
+    pixels: Tensor  # uint8 [patches, patch * patch * 3]
+
+
+@dataclass(frozen=True)
+class VisionBlock:
+    qkv: Linear
+    out: Linear
+    mlp_norm: Norm
+    up: Linear
+    down: Linear
+    next_norm: Norm  # The next block's input norm, or the final one.
+
+
+@dataclass(frozen=True)
+class VisionTower:
+    pixel_mean: Tensor  # [patch * patch * 3], on the scale of uint8
+    pixel_std: Tensor
+    patch_embedding: Linear
+    position_table: Tensor  # fp32 [table_side ** 2, width]
+    rotary: Rotary | None
+    first_norm: Norm
+    blocks: list[VisionBlock]
+    merger: list[Linear]  # With a GELU between each two.
+    heads: int
+    merge: int
+
+    @property
+    def table_side(self) -> int:
+        return round(len(self.position_table) ** 0.5)
+
+    def run(self, image: VisionBuffers, features: Tensor, variances: Tensor) -> None:
+        """Writes `features` [tokens, decoder width], and `variances` [blocks, patches]."""
+        pixels = ((image.pixels - self.pixel_mean) / self.pixel_std).to(features.dtype)
+        width = self.position_table.shape[1]
+        stream = Stream.allocate(len(pixels), width, pixels.dtype, pixels.device)
+        for taps, weights in zip(image.taps.T, image.tap_weights.T, strict=True):
+            stream.residual.addcmul_(self.position_table.index_select(0, taps), weights[:, None])
+        self.first_norm.add(self.patch_embedding(pixels), stream)
+        turns = self.rotary.turns(image.places) if self.rotary else None
+
+        for block, block_variances in zip(self.blocks, variances, strict=True):
+            heads = block.qkv(stream.normed).unflatten(1, (3 * self.heads, -1))
+            qk, v = heads.split(2 * self.heads, dim=1)
+            q, k = (qk if turns is None else ops.rotate(qk, turns, None, 0.0)).chunk(2, dim=1)
+            mixed = ops.full_attention(q, k, v, image.length)
+            block.mlp_norm.add(block.out(mixed.flatten(1)), stream)
+            update = block.down(F.gelu(block.up(stream.normed), approximate="tanh"))
+            block.next_norm.add(update, stream, block_variances)
+
+        merged = stream.normed.view(len(features), -1)  # A token's patches are adjacent rows.
+        for linear in self.merger[:-1]:
+            merged = F.gelu(linear(merged))
+        features.copy_(self.merger[-1](merged))
+
+
+def position_taps(places: np.ndarray, table_side: int) -> tuple[np.ndarray, np.ndarray]:
+    """Stretches the square table of learned positions over an image's patches, corner to corner.
+
+    For each of `places`, gives the four nearest rows of the table and their bilinear weights.
+    """
+    extent = np.maximum(places.max(axis=0), 1).astype(np.float32)
+    exact = (places * (table_side - 1)).astype(np.float32) / extent
+    below = exact.astype(np.int32)
+    past = exact - below.astype(np.float32)
+    nearest = np.stack([below, np.minimum(below + 1, table_side - 1)], axis=-1)
+    weights = np.stack([1 - past, past], axis=-1)  # Both are [patches, axis, 2].
+    taps = nearest[:, 0, :, None] * table_side + nearest[:, 1, None, :]
+    return taps.reshape(-1, 4), (weights[:, 0, :, None] * weights[:, 1, None, :]).reshape(-1, 4)

@@ -1,0 +1,56 @@
+"""A loaded model with all that serves it. Built on the engine thread."""
+
+import torch
+
+from s1_engine.errors import LoadError
+from s1_engine.executor import Executor
+from s1_engine.inputs.jobs import JobBuilder
+from s1_engine.inputs.tokens import PlainTokenizer
+from s1_engine.loading.checkpoint import open_checkpoint, pick_device
+from s1_engine.loading.model import load_model
+from s1_engine.messages import EngineInfo
+from s1_engine.settings import Limits, Settings
+from s1_engine.steps.scheduler import Segment
+
+
+class Runtime:
+    def __init__(self, settings: Settings) -> None:
+        self._device, self._dtype = pick_device(settings)
+        self._device_name = "CPU"
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+            self._device_name = torch.cuda.get_device_name()
+        torch.set_grad_enabled(False)  # Like the device, this holds for the calling thread alone.
+
+        checkpoint = open_checkpoint(settings)
+        family = checkpoint.family
+        tokenizer = PlainTokenizer(checkpoint.tokenizer.backend_tokenizer)
+        letter_ids = tokenizer.single_ids(family.prompt.letters)
+        longest = min(Limits.max_prompt_tokens, family.text.max_position_embeddings)
+        self.limits = Limits(max_prompt_tokens=longest)
+        self.names = checkpoint.names
+        preambles = {
+            modality: Segment(*tokenizer.encode([family.prompt.preamble(modality)]))
+            for modality in settings.modalities
+        }
+        self.jobs = JobBuilder(family, tokenizer, preambles, self.limits)
+        try:
+            model = load_model(checkpoint, letter_ids, self._device, self._dtype)
+            self.executor = Executor(model, settings, longest)
+            self.executor.start(preambles)
+        except torch.OutOfMemoryError as error:
+            raise LoadError(
+                f"the {self._device_name} has too little free memory for this model; "
+                "one modality, or bfloat16, needs less"
+            ) from error
+
+    def info(self) -> EngineInfo:
+        return EngineInfo(
+            models=self.names,
+            device=str(self._device),
+            device_name=self._device_name,
+            dtype=str(self._dtype).removeprefix("torch."),
+            limits=self.limits,
+            pinned_products=self.executor.pinned_products,
+            graphs=self.executor.graphs.stats(),
+        )

@@ -1,0 +1,59 @@
+"""What the engine is told at start-up, and the limits that it holds requests to."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from s1_engine.errors import LoadError
+
+Modality = Literal["image", "text"]
+DType = Literal["float32", "bfloat16"]
+GraphMode = Literal["whole", "segmented"]
+
+MODALITIES: tuple[Modality, ...] = get_args(Modality)
+LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """One field for each model and graph flag of `s1 serve`."""
+
+    model: str = "cua-s1"
+    adapter: str | None = None
+    random_weights: bool = False
+    modality: Modality | None = None  # None serves both.
+    device: str | None = None  # None takes a GPU if there is one.
+    dtype: DType | None = None  # None is bfloat16 on a GPU and float32 on a CPU.
+    max_pixels: int = 2_097_152
+    graph: bool = True
+    graph_mode: GraphMode = "whole"
+    graph_max_shapes: int = 64
+    graph_max_memory_mib: int = 1024
+    graph_max_tokens: int = 2048
+    graph_min_uses: int = 2
+
+    def __post_init__(self) -> None:
+        for name, choices in (
+            ("modality", (None, *MODALITIES)),
+            ("dtype", (None, *get_args(DType))),
+            ("graph_mode", get_args(GraphMode)),
+        ):
+            if getattr(self, name) not in choices:
+                listed = " or ".join(filter(None, choices))
+                raise LoadError(f"{name} must be {listed}, not {getattr(self, name)!r}")
+        for name, value in vars(self).items():
+            if type(value) is int and value < 1:
+                raise LoadError(f"{name} must be at least 1, not {value}")
+
+    @property
+    def modalities(self) -> tuple[Modality, ...]:
+        return (self.modality,) if self.modality else MODALITIES
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_questions: int = 256
+    max_options: int = len(LETTERS)
+    max_prompt_tokens: int = 65_536
+    max_text_bytes: int = 1 << 20
+    max_image_pixels: int = 64_000_000
+    max_queued_requests: int = 256

@@ -1,0 +1,121 @@
+"""Binds decoders to static buffers: one program for each decoder and bucket of rows."""
+
+import functools
+import random
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from s1_engine.graphs.program import Layout, Program, Stage
+from s1_engine.inputs.patches import Patches
+from s1_engine.messages import Size
+from s1_engine.models.decoder import Decoder, DecoderBuffers
+from s1_engine.models.layers import Stream
+from s1_engine.models.mixers import Attention
+from s1_engine.steps import shapes
+from s1_engine.steps.packing import PackedStep, pack
+from s1_engine.steps.scheduler import BLANK_SLOT, Scheduler, Segment, Step
+from s1_engine.steps.staging import Staging
+from s1_kernels.tables import PathEntry, StepTables
+
+_WORK_SLOTS = 16  # States that one step can hold, the preambles included.
+_ONE_TOKEN_IMAGE = Patches(np.empty(0, np.uint8), Size(1, 1), Size(0, 0))
+
+
+class DecoderPasses:
+    """Decoders that differ from `first` only in their weights share its buffers and carries."""
+
+    def __init__(
+        self,
+        first: Decoder,
+        image_features: Tensor,
+        max_prompt_tokens: int,
+        max_graph_rows: int,
+    ) -> None:
+        device, rows = image_features.device, shapes.MAX_STEP_ROWS
+        self._spatial = first.rotary.is_spatial
+        self._image_features = image_features
+        self._programs: dict[Layout, Program] = {}
+
+        # Room for the longest prompt, and for the partial pages and preambles around it.
+        prompt_pages = shapes.pages_for(max_prompt_tokens) + shapes.MAX_SEGMENTS
+        scratch_pages = shapes.max_chunks(shapes.bucket(min(rows, max_graph_rows)))
+        num_pages, scratch_slot = prompt_pages + scratch_pages, BLANK_SLOT + 1 + _WORK_SLOTS
+        self.scheduler = Scheduler(range(prompt_pages), range(BLANK_SLOT + 1, scratch_slot))
+        self._scratch = Scheduler(range(prompt_pages, num_pages), [scratch_slot])
+        self.carries = [
+            layer.mixer.allocate_carry(num_pages, scratch_slot + 1) for layer in first.layers
+        ]
+
+        path_shape = (shapes.MAX_SEGMENTS * prompt_pages, len(PathEntry._fields))
+        self._longest_paths = np.empty(path_shape, np.int32)
+        self._staging = Staging(self._blank(rows), device)
+        width, dtype = first.embedding.shape[1], first.embedding.dtype
+        self._stream = Stream.allocate(rows, width, dtype, device)
+        self._answers = Stream.allocate(shapes.MAX_SEGMENTS, width, torch.float32, device)
+        self._turns = torch.zeros(rows, 2, len(first.rotary.frequencies), device=device)
+        self._variances = torch.zeros(len(first.layers), rows, device=device)
+        self.logits = torch.zeros(shapes.MAX_SEGMENTS, len(first.letter_head), device=device)
+
+    def program(self, decoder: Decoder, rows: int) -> Program:
+        layout = Layout(decoder.name, rows)
+        if layout not in self._programs:
+            self._programs[layout] = self._build(decoder, layout)
+        return self._programs[layout]
+
+    def load(self, step: Step, rows: int) -> None:
+        self._staging.upload(pack(step, rows, self._spatial))
+
+    def _blank(self, rows: int) -> PackedStep:
+        return pack([], rows, self._spatial)._replace(paths=self._longest_paths)
+
+    def _build(self, decoder: Decoder, layout: Layout) -> Program:
+        rows = layout.rows
+        tokens, image_rows, positions, answer_rows, *tables = self._staging.views(self._blank(rows))
+        buffers = DecoderBuffers(
+            tokens=tokens,
+            image_rows=image_rows,
+            positions=positions,
+            answer_rows=answer_rows,
+            tables=StepTables(*tables),
+            image_features=self._image_features,
+            carries=self.carries,
+            turns=self._turns[:rows],
+            stream=self._stream.first(rows),
+            answers=self._answers,
+            variances=self._variances[:, :rows],
+            logits=self.logits,
+        )
+        layers = [
+            Stage(
+                functools.partial(decoder.run_layer, index, buffers),
+                is_attention=isinstance(layer.mixer, Attention),
+            )
+            for index, layer in enumerate(decoder.layers)
+        ]
+        return Program(
+            layout,
+            stages=[
+                Stage(functools.partial(decoder.embed, buffers)),
+                *layers,
+                Stage(functools.partial(decoder.read_out, buffers)),
+            ],
+            load_probe=functools.partial(self._load_probe, len(decoder.embedding), rows),
+            outputs=[self._answers.normed, self.logits],
+            layer_traces=buffers.variances,
+        )
+
+    def _load_probe(self, vocabulary: int, rows: int, full: bool) -> None:
+        """One short question; or a state and as many questions as fit, filling every row."""
+        draw = random.Random(2 * rows + full)
+        tokens = draw.choices(range(vocabulary), k=rows)
+        if full:
+            cuts = sorted(draw.sample(range(rows // 2, rows), shapes.max_segments(rows) - 1))
+            state = Segment(tokens[: cuts[0]], image=_ONE_TOKEN_IMAGE)
+            spans = zip(cuts, [*cuts[1:], rows], strict=True)
+            segments = [state, *(Segment(tokens[a:b], state, is_question=True) for a, b in spans)]
+        else:
+            segments = [Segment(tokens[: rows // 3], is_question=True)]
+        self._scratch.add(segments)
+        self.load(self._scratch.next_step(), rows)
