@@ -1,0 +1,36 @@
+"""Builds a PredictRequest from what callers have at hand."""
+
+import io
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageOps
+
+from s1.v1.decision_pb2 import PredictRequest, Question
+
+ImageLike = bytes | bytearray | memoryview | str | os.PathLike[str] | Image.Image
+Questions = Iterable[Question | Mapping[str, Any]]
+
+_PNG_MODES = ("1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA")
+
+
+def build_request(questions: Questions, image: ImageLike | None, **fields: Any) -> PredictRequest:
+    data = None if image is None else _file_bytes(image)
+    return PredictRequest(questions=questions, image=data, **fields)
+
+
+def _file_bytes(image: ImageLike) -> bytes:
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    if isinstance(image, str | os.PathLike):
+        return Path(image).read_bytes()
+    if not isinstance(image, Image.Image):
+        raise TypeError(f"image must be bytes, a path or a PIL image, not {type(image).__name__}")
+    upright = ImageOps.exif_transpose(image)
+    if upright.mode not in _PNG_MODES:
+        upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
+    file = io.BytesIO()
+    upright.save(file, "PNG", compress_level=1)
+    return file.getvalue()

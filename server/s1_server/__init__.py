@@ -1,0 +1,5 @@
+"""The gRPC server, and the `s1` command."""
+
+from s1_server.local import LocalServer
+
+__all__ = ["LocalServer"]

@@ -1,0 +1,38 @@
+"""The `s1` command. Each subcommand imports torch only when it runs, so help is quick."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+import grpc
+
+from s1_engine.errors import LoadError
+from s1_server.commands import bench, demo, predict, serve, verify
+from s1_server.commands.terminal import CommandError, printable
+
+_COMMANDS = {"serve": serve, "predict": predict, "demo": demo, "verify": verify, "bench": bench}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="s1", description="Serve and query one-pass decision models.", allow_abbrev=False
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        about = command.__doc__
+        command.add_arguments(
+            subparsers.add_parser(name, help=about, description=about, allow_abbrev=False)
+        )
+    parsed = parser.parse_args(arguments)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    try:
+        return _COMMANDS[parsed.command].run(parsed)
+    except (LoadError, CommandError, OSError) as error:
+        message = str(error)
+    except grpc.RpcError as error:
+        message = f"{error.code().name}: {error.details()}"
+    except KeyboardInterrupt:
+        return 130
+    print(f"s1 {parsed.command}: {printable(message)}", file=sys.stderr)
+    return 1

@@ -1,0 +1,100 @@
+"""The flags that fill `Settings`, which several commands take."""
+
+import argparse
+import dataclasses
+from typing import get_args
+
+from s1_engine.settings import MODALITIES, DType, GraphMode, Settings
+
+_GRAPH_BOUNDS = {
+    "graph_max_shapes": "layouts to hold",
+    "graph_max_memory_mib": "size of the pool that all graphs share",
+    "graph_max_tokens": "tokens in the largest layout to capture",
+    "graph_min_uses": "recent uses before a layout is captured while serving",
+}
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "--model",
+        default=Settings.model,
+        help="cua-s1 (the default), smolvlm (small; for trying the server), a hub id or a folder",
+    )
+    group.add_argument(
+        "--adapter", help="a hub id or folder that holds text/ and multimodal/, or one adapter"
+    )
+    group.add_argument(
+        "--random-weights",
+        action="store_true",
+        help="draw seeded weights from the configuration files; the answers mean nothing",
+    )
+    group.add_argument("--modality", choices=MODALITIES, help="load and serve only this")
+    group.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    group.add_argument(
+        "--dtype", choices=get_args(DType), help="default: bfloat16 on a GPU, float32 on a CPU"
+    )
+    _add_number(group, "max_pixels", "scale larger images down to this area")
+
+
+def add_graph_flags(parser: argparse.ArgumentParser, *, with_mode: bool) -> None:
+    """`with_mode` is false for the commands that go through every mode."""
+    group = parser.add_argument_group("CUDA graphs")
+    if with_mode:
+        group.add_argument(
+            "--graph",
+            action=argparse.BooleanOptionalAction,
+            default=Settings.graph,
+            help="use graphs on a GPU (default: yes)",
+        )
+        group.add_argument(
+            "--graph-mode",
+            choices=get_args(GraphMode),
+            default=Settings.graph_mode,
+            help="capture a whole step (the default), or leave its attention layers eager",
+        )
+    for name, meaning in _GRAPH_BOUNDS.items():
+        _add_number(group, name, meaning)
+
+
+def settings_from(parsed: argparse.Namespace) -> Settings:
+    names = {field.name for field in dataclasses.fields(Settings)}
+    return Settings(**{name: value for name, value in vars(parsed).items() if name in names})
+
+
+def flags_for(settings: Settings) -> list[str]:
+    """The inverse of `settings_from`."""
+    flags = [] if settings.graph else ["--no-graph"]
+    for name, value in vars(settings).items():
+        if value:
+            flags.append(_flag(name) if value is True else f"{_flag(name)}={value}")
+    return flags
+
+
+def in_each_mode(settings: Settings, has_graphs: bool) -> dict[str, Settings]:
+    """By the mode's name, eager first."""
+    modes = {"eager": dataclasses.replace(settings, graph=False)}
+    if has_graphs:
+        modes["segmented"] = dataclasses.replace(settings, graph=True, graph_mode="segmented")
+        modes["whole"] = dataclasses.replace(settings, graph=True, graph_mode="whole")
+    return modes
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _add_number(group: argparse._ArgumentGroup, name: str, meaning: str) -> None:
+    group.add_argument(
+        _flag(name),
+        type=positive_int,
+        default=getattr(Settings, name),
+        metavar="N",
+        help=f"{meaning} (default: %(default)s)",
+    )

@@ -1,0 +1,55 @@
+"""Serve a model over gRPC."""
+
+import argparse
+import asyncio
+import ipaddress
+import signal
+
+from s1_engine.settings import Settings
+from s1_server.commands import flags
+from s1_server.commands.terminal import CommandError
+from s1_server.server import serving
+
+READY_PREFIX = "Serving on "
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    parser.add_argument(
+        "--port", type=int, default=50051, help="0 takes a free one (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--insecure",
+        action="store_true",
+        help="allow a host beyond loopback, though there is no encryption or authentication",
+    )
+    flags.add_model_flags(parser)
+    flags.add_graph_flags(parser, with_mode=True)
+
+
+def run(parsed: argparse.Namespace) -> int:
+    host = parsed.host.strip("[]")
+    if not 0 <= parsed.port <= 65535:
+        raise CommandError(f"--port must be from 0 to 65535, not {parsed.port}")
+    if not (parsed.insecure or _is_loopback(host)):
+        raise CommandError(f"--host {host} would let other machines in unchecked; add --insecure")
+    # Loading cannot be interrupted from Python, and has nothing to lose.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    asyncio.run(_serve(flags.settings_from(parsed), host, parsed.port))
+    return 0
+
+
+async def _serve(settings: Settings, host: str, port: int) -> None:
+    stop = asyncio.Event()
+    async with serving(settings, host, port) as address:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        print(f"{READY_PREFIX}{address}", flush=True)
+        await stop.wait()
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
