@@ -1,4 +1,4 @@
-"""The inference engine: plain dataclasses in, plain dataclasses out. Importing it loads no torch."""
+"""The inference engine: plain dataclasses in and out. Importing it loads no torch."""
 
 from s1_engine.errors import LoadError
 from s1_engine.settings import Settings

@@ -31,7 +31,9 @@ class Outcome(NamedTuple):
 class Executor:
     def __init__(self, model: Model, settings: Settings, max_prompt_tokens: int) -> None:
         self._decoders = model.decoders
-        self._distinct = list({decoder.name: decoder for decoder in self._decoders.values()}.values())
+        self._distinct = list(
+            {decoder.name: decoder for decoder in self._decoders.values()}.values()
+        )
         embedding = self._distinct[0].embedding
         self._device = embedding.device
         self._max_image_rows = shapes.bucket(model.max_image_tokens)

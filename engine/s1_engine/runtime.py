@@ -30,7 +30,7 @@ class Runtime:
         self.limits = Limits(max_prompt_tokens=longest)
         self.names = checkpoint.names
         preambles = {
-            modality: Segment(*tokenizer.encode([family.prompt.preamble(modality)]))
+            modality: Segment(tokenizer.encode([family.prompt.preamble(modality)])[0])
             for modality in settings.modalities
         }
         self.jobs = JobBuilder(family, tokenizer, preambles, self.limits)

@@ -13,10 +13,6 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def runs_triton(tensor: Tensor) -> bool:
-    return tensor.is_cuda
-
-
 @functools.cache
 def _kernel(name: str) -> Callable:
     # Imported on first use: Triton exists only on Linux.
@@ -27,7 +23,7 @@ def _by_device(
     twin: Callable[Concatenate[Tensor, _Arguments], _Result],
 ) -> Callable[Concatenate[Tensor, _Arguments], _Result]:
     def operator(first: Tensor, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        chosen = _kernel(twin.__name__) if runs_triton(first) else twin
+        chosen = _kernel(twin.__name__) if first.is_cuda else twin
         return chosen(first, *args, **kwargs)
 
     return operator

@@ -36,7 +36,9 @@ def to_response(prediction: Prediction, request_id: str) -> pb.PredictResponse:
             model_ms=prediction.model_ms,
         ),
         executions=[
-            pb.Execution(layout=run.layout, mode=_mode(run.mode), eager_reason=_why(run.eager_reason))
+            pb.Execution(
+                layout=run.layout, mode=_mode(run.mode), eager_reason=_why(run.eager_reason)
+            )
             for run in prediction.executions
         ],
     )

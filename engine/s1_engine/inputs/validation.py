@@ -9,7 +9,7 @@ from s1_engine.settings import Limits, Modality
 
 
 def check_counts(questions: Sequence[Any], limits: Limits) -> None:
-    """Takes questions in any form that has `options`, so a transport calls it before it converts."""
+    """Takes questions in any form that has `options`, so a transport can call it first."""
     _check_count("questions", questions, limits.max_questions)
     for index, question in enumerate(questions):
         _check_count(f"questions[{index}].options", question.options, limits.max_options)

@@ -39,7 +39,7 @@ class StoredTensors:
         names = [f"{stem}.safetensors"]
         if index.exists():
             names = sorted(set(read_json(index).get("weight_map", {}).values()))
-        self._files = {}
+        self._files: dict[str, Any] = {}
         for name in names:
             try:
                 file = safe_open(folder / name, "pt")

@@ -115,7 +115,8 @@ def _paged_attention(
     span = tl.arange(0, BLOCK_N)
     own_keys = tl.minimum(length, tl.cdiv((tile + 1) * BLOCK_M, GROUP))
     for start in range(0, pages_before * PAGE + own_keys, BLOCK_N):
-        index, first_key = start // PAGE, start % PAGE
+        index = start // PAGE
+        first_key = start - index * PAGE
         page = tl.load(path + index * PATH_FIELDS).to(tl.int64)
         filled = tl.load(path + index * PATH_FIELDS + 1)
         base = ((page * KV_HEADS + kv_head) * PAGE + first_key) * DIM

@@ -28,8 +28,9 @@ def _inputs(
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
     """A chunk's inputs at `tokens` [T, 1]. Negative tokens reach into its history."""
-    earlier = tl.load(entry + CHUNK_FIELDS + tokens, tokens < 0, 0)
-    rows = tl.where(tokens < 0, earlier, first_row + tokens)
+    rows = first_row + tokens
+    for back in tl.static_range(1, _TAPS):
+        rows = tl.where(tokens == -back, tl.load(entry + CHUNK_FIELDS - back), rows)
     source = tl.where(rows < 0, tails + (-1 - rows) * CHANNELS, x + rows * x_stride)
     return tl.load(source + channels, mask, 0.0)
 

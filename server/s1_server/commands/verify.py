@@ -158,7 +158,9 @@ def _close(promise: str, ours: list[list[float]], theirs: list[list[float]], lim
 
 def _identical(promise: str, ours: list[list[float]], theirs: list[list[float]]) -> Check:
     gaps = _differences(ours, theirs)
-    return Check(promise, f"{sum(map(bool, gaps))} of {len(gaps)} logits differ", "0", not any(gaps))
+    return Check(
+        promise, f"{sum(map(bool, gaps))} of {len(gaps)} logits differ", "0", not any(gaps)
+    )
 
 
 def _as_accurate(

@@ -1,0 +1,43 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported, which importing Transformers may do.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from s1_client import Client
+from s1_engine import Settings
+from s1_server import LocalServer
+from support import checkpoints
+from support.stock import StockCua
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Settings for a small random Qwen3.5 with both adapters, on the CPU."""
+    base, adapters = checkpoints.write(tmp_path_factory.mktemp("tiny"), checkpoints.tiny_config())
+    return Settings(model=str(base), adapter=str(adapters), device="cpu")
+
+
+@pytest.fixture(scope="session")
+def stock(tiny):
+    return StockCua(tiny)
+
+
+@pytest.fixture(scope="session")
+def address(tiny):
+    with LocalServer(tiny) as server:
+        yield server.address
+
+
+@pytest.fixture(scope="session")
+def client(address):
+    with Client(address) as client:
+        yield client

@@ -1,0 +1,212 @@
+"""Checkpoints and adapters are either served as PEFT would serve them, or refused by name."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import Qwen3_5ForCausalLM, Qwen3_5ForConditionalGeneration
+
+from s1_engine import LoadError, Settings
+from s1_engine.loading.checkpoint import open_checkpoint
+from s1_engine.loading.model import load_model
+from support.checkpoints import LANGUAGE_TARGETS, VISION_TARGETS, write_adapter
+from support.samples import QUESTIONS, SHARED, TREE, logits, needs_shared, png, serve
+from support.stock import StockCua, largest_gap
+
+DELTANET_TARGETS = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
+ASKED = QUESTIONS[2:]
+SCREENS = {"decoder": {"text": TREE}, "whole": {"image": png(64, 64)}}
+
+
+@pytest.fixture(scope="module")
+def bases(tiny):
+    return {
+        "decoder": Qwen3_5ForCausalLM.from_pretrained(tiny.model),
+        "whole": Qwen3_5ForConditionalGeneration.from_pretrained(tiny.model),
+    }
+
+
+@pytest.fixture(scope="module")
+def unadapted(tiny):
+    return StockCua(dataclasses.replace(tiny, adapter=None))
+
+
+@pytest.fixture
+def copied(tiny, tmp_path):
+    """A copy of the checkpoint that a test may damage."""
+    shutil.copytree(Path(tiny.model).parent, tmp_path, dirs_exist_ok=True)
+    return dataclasses.replace(
+        tiny, model=str(tmp_path / "base"), adapter=str(tmp_path / "adapters")
+    )
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(path, edit):
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def assert_refused(settings, *words):
+    with pytest.raises(LoadError) as refusal, serve(settings):
+        pass
+    assert all(word in str(refusal.value) for word in words), refusal.value
+
+
+def assert_served_as_peft_would(tiny, unadapted, adapter, screen):
+    settings = dataclasses.replace(tiny, adapter=str(adapter), modality=next(iter(screen)))
+    with serve(settings) as client:
+        assert largest_gap(client, StockCua(settings), ASKED, **screen) < 1e-5
+        assert largest_gap(client, unadapted, ASKED, **screen) > 1e-4  # So the adapter matters.
+
+
+@pytest.mark.parametrize(
+    ("prefix", "target"),
+    [(prefix, name) for prefix in SCREENS for name in LANGUAGE_TARGETS + DELTANET_TARGETS]
+    + [("whole", name) for name in (*VISION_TARGETS, "attn.qkv", "attn.proj", "merger.linear_fc2")],
+)
+def test_an_adapter_on_each_module_in_turn(tiny, bases, unadapted, tmp_path, prefix, target):
+    torch.manual_seed(0)
+    adapter = write_adapter(tmp_path, bases[prefix], target_modules=[target], lora_alpha=128)
+    assert_served_as_peft_would(tiny, unadapted, adapter, SCREENS[prefix])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_rslora": True},
+        {"rank_pattern": {"up_proj": 3, r"^model\.layers\.2\.self_attn\.q_proj": 5}},
+        {"alpha_pattern": {"down_proj": 100}},
+        {"layers_to_transform": [1, 2], "exclude_modules": ["gate_proj"]},
+        {"target_modules": r"model\.layers\.[02]\.mlp\..*_proj"},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_options_that_are_honoured(tiny, bases, unadapted, tmp_path, options):
+    options = {"target_modules": LANGUAGE_TARGETS} | options
+    adapter = write_adapter(tmp_path, bases["decoder"], **options)
+    assert_served_as_peft_would(tiny, unadapted, adapter, SCREENS["decoder"])
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("use_dora", True),
+        ("modules_to_save", ["lm_head"]),
+        ("bias", "all"),
+        ("lora_bias", True),
+        ("init_lora_weights", "pissa"),
+        ("layer_replication", [[0, 2]]),
+        ("peft_type", "IA3"),
+        ("an_option_of_a_later_peft", 3),
+    ],
+)
+def test_other_options_stop_start_up_by_name(copied, option, value):
+    edit_json(Path(copied.adapter, "text/adapter_config.json"), **{option: value})
+    assert_refused(copied, option, "not supported")
+
+
+def test_an_adapter_on_the_output_head_is_refused(copied):
+    edit_json(Path(copied.adapter, "text/adapter_config.json"), target_modules=["lm_head"])
+    assert_refused(copied, "lm_head", "not supported")
+
+
+UP = "base_model.model.model.layers.1.mlp.up_proj.lora_B.weight"
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda t: t.update({UP.replace(".1.", ".9."): t[UP].clone()}), ("not use", "layers.9")),
+        (lambda t: t.pop(UP), ("lacks", UP)),
+        (lambda t: t.update({UP: t[UP][:7]}), (UP, "(7, 16)")),
+        (lambda t: t.update({f"x.{name}": t.pop(name) for name in list(t)}), ("not use", "x.base")),
+    ],
+    ids=["unused", "missing", "misshapen", "unknown prefix"],
+)
+def test_an_adapter_tensor_that_does_not_fit_is_named(copied, edit, words):
+    edit_tensors(Path(copied.adapter, "text/adapter_model.safetensors"), edit)
+    assert_refused(copied, *words)
+
+
+def shards(settings):
+    found = sorted(Path(settings.model).glob("model-*.safetensors"))
+    assert len(found) > 1
+    return found
+
+
+def test_draft_tensors_are_ignored_and_other_strays_are_not(copied, client):
+    edit_tensors(shards(copied)[0], lambda t: t.update({"mtp.fc.weight": torch.ones(2)}))
+    with serve(copied) as other:
+        assert logits(other.predict(ASKED, text=TREE)) == logits(client.predict(ASKED, text=TREE))
+    edit_tensors(shards(copied)[0], lambda t: t.update({"model.stray": torch.ones(2)}))
+    assert_refused(copied, "model.stray")
+
+
+def test_a_truncated_or_missing_shard_is_named(copied):
+    shard = shards(copied)[1]
+    shard.write_bytes(shard.read_bytes()[:-100])
+    assert_refused(copied, shard.name)
+    shard.unlink()
+    assert_refused(copied, shard.name)
+
+
+def test_a_folder_without_a_tokenizer_is_refused(copied):
+    Path(copied.model, "tokenizer.json").unlink()
+    assert_refused(copied, "tokenizer")
+
+
+def test_settings_that_cannot_work(copied):
+    assert_refused(dataclasses.replace(copied, model="./nowhere"), "./nowhere is not a folder")
+    assert_refused(dataclasses.replace(copied, adapter=copied.model), "adapter_config.json")
+    assert_refused(dataclasses.replace(copied, device="cuda:99"), "cuda:99")
+    assert_refused(dataclasses.replace(copied, device="tpu"), "tpu")
+    assert_refused(dataclasses.replace(copied, max_pixels=1000), "at least 65536")
+    edit_json(Path(copied.model, "config.json"), model_type="gpt2")
+    assert_refused(copied, "gpt2")
+    with pytest.raises(LoadError, match="graph_mode must be whole or segmented"):
+        Settings(graph_mode="half")
+
+
+def test_adapters_share_what_neither_adapts(tiny, capsys):
+    model = load_model(open_checkpoint(tiny), [0], torch.device("cpu"), torch.float32)
+    image, text = model.decoders["image"], model.decoders["text"]
+    assert image.embedding is text.embedding
+    assert image.layers[0].mixer.project is text.layers[0].mixer.project
+    assert not torch.equal(image.layers[0].down.weight, text.layers[0].down.weight)
+    assert "Loading weights: 100%" in capsys.readouterr().err
+
+
+def test_random_weights_need_only_configuration_and_say_so(copied):
+    for path in Path(copied.model).parent.rglob("*.safetensors*"):
+        path.unlink()
+    responses = []
+    for _ in range(2):
+        with serve(copied, random_weights=True) as client:
+            responses.append(client.predict(ASKED, text=TREE))
+            assert client.server_info().random_weights
+    assert responses[0].model == "adapters:text (random weights)"
+    assert logits(responses[0]) == logits(responses[1])
+
+
+@needs_shared
+def test_the_published_configurations_open():
+    models = SHARED / "models"
+    checkpoint = open_checkpoint(
+        Settings(
+            model=str(models / "qwen3.5-4b"),
+            adapter=str(models / "cua-s1-4b-0.2"),
+            random_weights=True,
+        )
+    )
+    adapted = {
+        name: len(adapter.tensors.shapes) // 2 for name, adapter in checkpoint.adapters.items()
+    }
+    assert adapted == {"text": 8 * 4 + 32 * 3, "image": 8 * 4 + 32 * 3 + 25 * 2}

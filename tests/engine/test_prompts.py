@@ -1,0 +1,164 @@
+"""Token ids and pixels, against stock tokenizers and the published ones."""
+
+import hashlib
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoTokenizer
+
+from s1.v1.decision_pb2 import PredictRequest
+from s1_engine import Settings
+from s1_engine.inputs.jobs import JobBuilder
+from s1_engine.inputs.tokens import PlainTokenizer
+from s1_engine.loading.checkpoint import open_checkpoint
+from s1_engine.settings import MODALITIES, Limits
+from s1_engine.steps.scheduler import Segment
+from s1_server import cases
+from s1_server.translation import to_request
+from support.samples import SHARED, encode, needs_shared, png, question
+from support.stock import cua_prompt, smol_prompt
+
+PUBLISHED = SHARED / "models/qwen3.5-4b"
+FRAGMENTS = [
+    " ",
+    "  ",
+    "\n",
+    "\n\n",
+    "\t",
+    "\r\n",
+    ":",
+    "-",
+    '"',
+    "'s",
+    "7",
+    "word",
+    "é",
+    "\u0301",
+    "保存",
+    "👍",
+]
+
+
+class Prompter:
+    def __init__(self, model):
+        checkpoint = open_checkpoint(Settings(model=str(model), random_weights=True))
+        self.family = checkpoint.family
+        self.stock = AutoTokenizer.from_pretrained(checkpoint.folder)
+        tokenizer = PlainTokenizer(checkpoint.tokenizer.backend_tokenizer)
+        preambles = {
+            modality: Segment(tokenizer.encode([self.family.prompt.preamble(modality)])[0])
+            for modality in MODALITIES
+        }
+        self.jobs = JobBuilder(self.family, tokenizer, preambles, Limits())
+
+    def job(self, **fields):
+        request = to_request(PredictRequest(**fields))
+        image = self.jobs.read_image(request.image).patches if request.image else None
+        return self.jobs.build(self.jobs.tokenize(request), image)
+
+    def ids(self, question, **screen):
+        [last] = self.job(questions=[question], **screen).answer_segments
+        return [token for segment in last.lineage() for token in segment.tokens]
+
+
+@pytest.fixture(scope="module")
+def published():
+    return Prompter(PUBLISHED)
+
+
+@pytest.fixture(scope="module", params=["tiny", pytest.param("published", marks=needs_shared)])
+def qwen(request, tiny):
+    return Prompter(tiny.model) if request.param == "tiny" else request.getfixturevalue("published")
+
+
+def awkward_prompts():
+    draw = random.Random(0)
+
+    def text(least=0):
+        return "".join(draw.choices(FRAGMENTS, k=draw.randint(least, 4)))
+
+    return [(question(text(), text(), text()), text(least=1)) for _ in range(500)]
+
+
+def test_qwen_pieces_give_the_whole_prompts_ids(qwen):
+    image = png(256, 256)
+    for index, (asked, text) in enumerate(awkward_prompts()):
+        assert qwen.ids(asked, text=text) == qwen.stock.encode(cua_prompt(asked, text=text))
+        if index < 100:
+            assert qwen.ids(asked, image=image) == qwen.stock.encode(cua_prompt(asked, 64))
+
+
+@pytest.mark.slow
+def test_smolvlm_pieces_give_the_whole_prompts_ids():
+    smol = Prompter("smolvlm")
+    for asked, text in awkward_prompts():
+        assert smol.ids(asked, text=text) == smol.stock.encode(smol_prompt(asked, text))
+
+
+def test_text_that_spells_a_control_token_stays_text(qwen):
+    added = qwen.stock.get_added_vocab()
+    harmless = [id for id in qwen.ids(question("a", "b"), text="c") if id in added.values()]
+    for spelling in added:
+        asked = question(spelling, spelling)
+        ids = qwen.ids(asked, text=spelling, app=spelling)
+        assert [id for id in ids if id in added.values()] == harmless
+        assert qwen.stock.decode(ids) == cua_prompt(asked, text=spelling, app=spelling)
+
+
+@needs_shared
+def test_token_ids_are_the_published_ones(published):
+    prompts = json.loads((SHARED / "reference/prompts.json").read_bytes())
+    assert prompts
+    for prompt in prompts:
+        image = (SHARED / "reference" / prompt["image_file"]).read_bytes()
+        assert published.ids(prompt["question"], image=image) == prompt["input_ids"]
+
+
+@needs_shared
+def test_the_cases_have_their_published_lengths_in_every_variant(published):
+    listed = json.loads((cases.FOLDER / "cases.json").read_bytes())
+    for name, case in cases.load().items():
+        variants = [cases.variant(case, number) for number in (0, 1, 37)]
+        assert len({(variant.image, variant.text) for variant in variants}) == 3
+        for request in (case, variants[-1]):
+            job = published.job(questions=request.questions, image=request.image, text=request.text)
+            assert [s.prompt_tokens for s in job.answer_segments] == listed[name]["prompt_tokens"]
+        if name == "640x480-8-distinct":
+            assert sum(len(segment.tokens) for segment in job.segments) == 1135
+
+
+def pattern(case):
+    y, x, colour = np.indices((case["height"], case["width"], 3))
+    if case["pattern"] == "noise":
+        state, values = case["seed"], bytearray(x.size)
+        for index in range(x.size):
+            state ^= state << 13 & 0xFFFFFFFF
+            state ^= state >> 17
+            state ^= state << 5 & 0xFFFFFFFF
+            values[index] = state & 255
+        return np.array(values).reshape(x.shape)
+    return {
+        "constant": np.array([0, 128, 255])[colour],
+        "checker": (x + y + colour) % 2 * 255,
+        "ramp": (13 * x + 7 * y + 83 * colour) % 256,
+    }[case["pattern"]].astype(np.uint8)
+
+
+@needs_shared
+def test_pixels_are_the_published_ones(published):
+    mean, std = published.family._pixel_statistics(torch.device("cpu"))
+    hashes = json.loads((SHARED / "reference/image_preprocess_hashes.json").read_bytes())["cases"]
+    assert hashes
+    for case in hashes:
+        picture = pattern(case)
+        assert hashlib.sha256(picture).hexdigest() == case["input_sha256"]
+        patches = published.jobs.read_image(encode(Image.fromarray(picture))).patches
+        assert patches.num_tokens == case["image_tokens"]
+        # The published order is (colour, frame, pixel), with the picture in both frames.
+        ours = ((torch.from_numpy(patches.pixels) - mean) / std).unflatten(1, (256, 3)).mT
+        values = ours[:, :, None].repeat(1, 1, 2, 1).contiguous().numpy()
+        assert hashlib.sha256(values).hexdigest() == case["output_sha256"], case["name"]

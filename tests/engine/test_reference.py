@@ -1,0 +1,23 @@
+"""The baseline of `s1 verify` and `s1 bench` is what the tests' own oracle gives."""
+
+import pytest
+import torch
+
+from s1.v1.decision_pb2 import PredictRequest
+from s1_engine.loading.checkpoint import open_checkpoint
+from s1_engine.reference import Reference
+from s1_server.translation import to_request
+from support.samples import QUESTIONS, TREE, png
+
+
+@pytest.mark.parametrize(
+    "screen", [{"text": TREE}, {"image": png(300, 200)}], ids=["text", "image"]
+)
+def test_the_reference_in_both_of_its_ways(tiny, stock, screen):
+    request = to_request(PredictRequest(questions=QUESTIONS, **screen))
+    reference = Reference(
+        open_checkpoint(tiny), request.modality, torch.device("cpu"), torch.float32
+    )
+    expected = [pytest.approx(stock.logits(q, **screen).tolist(), abs=1e-4) for q in QUESTIONS]
+    assert reference.one_at_a_time(request) == expected
+    assert reference.batched(request) == expected

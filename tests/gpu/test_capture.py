@@ -1,0 +1,111 @@
+"""What only CUDA can show about capture, compilation and memory. Uses the small model."""
+
+import dataclasses
+import random
+import threading
+
+import pytest
+import torch
+
+from s1_client import Client
+from s1_engine.models.decoder import Decoder
+from s1_server.commands.process import server_process
+from support.samples import QUESTIONS, TREE, launches, logits, png, serve, tree
+from support.stock import largest_gap
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def settings(tiny):
+    return dataclasses.replace(tiny, device="cuda", graph_max_tokens=512)
+
+
+def test_fp32_on_a_card_matches_the_reference(settings, stock):
+    with serve(settings, dtype="float32") as client:
+        assert launches(client.predict(QUESTIONS[:2], image=png(319, 241))) == ["whole"] * 2
+        assert largest_gap(client, stock, QUESTIONS[:2], image=png(319, 241)) < 1e-4
+        assert largest_gap(client, stock, QUESTIONS, text=tree(700)) < 1e-4
+
+
+def test_products_that_vary_with_the_batch_move_to_the_pinned_kernel(settings, stock, monkeypatch):
+    linear = torch.nn.functional.linear
+
+    def varying(x, weight, bias=None):
+        return linear(x, weight, bias) + (weight.shape == (88, 136)) * len(x) * 1e-3
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.functional, "linear", varying)
+        with serve(settings, dtype="float32") as client:
+            assert "136x88" in client.server_info().pinned_products
+            [answer] = client.predict(QUESTIONS[:1], text=TREE).answers
+    expected = stock.logits(QUESTIONS[0], text=TREE).tolist()
+    assert [answer.logits[f"o{n}"] for n in range(3)] == pytest.approx(expected, abs=1e-4)
+
+
+def test_capture_succeeds_while_another_thread_copies(settings):
+    stop, copies = threading.Event(), []
+
+    def drain():
+        with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+            source = torch.ones(1 << 16, device="cuda")
+            while not stop.wait(0.0005):
+                staged = torch.empty(1 << 16, pin_memory=True).copy_(source, non_blocking=True)
+                torch.cuda.current_stream().record_event().synchronize()
+                copies.append(staged[-1].item())
+
+    thread = threading.Thread(target=drain)
+    thread.start()
+    try:
+        with serve(settings) as client:
+            graphs = client.server_info().graphs
+            assert thread.is_alive()
+    finally:
+        stop.set()
+        thread.join()
+    assert len(graphs.layouts) == graphs.captures > 0
+    assert set(copies) == {1.0}
+
+
+def test_a_voided_capture_costs_only_its_own_layout(settings, monkeypatch):
+    read_out = Decoder.read_out
+
+    def synchronising(decoder, step):
+        if len(step.tokens) == 192:
+            step.logits.sum().item()
+        read_out(decoder, step)
+
+    monkeypatch.setattr(Decoder, "read_out", synchronising)
+    texts = [tree(digits) for digits in (150, 80, 10)]
+    with serve(settings, modality="text") as client:
+        responses = [client.predict(QUESTIONS[:1], text=text) for text in texts]
+    assert list(map(launches, responses)) == [["whole"], ["capture_failed"], ["whole"]]
+    with serve(settings, graph=False) as client:
+        eager = [client.predict(QUESTIONS[:1], text=text) for text in texts]
+    assert list(map(logits, responses)) == list(map(logits, eager))
+
+
+def test_500_sizes_compile_nothing_and_reserve_nothing(settings, monkeypatch):
+    import triton
+
+    draw, compiled = random.Random(0), []
+    with serve(settings, graph_max_tokens=2048) as client:
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k))
+        reserved, captures = torch.cuda.memory_reserved(), client.server_info().graphs.captures
+        for _ in range(250):
+            asked = QUESTIONS[: draw.randint(1, 3)]
+            client.predict(asked, text=tree(int(2 ** draw.uniform(1, 13.5))))
+            client.predict(asked, image=png(draw.randint(8, 1500), draw.randint(8, 900)))
+        assert compiled == []
+        assert client.server_info().graphs.captures == captures
+        assert torch.cuda.memory_reserved() == reserved
+
+
+def test_two_starts_with_empty_triton_caches_give_the_same_bits(settings, tmp_path, monkeypatch):
+    answers = []
+    for cache in (tmp_path / "first", tmp_path / "second"):
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
+        with server_process(settings) as address, Client(address) as client:
+            answers.append(logits(client.predict(QUESTIONS, image=png(320, 240))))
+        assert list(cache.rglob("*.cubin"))
+    assert answers[0] == answers[1]

@@ -1,0 +1,109 @@
+"""Promise 2 at the 4B's shape in bf16, on a random checkpoint that Transformers wrote to disk."""
+
+import gc
+import shutil
+
+import pytest
+import torch
+
+from s1_engine import Settings
+from s1_engine.steps.shapes import bucket
+from s1_server import cases
+from s1_server.cli import main
+from support import checkpoints
+from support.samples import launches, logits, plant_fault, serve
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    if torch.cuda.get_device_properties(0).total_memory < 21 << 30:
+        pytest.skip("needs a 24 GB card")
+    root = tmp_path_factory.mktemp("4b")
+    base, adapters = checkpoints.write(root, checkpoints.config_4b(), "cuda", torch.bfloat16, "5GB")
+    gc.collect()
+    yield Settings(model=str(base), adapter=str(adapters), device="cuda")
+    shutil.rmtree(root)
+
+
+@pytest.fixture(scope="module")
+def requests():
+    """Every case, each followed by another screen of the same size."""
+    return {
+        (name, number): cases.variant(case, 0xFF00FF * number)
+        for name, case in cases.load().items()
+        for number in (0, 1)
+    }
+
+
+def ask(client, request, questions=None):
+    return client.predict(questions or request.questions, image=request.image, text=request.text)
+
+
+@pytest.fixture(scope="module")
+def eager(settings, requests):
+    with serve(settings, graph=False) as client:
+        responses = {key: ask(client, request) for key, request in requests.items()}
+    assert all(logits(responses[name, 0]) != logits(responses[name, 1]) for name, _ in responses)
+    return responses
+
+
+def assert_equal_to_eager(client, requests, eager):
+    """Gives every way in which a pass was launched."""
+    responses = {key: ask(client, request) for key, request in requests.items()}
+    assert [key for key in requests if logits(responses[key]) != logits(eager[key])] == []
+    return {launch for response in responses.values() for launch in launches(response)}
+
+
+@pytest.mark.parametrize("mode", ["whole", "segmented"])
+def test_graphs_equal_eager_on_every_case(settings, requests, eager, mode):
+    bounds = {"graph_max_tokens": 8192, "graph_max_memory_mib": 4096, "graph_min_uses": 1}
+    with serve(settings, graph_mode=mode, **bounds) as client:
+        assert assert_equal_to_eager(client, requests, eager) == {mode}
+
+
+def test_a_question_alone_equals_it_among_others(settings, requests, eager):
+    with serve(settings) as client:
+        graphs = client.server_info().graphs
+        assert len(graphs.layouts) == graphs.captures == 60
+        assert assert_equal_to_eager(client, requests, eager) == {"whole", "too_many_tokens"}
+        for key, request in requests.items():
+            alone = [logits(ask(client, request, [question]))[0] for question in request.questions]
+            assert alone == logits(eager[key])
+        # Different goals each compute the tree, so here steps cut the later ones midway.
+        request, questions = requests["text-15446", 0], requests["640x480-8-distinct", 0].questions
+        alone = [logits(ask(client, request, [question]))[0] for question in questions[:3]]
+        assert alone == logits(ask(client, request, questions[:3]))
+
+
+@pytest.mark.parametrize("mode", ["whole", "segmented"])
+def test_room_for_one_layout(settings, requests, eager, mode):
+    with serve(settings, graph_mode=mode, graph_max_shapes=1, graph_min_uses=1) as client:
+        assert {mode, "cache_full"} <= assert_equal_to_eager(client, requests, eager)
+        repeated = {key: request for key, request in requests.items() if key[0] == "text-139"}
+        for _ in range(8):
+            launched = assert_equal_to_eager(client, repeated, eager)
+        graphs = client.server_info().graphs
+        assert (launched, len(graphs.layouts)) == ({mode}, 1)
+        assert graphs.evictions > 0
+
+
+def test_a_budget_of_one_mib(settings, requests, eager):
+    with serve(settings, graph_max_memory_mib=1) as client:
+        launched = assert_equal_to_eager(client, requests, eager)
+        assert launched == {"memory_budget", "too_many_tokens"}
+        assert client.server_info().graphs.memory_bytes == 0
+
+
+def test_the_gate_catches_a_planted_fault(settings, requests, eager, monkeypatch, caplog):
+    texts = {key: request for key, request in requests.items() if key[0] == "text-139"}
+    rows = bucket(eager["text-139", 0].usage.computed_tokens)
+    plant_fault(monkeypatch, torch.cuda.is_current_stream_capturing, layer=19, rows=rows)
+    with serve(settings, modality="text", graph_max_tokens=rows) as client:
+        assert assert_equal_to_eager(client, texts, eager) == {"gate_failed"}
+    assert "first in layer 19" in caplog.text
+
+
+def test_verify_passes(settings):
+    assert main(["verify", "--model", settings.model, "--adapter", settings.adapter]) == 0

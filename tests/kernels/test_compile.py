@@ -1,0 +1,26 @@
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support.samples import ROOT
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_every_kernel_compiles_within_99_kb_of_shared_memory(capability):
+    compiled = subprocess.run(
+        [sys.executable, ROOT / "tests/support/compile_kernels.py", str(capability)],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    shared_bytes = json.loads(compiled.stdout)
+    sources = "".join(path.read_text() for path in ROOT.glob("kernels/s1_kernels/gpu/*.py"))
+    assert shared_bytes.keys() == set(re.findall(r"^ +(_\w+)\[", sources, re.M))
+    assert {name: size for name, size in shared_bytes.items() if size > 99 * 1024} == {}

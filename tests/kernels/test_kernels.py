@@ -1,0 +1,304 @@
+"""Each Triton kernel against its twin: on the card if there is one, else in the interpreter."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from s1_engine.steps import shapes
+from s1_engine.steps.packing import pack
+from s1_engine.steps.scheduler import Scheduler, Segment
+from s1_kernels import twins
+from s1_kernels.tables import StepTables
+
+gpu = pytest.importorskip("s1_kernels.gpu")
+
+ON_CARD = torch.cuda.is_available()
+DEVICE = "cuda" if ON_CARD else "cpu"
+HALF = torch.bfloat16 if ON_CARD else torch.float16  # The interpreter gets bf16 wrong.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+PAGES, SLOTS = 24, 8
+NAN = float("nan")
+
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=["fp32", "half"])
+each_implementation = pytest.mark.parametrize("ops", [twins, gpu], ids=["twin", "kernel"])
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def strided(rows, *shape, dtype):
+    """As a part of a wider projection, whose other columns must not be read."""
+    width = torch.Size(shape).numel()
+    wide = torch.full((rows, width + 32), NAN, dtype=dtype, device=DEVICE)
+    wide[:, 16:-16] = randn(rows, width)
+    return wide[:, 16:-16].unflatten(1, shape)
+
+
+def pool(*shape, dtype=torch.float32):
+    """Slot 0 is blank, and the rest hold what must never be read."""
+    slots = torch.full(shape, NAN, dtype=dtype, device=DEVICE)
+    slots[0] = 0
+    return slots
+
+
+def assert_near(ours, expected, dtype):
+    error = (ours.double() - expected.double()).norm() / expected.double().norm()
+    assert error <= TOLERANCE[dtype]
+
+
+def steps(segments, max_rows=512, pages=range(PAGES), slots=range(1, SLOTS)):
+    """For each step: its tables, its real rows, and its padded rows."""
+    scheduler = Scheduler(pages, slots, max_rows)
+    scheduler.add(segments)
+    while step := scheduler.next_step():
+        rows = sum(piece.length for piece in step)
+        padded = shapes.step_bucket(rows, len(step))
+        tables = pack(step, padded, False)[-3:]
+        yield StepTables(*(torch.from_numpy(t).to(DEVICE) for t in tables)), rows, padded
+
+
+def family_tree():
+    """Two steps: a preamble and a state; then questions and another state with its own."""
+    preamble = Segment([0] * 70)
+    short, state = Segment([0] * 2, preamble), Segment([0] * 65, preamble)
+    questions = [Segment([0] * n, short, is_question=True) for n in (1, 64)]
+    return [preamble, short, *questions, state, Segment([0] * 3, state, is_question=True)]
+
+
+def without_padding(tensor, rows):
+    tensor[rows:] = NAN
+    return tensor
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [88, 2560])
+@pytest.mark.parametrize("centred", [False, True])
+def test_add_norm(dtype, width, centred):
+    update, residual, weight = randn(5, width, dtype=dtype), randn(5, width) + 1, randn(width)
+    bias = randn(width) if centred else None
+    results = []
+    for ops in (gpu, twins):
+        results.append([residual.clone(), torch.empty_like(update), randn(5)])
+        summed, out, variances = results[-1]
+        ops.add_norm(update, summed, weight, bias, 1e-6, out, variances)
+    for ours, expected in zip(*results, strict=True):
+        assert_near(ours, expected, expected.dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize(("heads", "dim"), [(3, 20), (48, 128)])
+def test_gated_norm(dtype, heads, dim):
+    inputs = *(strided(3, heads, dim, dtype=dtype) for _ in "xz"), randn(dim), 1e-6
+    assert_near(gpu.gated_norm(*inputs), twins.gated_norm(*inputs), dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("heads", "dim", "pairs", "normed"),
+    [(20, 256, 32, True), (5, 72, 36, False), (8, 40, 10, True)],
+)
+def test_rotate(dtype, heads, dim, pairs, normed):
+    weight = randn(heads, dim) if normed else None
+    inputs = strided(3, heads, dim, dtype=dtype), randn(3, 2, pairs), weight, 1e-6
+    assert_near(gpu.rotate(*inputs), twins.rotate(*inputs), dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [136, 9216])
+def test_swiglu(dtype, width):
+    gate_up = 4 * randn(3, 2 * width, dtype=dtype)
+    assert_near(gpu.swiglu(gate_up), twins.swiglu(gate_up), dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_pinned_linear_gives_a_row_the_same_bits_in_any_batch(dtype, has_bias):
+    x, weight = strided(200, 88, dtype=dtype), randn(150, 88, dtype=dtype)
+    bias = randn(150, dtype=dtype) if has_bias else None
+    out = gpu.pinned_linear(x, weight, bias)
+    assert_near(out, twins.pinned_linear(x, weight, bias), dtype)
+    first = 140 if ON_CARD else 128  # The interpreter's own product varies with a row's place.
+    assert torch.equal(gpu.pinned_linear(x[first:], weight, bias), out[first:])
+
+
+def test_head_logits():
+    x, weight, ours, expected = randn(3, 88), randn(26, 88), randn(3, 26), randn(3, 26)
+    gpu.head_logits(x, weight, ours)
+    twins.head_logits(x, weight, expected)
+    assert_near(ours, expected, torch.float32)
+
+
+@each_dtype
+@pytest.mark.parametrize(("length", "dim"), [(1, 24), (64, 64), (65, 72), (150, 64)])
+def test_full_attention(dtype, length, dim):
+    qkv = [without_padding(strided(192, 2, dim, dtype=dtype), length) for _ in "qkv"]
+    inputs = *qkv, torch.tensor([length], dtype=torch.int32, device=DEVICE)
+    assert_near(gpu.full_attention(*inputs)[:length], twins.full_attention(*inputs)[:length], dtype)
+
+
+def attend(ops, qkv, gate, pages, tables):
+    ops.store_pages(*qkv[1:], *pages, tables)
+    return ops.paged_attention(qkv[0], gate, *pages, tables)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("group", "kv_heads", "dim", "gated"),
+    [(1, 2, 128, False), (3, 1, 64, False), (4, 1, 256, True), (5, 1, 40, True), (7, 2, 24, True)],
+)
+def test_paged_attention(dtype, group, kv_heads, dim, gated):
+    ours, theirs = ([pool(PAGES, kv_heads, 64, dim, dtype=dtype) for _ in "kv"] for _ in "12")
+    for tables, rows, padded in steps(family_tree()):
+        q, gate, k, v = (
+            without_padding(strided(padded, heads, dim, dtype=dtype), rows)
+            for heads in (group * kv_heads, group * kv_heads, kv_heads, kv_heads)
+        )
+        gate = gate if gated else None
+        expected = attend(twins, (q, k, v), gate, theirs, tables)
+        assert_near(attend(gpu, (q, k, v), gate, ours, tables)[:rows], expected[:rows], dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize(("key_dim", "value_channels"), [(24, 100), (128, 256)])
+def test_causal_conv(dtype, key_dim, value_channels):
+    channels = 4 * key_dim + value_channels
+    weight = randn(4, channels)
+    ours, theirs = (pool(SLOTS, 3, channels, dtype=dtype) for _ in "12")
+    for tables, rows, padded in steps(family_tree()):
+        x = without_padding(strided(padded, channels, dtype=dtype), rows)
+        expected = twins.causal_conv(x, weight, theirs, tables, 2, key_dim)
+        out = gpu.causal_conv(x, weight, ours, tables, 2, key_dim)
+        assert_near(out[:rows], expected[:rows], dtype)
+        assert torch.equal(ours.nan_to_num(), theirs.nan_to_num())
+
+
+def delta_inputs(rows, key_heads, heads, key_dim, dim, dtype):
+    q, k = (F.normalize(randn(rows, key_heads, key_dim), dim=-1).to(dtype) for _ in "qk")
+    return [q, k, strided(rows, heads, dim, dtype=dtype), strided(rows, 2, heads, dtype=dtype)]
+
+
+def delta_parameters(heads):
+    return torch.linspace(-7, -1, heads, device=DEVICE).exp(), randn(heads)
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [(2, 6, 24, 20), (1, 2, 128, 128)])
+def test_delta_rule(dtype, shape):
+    parameters = delta_parameters(shape[1])
+    ours, theirs = (pool(SLOTS, *shape[1:]) for _ in "12")
+    for tables, rows, padded in steps(family_tree()):
+        inputs = [without_padding(x, rows) for x in delta_inputs(padded, *shape, dtype)]
+        expected = twins.delta_rule(*inputs, *parameters, theirs, tables)
+        assert_near(
+            gpu.delta_rule(*inputs, *parameters, ours, tables)[:rows], expected[:rows], dtype
+        )
+        assert_near(ours.nan_to_num(), theirs.nan_to_num(), dtype)
+
+
+def serial_delta_rule(q, k, v, gates, decay_rate, decay_bias):
+    state = torch.zeros(v.shape[1], k.shape[2], v.shape[2], dtype=torch.float64, device=DEVICE)
+    out = []
+    for q_t, k_t, v_t, (b, a) in zip(*(x.double() for x in (q, k, v, gates)), strict=True):
+        state = state * torch.exp(-decay_rate * F.softplus(a + decay_bias))[:, None, None]
+        error = v_t - torch.einsum("hk,hkv->hv", k_t, state)
+        state = state + k_t[:, :, None] * (b.sigmoid()[:, None] * error)[:, None]
+        out.append(torch.einsum("hk,hkv->hv", q_t, state) / k.shape[2] ** 0.5)
+    return torch.stack(out)
+
+
+def assert_chunked_equals_serial(ops, *inputs):
+    [(tables, _, _)] = steps([Segment([0] * 128)])
+    out = ops.delta_rule(*inputs, pool(SLOTS, 2, 128, 128), tables)
+    assert_near(out, serial_delta_rule(*inputs), out.dtype)
+
+
+@each_dtype
+@each_implementation
+@pytest.mark.parametrize("steep", [False, True], ids=["ordinary", "decay of 1e-12"])
+def test_chunked_delta_rule_equals_the_serial_recurrence(ops, dtype, steep):
+    *_, gates = inputs = delta_inputs(128, 2, 2, 128, 128, dtype)
+    rate, bias = delta_parameters(2)
+    if steep:
+        gates[:64, 1], rate[:], bias[:] = 27.625, 1, 0
+        gates[64:, 1] -= 4
+    assert_chunked_equals_serial(ops, *inputs, rate, bias)
+
+
+@each_implementation
+def test_delta_rule_is_stable_when_one_key_repeats(ops):
+    """As on a blank screen. Inverting by a power series would lose every digit here."""
+    _, k, v, gates = delta_inputs(128, 2, 2, 128, 128, torch.float32)
+    k[:], gates[:, 0] = k[0].clone(), 2
+    assert_chunked_equals_serial(ops, k, k, v, gates, *delta_parameters(2))
+
+
+def run_mixers(max_rows, first_page=0, first_slot=1):
+    """One 200-token segment through the three stateful operators, cut into steps of `max_rows`."""
+    torch.manual_seed(0)
+    x, qkv = randn(256, 512, dtype=HALF), [randn(256, h, 256, dtype=HALF) for h in (4, 1, 1)]
+    inputs, parameters = delta_inputs(256, 1, 2, 128, 128, HALF), delta_parameters(2)
+    weight = randn(4, 512)
+    # Only the entries in use are ever touched, so huge pools cost little on a CPU.
+    pages = [x.new_empty(first_page + 4, 1, 64, 256) for _ in "kv"]
+    tails, states = (
+        x.new_empty(first_slot + 2, 3, 512),
+        weight.new_empty(first_slot + 2, 2, 128, 128),
+    )
+    tails[0] = states[0] = 0
+    free = range(first_page, first_page + 4), range(first_slot, first_slot + 2)
+    outs, start = [], 0
+    for tables, rows, padded in steps([Segment([0] * 200)], max_rows, *free):
+        own = slice(start, start + padded)
+        results = (
+            gpu.causal_conv(x[own], weight, tails, tables, 1, 128),
+            gpu.delta_rule(*(i[own] for i in inputs), *parameters, states, tables),
+            attend(gpu, [part[own] for part in qkv], None, pages, tables),
+        )
+        outs.append(torch.cat([result[:rows].flatten(1) for result in results], dim=1))
+        start += rows
+    return torch.cat(outs)
+
+
+def test_a_segment_cut_on_the_page_grid_keeps_its_bits():
+    assert torch.equal(run_mixers(64), run_mixers(256))
+
+
+def test_pool_offsets_past_two_to_the_31():
+    far = run_mixers(64, first_page=2**31 // (64 * 256), first_slot=2**31 // (2 * 128 * 128))
+    assert torch.equal(far, run_mixers(64))
+
+
+def test_row_offsets_past_two_to_the_31():
+    x = torch.empty(9, 2**28, dtype=HALF, device=DEVICE)[:, :128]
+    x[:] = randn(9, 128)
+    [(tables, _, _)] = steps([Segment([0] * 9)])
+    weight, turns, parameters = randn(4, 128), randn(9, 2, 16), delta_parameters(2)
+    length = torch.tensor([9], dtype=torch.int32, device=DEVICE)
+
+    def results(x):
+        heads, gates = x.unflatten(1, (2, 64)), x[:, :4].unflatten(1, (2, 2))
+        pages = [pool(PAGES, 2, 64, 64, dtype=HALF) for _ in "kv"]
+        yield gpu.rotate(heads, turns, None, 0.0)
+        yield gpu.gated_norm(heads, heads, weight[0, :64], 1e-6)
+        yield gpu.pinned_linear(x, weight.to(HALF), None)
+        yield gpu.causal_conv(x, weight, pool(SLOTS, 3, 128, dtype=HALF), tables, 1, 32)
+        yield gpu.delta_rule(
+            heads, heads, heads, gates, *parameters, pool(SLOTS, 2, 64, 64), tables
+        )
+        yield attend(gpu, [heads] * 3, heads, pages, tables)
+        yield gpu.full_attention(heads, *[heads.contiguous()] * 2, length)
+
+    x /= 8  # Near unit length, as the delta rule's keys must be.
+    assert all(map(torch.equal, results(x), results(x.contiguous())))
+
+
+@pytest.mark.gpu
+def test_a_hundred_launches_give_the_same_bits():
+    first = run_mixers(256)
+    assert all(torch.equal(run_mixers(256), first) for _ in range(100))

@@ -1,0 +1,73 @@
+"""Start-up, health and stopping."""
+
+import asyncio
+import signal
+import socket
+import subprocess
+import sys
+import threading
+
+import grpc
+import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+from s1_client import AsyncClient, Client
+from s1_engine.executor import Executor
+from s1_server.commands.flags import flags_for
+from s1_server.server import serving
+from support.samples import QUESTIONS
+
+SERVE = [sys.executable, "-P", "-m", "s1_server", "serve"]
+
+
+def test_health_says_not_serving_until_the_model_is_loaded(tiny, monkeypatch):
+    loaded, start = threading.Event(), Executor.start
+    monkeypatch.setattr(Executor, "start", lambda *a: (loaded.wait(60), start(*a)))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    address = f"127.0.0.1:{port}"
+
+    async def statuses(channel):
+        checks = (HealthCheckRequest(service=name) for name in ("", "s1.v1.DecisionService"))
+        return {(await HealthStub(channel).Check(c, wait_for_ready=True)).status for c in checks}
+
+    async def while_loading(channel):
+        try:
+            assert await statuses(channel) == {HealthCheckResponse.NOT_SERVING}
+            with pytest.raises(grpc.RpcError, match="still loading"):
+                async with AsyncClient(address) as client:
+                    await client.predict(QUESTIONS, text="x")
+        finally:
+            loaded.set()
+
+    async def watch():
+        async with grpc.aio.insecure_channel(address) as channel:
+            early = asyncio.create_task(while_loading(channel))
+            async with serving(tiny, "127.0.0.1", port):
+                await early
+                assert await statuses(channel) == {HealthCheckResponse.SERVING}
+
+    asyncio.run(watch())
+
+
+def test_a_second_server_on_a_port_exits_before_it_loads_anything(address):
+    port = address.rpartition(":")[2]
+    second = subprocess.run(
+        [*SERVE, "--port", port, "--model", "./none"], capture_output=True, text=True
+    )
+    assert second.returncode == 1
+    assert second.stderr.splitlines()[-1].startswith(f"s1 serve: cannot listen on {address}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_stops_the_server_cleanly(tiny, number):
+    command = [*SERVE, "--port", "0", *flags_for(tiny)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            with Client(process.stdout.readline().split()[-1]) as client:
+                assert client.predict(QUESTIONS, text="x").answers
+        finally:
+            process.send_signal(number)
+        assert process.wait(60) == 0

@@ -1,0 +1,85 @@
+"""Compiles every kernel for one architecture without a card. Prints each one's shared memory."""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from s1_kernels import gpu
+from s1_kernels.tables import Chunk, Scan, StepTables
+
+# Attention heads, KV heads and head size; DeltaNet value heads; width; vision head size.
+SHAPES = {"4B": (16, 4, 256, 32, 2560, 64), "27B": (24, 4, 256, 48, 5120, 72)}
+SHAPES["SmolVLM"] = (9, 3, 64, 16, 576, 64)
+
+
+class CardlessDriver:
+    def __init__(self, capability):
+        self._target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self._target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def launch_all(dtype, heads, kv_heads, dim, value_heads, width, vision_dim):
+    def own(*shape):
+        return torch.empty(shape, dtype=dtype)
+
+    def ints(*shape):
+        return torch.empty(shape, dtype=torch.int32)
+
+    fp32 = torch.empty
+    tables = StepTables(ints(4, len(Chunk._fields)), ints(2, 4, len(Scan._fields)), ints(4, 2))
+    q, k, pages = own(64, heads, dim), own(64, kv_heads, dim), own(2, kv_heads, 64, dim)
+    gpu.rotate(q, fp32(64, 2, 32), fp32(heads, dim), 1e-6)
+    gpu.store_pages(k, k, pages, pages, tables)
+    gpu.paged_attention(q, q, pages, pages, tables)
+
+    patches = own(64, 16, vision_dim)
+    gpu.rotate(patches, fp32(64, 2, vision_dim // 2), None, 0.0)
+    gpu.full_attention(patches, patches, patches, ints(1))
+
+    channels, keys, v = (32 + value_heads) * 128, own(64, 16, 128), own(64, value_heads, 128)
+    gpu.causal_conv(own(64, channels), fp32(4, channels), own(2, 3, channels), tables, 16, 128)
+    gates, rates, states = (
+        own(64, 2, value_heads),
+        fp32(value_heads),
+        fp32(2, value_heads, 128, 128),
+    )
+    gpu.delta_rule(keys, keys, v, gates, rates, rates, states, tables)
+    gpu.gated_norm(v, v, fp32(128), 1e-6)
+
+    x = own(64, width)
+    for bias in (None, fp32(width)):
+        gpu.add_norm(x, fp32(64, width), fp32(width), bias, 1e-6, x, fp32(64))
+    gpu.swiglu(x)
+    gpu.pinned_linear(x, own(width, width), None)
+    gpu.head_logits(fp32(64, width), fp32(26, width), fp32(64, 26))
+
+
+def compile_all(capability):
+    triton.runtime.driver.set_active(CardlessDriver(capability))
+    run, shared = triton.JITFunction.run, {}
+
+    def compile_only(kernel, *args, warmup, **options):
+        # Arguments are specialised just as in a real launch.
+        compiled = run(kernel, *args, warmup=True, **options)
+        shared[kernel.__name__] = max(shared.get(kernel.__name__, 0), compiled.metadata.shared)
+
+    triton.JITFunction.run = compile_only
+    for shape in SHAPES.values():
+        for dtype in (torch.bfloat16, torch.float32):
+            launch_all(dtype, *shape)
+    return shared
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_all(int(sys.argv[1]))))

@@ -1,0 +1,57 @@
+"""The stubs are current, and what the README tells people to type works."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support.samples import ROOT
+
+README = (ROOT / "README.md").read_text()
+
+
+def test_the_committed_stubs_are_current(tmp_path):
+    subprocess.run([sys.executable, ROOT / "protos/generate.py", tmp_path], check=True)
+
+    def stubs(root):
+        return {path.relative_to(root): path.read_text() for path in root.glob("s1/*/*_pb2*")}
+
+    assert stubs(tmp_path) == stubs(ROOT / "protos") != {}, "run `make stubs`"
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", README, re.S)
+
+
+def run_as_typed(command, address):
+    """Only the port differs: the test's server has a free one."""
+    return subprocess.run(
+        ["bash", "-o", "pipefail", "-ec", command.replace("127.0.0.1:50051", address)],
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    ).stdout
+
+
+@pytest.mark.skipif(not shutil.which("grpcurl") and not os.getenv("CI"), reason="needs grpcurl")
+def test_the_readmes_grpcurl_lines(address):
+    [block] = [block for block in blocks("sh") if block.startswith("grpcurl")]
+    services, health, prediction = (
+        run_as_typed(command, address) for command in re.split(r"\n(?=grpcurl)", block)
+    )
+    assert {"s1.v1.DecisionService", "grpc.health.v1.Health"} <= set(services.split())
+    assert json.loads(health) == {"status": "SERVING"}
+    [answer] = json.loads(prediction)["answers"]
+    assert sum(answer["probabilities"].values()) == pytest.approx(1)
+
+
+def test_the_readmes_python(address, monkeypatch, capsys):
+    [code] = blocks("python")
+    monkeypatch.chdir(ROOT)
+    exec(code.replace("127.0.0.1:50051", address), {})
+    assert capsys.readouterr().out.split()[0] in ("confirm", "back")
