@@ -21,6 +21,9 @@ from s1_engine.steps.decoder_passes import DecoderPasses
 from s1_engine.steps.invariance import pin_varying_products
 from s1_engine.steps.scheduler import Segment, Step
 from s1_engine.steps.vision_passes import VisionPasses
+from s1_kernels import ops
+
+_CROSS_CHECK_ROWS = 256  # Enough for a state of several chunks, and questions after it.
 
 
 class Outcome(NamedTuple):
@@ -39,9 +42,8 @@ class Executor:
         self._max_image_rows = shapes.bucket(model.max_image_tokens)
         features = embedding.new_zeros(self._max_image_rows, embedding.shape[1])
         self._vision = VisionPasses(model.vision_tower, features) if model.vision_tower else None
-        self._passes = DecoderPasses(
-            self._distinct[0], features, max_prompt_tokens, settings.graph_max_tokens
-        )
+        max_probe_rows = max(_CROSS_CHECK_ROWS, settings.graph_max_tokens)
+        self._passes = DecoderPasses(self._distinct[0], features, max_prompt_tokens, max_probe_rows)
         self._scheduler = self._passes.scheduler
         self.graphs = GraphCache(settings, capturer_for(self._device))
         self.pinned_products: list[str] = []
@@ -51,7 +53,8 @@ class Executor:
         if self._device.type == "cuda":
             linears = (linear for decoder in self._distinct for linear in decoder.linears())
             self.pinned_products = pin_varying_products(linears)
-            torch.cuda.empty_cache()  # What loading left behind.
+            self._cross_check_kernels()
+            torch.cuda.empty_cache()  # What loading and these checks left behind.
         for modality, preamble in preambles.items():
             self._scheduler.add([preamble])
             [piece] = self._scheduler.next_step()
@@ -101,8 +104,17 @@ class Executor:
             if self._vision and rows <= self._max_image_rows:
                 yield self._vision.program(rows)
 
+    def _cross_check_kernels(self) -> None:
+        programs = [self._passes.program(self._distinct[0], _CROSS_CHECK_ROWS)]
+        if self._vision:
+            programs.append(self._vision.program(shapes.bucket(1)))
+        with ops.cross_checking():
+            for program in programs:
+                program.load_probe(True)
+                program.run_eagerly()
+
     def _run_largest(self) -> None:
-        """Reserves the most memory that an eager pass needs, and compiles what is left."""
+        """Reserves the most memory that an eager pass needs."""
         self._run_directly(self._distinct[0], [], shapes.MAX_STEP_ROWS)
         if self._vision:
             program = self._vision.program(self._max_image_rows)

@@ -10,7 +10,9 @@ from s1_engine.loading.checkpoint import open_checkpoint, pick_device
 from s1_engine.loading.model import load_model
 from s1_engine.messages import EngineInfo
 from s1_engine.settings import Limits, Settings
+from s1_engine.steps.invariance import configure_blas
 from s1_engine.steps.scheduler import Segment
+from s1_kernels.ops import KernelMismatch
 
 
 class Runtime:
@@ -20,6 +22,7 @@ class Runtime:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
             self._device_name = torch.cuda.get_device_name()
+            configure_blas()
         torch.set_grad_enabled(False)  # Like the device, this holds for the calling thread alone.
 
         checkpoint = open_checkpoint(settings)
@@ -43,6 +46,8 @@ class Runtime:
                 f"the {self._device_name} has too little free memory for this model; "
                 "one modality, or bfloat16, needs less"
             ) from error
+        except KernelMismatch as error:
+            raise LoadError(f"{error} on the {self._device_name}; try another Triton") from error
 
     def info(self) -> EngineInfo:
         return EngineInfo(

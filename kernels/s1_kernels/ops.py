@@ -1,9 +1,11 @@
 """The operators that models call: Triton on a GPU, the twin elsewhere. The twins document them."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from torch import Tensor
 
@@ -11,6 +13,32 @@ from s1_kernels import twins
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+
+# The kernels that use tensor cores, which compilers have been seen to get silently wrong. Running
+# any of them twice leaves the same state as running it once.
+_CROSS_CHECKED = ("delta_rule", "full_attention", "paged_attention", "pinned_linear")
+_MAX_RELATIVE_ERROR = 0.05  # Ten times what rounding to bf16 costs them.
+_unchecked: ContextVar[set[str] | None] = ContextVar("unchecked", default=None)
+
+
+class KernelMismatch(Exception):
+    """A kernel, as compiled for this card, does not compute what its twin does."""
+
+
+@contextlib.contextmanager
+def cross_checking() -> Iterator[None]:
+    """Holds the first launch of each such kernel against its twin. Inputs must fill every row."""
+    token = _unchecked.set(set(_CROSS_CHECKED))
+    try:
+        yield
+    finally:
+        _unchecked.reset(token)
+
+
+def _compare(name: str, ours: Tensor, expected: Tensor) -> None:
+    gap, size = (ours.float() - expected.float()).norm(), expected.float().norm()
+    if not gap <= _MAX_RELATIVE_ERROR * size:
+        raise KernelMismatch(f"the {name} kernel is {gap / size:.0%} off its PyTorch twin")
 
 
 @functools.cache
@@ -22,9 +50,16 @@ def _kernel(name: str) -> Callable:
 def _by_device(
     twin: Callable[Concatenate[Tensor, _Arguments], _Result],
 ) -> Callable[Concatenate[Tensor, _Arguments], _Result]:
+    name = twin.__name__
+
     def operator(first: Tensor, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        chosen = _kernel(twin.__name__) if first.is_cuda else twin
-        return chosen(first, *args, **kwargs)
+        if not first.is_cuda:
+            return twin(first, *args, **kwargs)
+        result = _kernel(name)(first, *args, **kwargs)
+        if (unchecked := _unchecked.get()) and name in unchecked:
+            unchecked.remove(name)
+            _compare(name, result, cast(Tensor, twin(first, *args, **kwargs)))
+        return result
 
     return operator
 

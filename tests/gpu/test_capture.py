@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from s1_client import Client
+from s1_engine import LoadError
 from s1_engine.models.decoder import Decoder
+from s1_kernels import ops
 from s1_server.commands.process import server_process
 from support.samples import QUESTIONS, TREE, launches, logits, png, serve, tree
 from support.stock import largest_gap
@@ -41,6 +43,18 @@ def test_products_that_vary_with_the_batch_move_to_the_pinned_kernel(settings, s
             [answer] = client.predict(QUESTIONS[:1], text=TREE).answers
     expected = stock.logits(QUESTIONS[0], text=TREE).tolist()
     assert [answer.logits[f"o{n}"] for n in range(3)] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["delta_rule", "paged_attention", "full_attention"])
+def test_a_miscompiled_kernel_stops_start_up(settings, monkeypatch, name):
+    kernel = ops._kernel
+
+    def miscompiled(*arguments):
+        return kernel(name)(*arguments).roll(1, -1)
+
+    monkeypatch.setattr(ops, "_kernel", lambda n: miscompiled if n == name else kernel(n))
+    with pytest.raises(LoadError, match=f"the {name} kernel is .* off"), serve(settings):
+        pass
 
 
 def test_capture_succeeds_while_another_thread_copies(settings):
@@ -101,11 +115,12 @@ def test_500_sizes_compile_nothing_and_reserve_nothing(settings, monkeypatch):
         assert torch.cuda.memory_reserved() == reserved
 
 
-def test_two_starts_with_empty_triton_caches_give_the_same_bits(settings, tmp_path, monkeypatch):
-    answers = []
+def test_starts_with_empty_triton_caches_give_the_same_bits(settings, tmp_path, monkeypatch):
+    with serve(settings) as client:  # In a process that has been doing other things.
+        answers = [logits(client.predict(QUESTIONS, image=png(320, 240)))]
     for cache in (tmp_path / "first", tmp_path / "second"):
         monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
         with server_process(settings) as address, Client(address) as client:
             answers.append(logits(client.predict(QUESTIONS, image=png(320, 240))))
         assert list(cache.rglob("*.cubin"))
-    assert answers[0] == answers[1]
+    assert answers[0] == answers[1] == answers[2]

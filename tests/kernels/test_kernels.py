@@ -191,7 +191,7 @@ def delta_parameters(heads):
 @pytest.mark.parametrize("shape", [(2, 6, 24, 20), (1, 2, 128, 128)])
 def test_delta_rule(dtype, shape):
     parameters = delta_parameters(shape[1])
-    ours, theirs = (pool(SLOTS, *shape[1:]) for _ in "12")
+    ours, theirs = (pool(SLOTS, shape[1], shape[3], shape[2]) for _ in "12")
     for tables, rows, padded in steps(family_tree()):
         inputs = [without_padding(x, rows) for x in delta_inputs(padded, *shape, dtype)]
         expected = twins.delta_rule(*inputs, *parameters, theirs, tables)

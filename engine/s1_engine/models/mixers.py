@@ -52,7 +52,7 @@ class DeltaNet:
     eps: float
 
     def allocate_carry(self, pages: int, slots: int) -> Carry:
-        states = self.decay_rate.new_empty(slots, self.heads, self.key_dim, self.dim)
+        states = self.decay_rate.new_empty(slots, self.heads, self.dim, self.key_dim)
         tails = self.out.weight.new_empty(slots, CONV_HISTORY, self.conv.shape[1])
         states[BLANK_SLOT] = tails[BLANK_SLOT] = 0
         return states, tails

@@ -31,7 +31,7 @@ class DecoderPasses:
         first: Decoder,
         image_features: Tensor,
         max_prompt_tokens: int,
-        max_graph_rows: int,
+        max_probe_rows: int,
     ) -> None:
         device, rows = image_features.device, shapes.MAX_STEP_ROWS
         self._spatial = first.rotary.is_spatial
@@ -40,7 +40,7 @@ class DecoderPasses:
 
         # Room for the longest prompt, and for the partial pages and preambles around it.
         prompt_pages = shapes.pages_for(max_prompt_tokens) + shapes.MAX_SEGMENTS
-        scratch_pages = shapes.max_chunks(shapes.bucket(min(rows, max_graph_rows)))
+        scratch_pages = shapes.max_chunks(shapes.bucket(min(rows, max_probe_rows)))
         num_pages, scratch_slot = prompt_pages + scratch_pages, BLANK_SLOT + 1 + _WORK_SLOTS
         self.scheduler = Scheduler(range(prompt_pages), range(BLANK_SLOT + 1, scratch_slot))
         self._scratch = Scheduler(range(prompt_pages, num_pages), [scratch_slot])

@@ -11,15 +11,18 @@ from s1_engine.steps.shapes import MAX_STEP_ROWS, buckets_through
 _SHIFT = 37  # Moves each row to another place in its tile.
 
 
-def pin_varying_products(linears: Iterable[Linear]) -> list[str]:
-    """Moves to our own kernel each shape of product that cuBLASLt sums differently by bucket.
-
-    Returns those shapes. The BLAS settings made here hold for the whole process.
-    """
+def configure_blas() -> None:
+    """Holds for the whole process. It comes before loading, since merging multiplies too."""
     torch.backends.cuda.preferred_blas_library("cublaslt")
     # The second flag forbids split-K, whose number of splits depends on the number of rows.
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
 
+
+def pin_varying_products(linears: Iterable[Linear]) -> list[str]:
+    """Moves each shape of product that cuBLASLt sums differently by bucket to our own kernel.
+
+    Returns those shapes.
+    """
     by_shape = defaultdict(list)
     for linear in linears:
         by_shape[linear.weight.shape].append(linear)

@@ -7,6 +7,9 @@ registers. With d the decay from the chunk's start:
     writes = solve @ (v - d * (k @ state))
     out    = d * (q @ state) + mix @ writes
     state  = d[-1] * state + k.T @ (d[-1] / d * writes)
+
+The scan works on the transposes, so that each product's left operand is already in registers. The
+other way round, Triton 3.6's assembler miscompiles it for Hopper at several tile sizes.
 """
 
 import torch
@@ -20,7 +23,6 @@ from s1_kernels.tables import StepTables
 
 _SCAN_FIELDS = tl.constexpr(len(layout.Scan._fields))
 _DOUBLINGS = tl.constexpr(layout.PAGE.bit_length() - 1)
-_VALUE_BLOCK = 32
 
 
 @triton.jit
@@ -120,39 +122,38 @@ def _scan_chunks(
     first_chunk = tl.load(entry + 2).to(tl.int64)
     from_slot, to_slot = tl.load(entry + 3).to(tl.int64), tl.load(entry + 4).to(tl.int64)
 
-    key_channels = tl.arange(0, BLOCK_K)
-    value_channels = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
-    key_columns = head // GROUP * KEY_DIM + key_channels[None, :]
+    key_channels = tl.arange(0, BLOCK_K)[None, :]
+    value_channels = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
+    key_columns = head // GROUP * KEY_DIM + key_channels
     value_columns = head * VALUE_DIM + value_channels
-    cells = (head * KEY_DIM + key_channels[:, None]) * VALUE_DIM + value_channels
-    in_state = (key_channels[:, None] < KEY_DIM) & (value_channels < VALUE_DIM)
-    state = tl.load(states + from_slot * (HEADS * KEY_DIM * VALUE_DIM) + cells, in_state, 0.0)
+    cells = value_columns * KEY_DIM + key_channels
+    in_state = (key_channels < KEY_DIM) & (value_channels < VALUE_DIM)
+    state = tl.load(states + from_slot * (HEADS * VALUE_DIM * KEY_DIM) + cells, in_state, 0.0)
 
     i, j = tl.arange(0, PAGE)[:, None], tl.arange(0, PAGE)[None, :]
     for chunk in range(tl.cdiv(length, PAGE)):
-        tokens = chunk * PAGE + i
-        rows = first_row + tokens
-        real_keys = (tokens < length) & (key_channels[None, :] < KEY_DIM)
-        real_values = (tokens < length) & (value_channels < VALUE_DIM)
+        row, left = first_row + chunk * PAGE, length - chunk * PAGE
+        real_keys = (i < left) & (key_channels < KEY_DIM)  # [PAGE, BLOCK_K]
+        real_values = (j < left) & (value_channels < VALUE_DIM)  # [BLOCK_V, PAGE]
         tile = ((first_chunk + chunk) * HEADS + head) * PAGE
-        keys = tl.load(k + rows * k_stride + key_columns, real_keys, 0.0)
-        queries = tl.load(q + rows * q_stride + key_columns, real_keys, 0.0)
-        values = tl.load(v + rows * v_stride + value_columns, real_values, 0.0)
-        total = tl.load(log_decays + tile + i)
+        keys = tl.load(k + (row + i) * k_stride + key_columns, real_keys, 0.0)
+        queries = tl.load(q + (row + i) * q_stride + key_columns, real_keys, 0.0)
+        values = tl.load(v + (row + j) * v_stride + value_columns, real_values, 0.0)
+        total = tl.load(log_decays + tile + j)
         last = tl.load(log_decays + tile + PAGE - 1)
 
         rounded = state.to(keys.dtype)
         decay = tl.exp(total)
-        read = decay * dot(queries, rounded)
-        errors = (values - decay * dot(keys, rounded)).to(keys.dtype)
-        writes = dot(tl.load(solves + (tile + i) * PAGE + j), errors)
-        read = dot(tl.load(mixes + (tile + i) * PAGE + j), writes.to(keys.dtype), read)
-        tl.store(out + rows * (HEADS * VALUE_DIM) + value_columns, read * scale, real_values)
+        read = decay * dot(rounded, tl.trans(queries))
+        errors = (values - decay * dot(rounded, tl.trans(keys))).to(keys.dtype)
+        writes = dot(errors, tl.load(solves + (tile + j) * PAGE + i))
+        read = dot(writes.to(keys.dtype), tl.load(mixes + (tile + j) * PAGE + i), read)
+        tl.store(out + (row + j) * (HEADS * VALUE_DIM) + value_columns, read * scale, real_values)
         faded = (tl.exp(last - total) * writes).to(keys.dtype)
-        state = dot(tl.trans(keys), faded, state * tl.exp(last))
+        state = dot(faded, keys, state * tl.exp(last))
 
     if to_slot != NO_SLOT:
-        tl.store(states + to_slot * (HEADS * KEY_DIM * VALUE_DIM) + cells, state, in_state)
+        tl.store(states + to_slot * (HEADS * VALUE_DIM * KEY_DIM) + cells, state, in_state)
 
 
 def delta_rule(
@@ -165,14 +166,15 @@ def delta_rule(
     states: Tensor,
     tables: StepTables,
 ) -> Tensor:
-    _, heads, key_dim, value_dim = states.shape
+    _, heads, value_dim, key_dim = states.shape
     group = heads // k.shape[1]
     num_chunks = len(tables.chunks)
     solves = v.new_empty(num_chunks, heads, layout.PAGE, layout.PAGE)
     mixes = torch.empty_like(solves)
     log_decays = states.new_empty(num_chunks, heads, layout.PAGE)
     # No entry of the inverse exceeds 1, so fp16 is safe for it, and eight times finer than bf16.
-    operand, warps = (tl.float32, 8) if v.dtype == torch.float32 else (tl.float16, 4)
+    operand = tl.float32 if v.dtype == torch.float32 else tl.float16
+    block_v, warps, stages = (16, 8, 1) if v.dtype == torch.float32 else (64, 4, 2)
     _prepare_chunks[heads, num_chunks](
         *(q, k, gates, decay_rate, decay_bias, solves, mixes, log_decays, tables.chunks),
         *(q.stride(0), k.stride(0), gates.stride(0)),
@@ -180,13 +182,12 @@ def delta_rule(
         num_warps=warps,
     )
     out = v.new_empty(v.shape)
-    block_v = 16 if v.dtype == torch.float32 else _VALUE_BLOCK
     for scans in tables.scans:
         _scan_chunks[triton.cdiv(value_dim, block_v), heads, len(scans)](
             *(q, k, v, solves, mixes, log_decays, states, out, scans),
             *(q.stride(0), k.stride(0), v.stride(0), key_dim**-0.5),
             *(heads, group, key_dim, value_dim, padded(key_dim), block_v),
             num_warps=warps,
-            num_stages=1,
+            num_stages=stages,
         )
     return out

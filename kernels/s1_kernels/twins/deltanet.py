@@ -44,7 +44,7 @@ def delta_rule(
     states: Tensor,
     tables: StepTables,
 ) -> Tensor:
-    """The gated delta rule, from each scan's `from_slot` of `states` [slots, heads, key, value].
+    """The gated delta rule, from each scan's `from_slot` of `states` [slots, heads, value, key].
 
     `q` and `k` are [rows, key heads, key], of unit length; `v` and the result [rows, heads, value];
     `gates` [rows, 2, heads] holds b and a. For each token and head, with S the fp32 state:
@@ -62,14 +62,14 @@ def delta_rule(
     for scan in map(Scan._make, tables.scans.flatten(0, 1).tolist()):
         if not scan.length:
             continue
-        state = states[scan.from_slot]
+        state = states[scan.from_slot].mT
         end = scan.first_row + scan.length
         for start in range(scan.first_row, end, PAGE):
             rows = slice(start, min(start + PAGE, end))
             read, state = _advance(state, *(x[rows].transpose(0, 1) for x in inputs))
             out[rows] = read.transpose(0, 1)
         if scan.to_slot != NO_SLOT:
-            states[scan.to_slot] = state
+            states[scan.to_slot] = state.mT
     return out
 
 
