@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -48,6 +49,20 @@ def test_the_readmes_grpcurl_lines(address):
     assert json.loads(health) == {"status": "SERVING"}
     [answer] = json.loads(prediction)["answers"]
     assert sum(answer["probabilities"].values()) == pytest.approx(1)
+
+
+def test_the_readmes_predict_commands(address):
+    commands = re.findall(r"^s1 predict (?:.*\\\n)*.*", README, re.M)
+    assert commands
+    for command in commands:
+        program = f"{sys.executable} -P -m s1_server predict --address {address}"
+        assert "confidence" in run_as_typed(command.replace("s1 predict", program), address)
+
+
+@pytest.mark.slow
+def test_the_in_process_example(capsys):
+    runpy.run_path(str(ROOT / "examples/in_process.py"), run_name="__main__")
+    assert capsys.readouterr().out.startswith("confirm ")
 
 
 def test_the_readmes_python(address, monkeypatch, capsys):

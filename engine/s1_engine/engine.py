@@ -46,7 +46,7 @@ class Engine:
         """Waits for the work in hand, then lets go of the model."""
         runtime, self._runtime = self._runtime, None
         if runtime:
-            await asyncio.wrap_future(self._engine_thread.submit(runtime.executor.graphs.close))
+            await asyncio.wrap_future(self._engine_thread.submit(runtime.close))
         self._workers.shutdown(wait=False)
         self._engine_thread.shutdown(wait=False)
 

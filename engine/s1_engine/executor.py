@@ -61,7 +61,7 @@ class Executor:
             self._scheduler.keep(preamble)
             self._run_directly(self._decoders[modality], [piece], shapes.bucket(piece.length))
         if programs := self.graphs.wanted_at_start(list(self._programs())):
-            for program in tqdm(programs, desc="Capturing graphs", unit=" layouts"):
+            for program in tqdm(programs, desc="Capturing graphs", unit=" layouts", mininterval=1):
                 self.graphs.capture(program)
         if self._device.type == "cuda":
             self._run_largest()

@@ -1,5 +1,7 @@
 """A loaded model with all that serves it. Built on the engine thread."""
 
+import gc
+
 import torch
 
 from s1_engine.errors import LoadError
@@ -48,6 +50,13 @@ class Runtime:
             ) from error
         except KernelMismatch as error:
             raise LoadError(f"{error} on the {self._device_name}; try another Triton") from error
+
+    def close(self) -> None:
+        """Gives the device's memory back, to the next server in this process or to another."""
+        self.executor.graphs.close()
+        del self.executor
+        gc.collect()  # Programs and the buffers' owners refer to each other.
+        torch.cuda.empty_cache()
 
     def info(self) -> EngineInfo:
         return EngineInfo(

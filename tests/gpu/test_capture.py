@@ -1,6 +1,7 @@
 """What only CUDA can show about capture, compilation and memory. Uses the small model."""
 
 import dataclasses
+import gc
 import random
 import threading
 
@@ -97,6 +98,16 @@ def test_a_voided_capture_costs_only_its_own_layout(settings, monkeypatch):
     with serve(settings, graph=False) as client:
         eager = [client.predict(QUESTIONS[:1], text=text) for text in texts]
     assert list(map(logits, responses)) == list(map(logits, eager))
+
+
+def test_a_closed_server_leaves_no_tensors_on_the_card(settings):
+    def tensor_bytes():
+        with serve(settings) as client:
+            client.predict(QUESTIONS, text=TREE)
+        tensors = (o for o in gc.get_objects() if type(o) is torch.Tensor and o.is_cuda)
+        return sum(tensor.nbytes for tensor in tensors)
+
+    assert tensor_bytes() == tensor_bytes()
 
 
 def test_500_sizes_compile_nothing_and_reserve_nothing(settings, monkeypatch):

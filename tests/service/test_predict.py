@@ -123,6 +123,10 @@ MALFORMED = {
         "questions[1].options[1].id: repeats",
     ),
     "too much text": ({"text": "é" * 600_000}, "text, questions: 12"),
+    "a long tree under many goals": (
+        {"text": "x" * 500_000, "questions": [question(str(n), "a") for n in range(9)]},
+        "text, app, task_family: come to 4500000 bytes",
+    ),
     "too many tokens": ({"text": tree(66_000)}, "text, questions[0]: make a prompt of 66"),
     "half a PNG": ({"image": IMAGE[: len(IMAGE) // 2]}, "image: is damaged or cut short"),
     "not an image": ({"image": b"%PDF-1.7"}, "image: is damaged, or in none of the formats"),

@@ -36,6 +36,15 @@ def validate(request: Request, limits: Limits, modalities: Collection[Modality])
         raise InvalidRequest(
             "text, questions", f"{size} bytes of text in all; the limit is {limits.max_text_bytes}"
         )
+    # A small request can spell out to huge prompts, since each repeats these fields.
+    copies = len({q.goal for q in request.questions} if request.text else request.questions)
+    expanded = copies * len((request.text + request.app + request.task_family).encode())
+    if expanded > limits.max_expanded_text_bytes:
+        raise InvalidRequest(
+            "text, app, task_family",
+            f"come to {expanded} bytes in the {copies} prompts that do not share them; "
+            f"the limit is {limits.max_expanded_text_bytes}",
+        )
 
 
 def _check_count(field: str, items: Sized, limit: int) -> None:

@@ -31,7 +31,7 @@ def load_model(
     num_language = sum(name.startswith(family.language_prefix) for name in names)
     most_reads = len(names) + (num_decoders - 1) * num_language
 
-    with tqdm(desc="Loading weights", total=most_reads, unit=" tensors") as progress:
+    with tqdm(desc="Loading weights", total=most_reads, unit=" tensors", mininterval=1) as progress:
         shared = Weights(checkpoint.tensors, device, dtype, progress.update)
         decoders: dict[Adapter | None, Decoder] = {}
         vision_tower = None

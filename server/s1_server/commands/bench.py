@@ -25,7 +25,7 @@ from s1_server.commands.process import server_process
 from s1_server.commands.terminal import CommandError, print_table
 from s1_server.translation import to_request
 
-_WARM_UP_CALLS = 3
+_WARM_UP_CALLS = 2
 _ONE_AT_A_TIME, _BATCHED = "transformers", "transformers batched"
 _PACKAGES = ("s1serve", "torch", "triton", "transformers", "peft", "grpcio", "pillow")
 

@@ -124,7 +124,6 @@ def _references(settings: Settings, requests: Requests) -> Iterator[Logits]:
 
 
 def _serve(settings: Settings, requests: Requests) -> Served:
-    gc.collect()  # The server before this one must have left the card.
     together: Logits = {modality: [] for modality in requests}
     alone: Logits = {modality: [] for modality in requests}
     with LocalServer(settings) as server, Client(server.address) as client:
