@@ -50,20 +50,19 @@ class Executor:
 
     def start(self, preambles: dict[Modality, Segment]) -> None:
         """Does all the one-time work, so that no request pays for it."""
-        if self._device.type == "cuda":
+        on_gpu = self._device.type == "cuda"
+        if on_gpu:
             linears = (linear for decoder in self._distinct for linear in decoder.linears())
             self.pinned_products = pin_varying_products(linears)
+        for modality, preamble in preambles.items():
+            self._passes.compute_preamble(self._decoders[modality], preamble)
+        if on_gpu:
             self._cross_check_kernels()
             torch.cuda.empty_cache()  # What loading and these checks left behind.
-        for modality, preamble in preambles.items():
-            self._scheduler.add([preamble])
-            [piece] = self._scheduler.next_step()
-            self._scheduler.keep(preamble)
-            self._run_directly(self._decoders[modality], [piece], shapes.bucket(piece.length))
         if programs := self.graphs.wanted_at_start(list(self._programs())):
             for program in tqdm(programs, desc="Capturing graphs", unit=" layouts", mininterval=1):
                 self.graphs.capture(program)
-        if self._device.type == "cuda":
+        if on_gpu:
             self._run_largest()
 
     def run(self, job: Job) -> Outcome:
@@ -93,10 +92,6 @@ class Executor:
         load = functools.partial(self._passes.load, step, rows)
         return self.graphs.run(self._passes.program(decoder, rows), load)
 
-    def _run_directly(self, decoder: Decoder, step: Step, rows: int) -> None:
-        self._passes.load(step, rows)
-        self._passes.program(decoder, rows).run_eagerly()
-
     def _programs(self) -> Iterator[Program]:
         """Every layout, largest first."""
         for rows in shapes.buckets_through(shapes.MAX_STEP_ROWS):
@@ -115,7 +110,7 @@ class Executor:
 
     def _run_largest(self) -> None:
         """Reserves the most memory that an eager pass needs."""
-        self._run_directly(self._distinct[0], [], shapes.MAX_STEP_ROWS)
+        self._passes.run_eagerly(self._distinct[0], [], shapes.MAX_STEP_ROWS)
         if self._vision:
             program = self._vision.program(self._max_image_rows)
             program.load_probe(True)

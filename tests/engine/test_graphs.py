@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+from s1_kernels import ops
 from support.samples import QUESTIONS, launches, logits, plant_fault, png, question, serve, tree
 from support.taped import TapedCapturer
 
@@ -97,3 +98,25 @@ def test_the_gate_catches_a_planted_fault(settings, is_in_graph, monkeypatch, ca
     assert graphs.gate_failures == 1
     assert "decoder/192 will run eagerly" in caplog.text and "first in layer 2" in caplog.text
     assert_equal_to_eager(settings, requests, responses)
+
+
+@pytest.mark.parametrize(("operator", "pool"), [("causal_conv", 2), ("delta_rule", 6)])
+@pytest.mark.parametrize("fault", ["saves no carry", "ignores saved carries"])
+def test_the_gate_catches_a_fault_between_steps(
+    settings, is_in_graph, monkeypatch, operator, pool, fault
+):
+    sound = getattr(ops, operator)
+
+    def faulty(*arguments):
+        if not is_in_graph():
+            return sound(*arguments)
+        slots = arguments[pool]
+        copy = slots.clone() if fault == "saves no carry" else torch.zeros_like(slots)
+        result = sound(*arguments[:pool], copy, *arguments[pool + 1 :])
+        if fault == "ignores saved carries":
+            slots[-1] = copy[-1]  # The scratch slot.
+        return result
+
+    monkeypatch.setattr(ops, operator, faulty)
+    responses, _ = replies(settings, [on_text(10)], modality="text", graph_max_tokens=128)
+    assert launches(responses[0]) == ["gate_failed"]

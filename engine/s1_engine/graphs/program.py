@@ -28,7 +28,7 @@ class Stage(NamedTuple):
 class Program:
     layout: Layout
     stages: list[Stage]
-    # Overwrites the inputs with made-up ones on scratch carries. True fills every row.
+    # Overwrites the inputs with made-up ones, on wiped scratch carries. True fills every row.
     load_probe: Callable[[bool], None]
     outputs: list[Tensor]
     layer_traces: Tensor  # [layers, rows]: a number for each row of each layer's output

@@ -37,6 +37,7 @@ class DecoderPasses:
         self._spatial = first.rotary.is_spatial
         self._image_features = image_features
         self._programs: dict[Layout, Program] = {}
+        self._probe_parent: Segment | None = None
 
         # Room for the longest prompt, and for the partial pages and preambles around it.
         prompt_pages = shapes.pages_for(max_prompt_tokens) + shapes.MAX_SEGMENTS
@@ -47,6 +48,13 @@ class DecoderPasses:
         self.carries = [
             layer.mixer.allocate_carry(num_pages, scratch_slot + 1) for layer in first.layers
         ]
+        self._scratch_pages: list[Tensor] = []
+        self._scratch_slots: list[Tensor] = []
+        for layer, carry in zip(first.layers, self.carries, strict=True):
+            if isinstance(layer.mixer, Attention):
+                self._scratch_pages += (pool[prompt_pages:] for pool in carry)
+            else:
+                self._scratch_slots += (pool[scratch_slot] for pool in carry)
 
         path_shape = (shapes.MAX_SEGMENTS * prompt_pages, len(PathEntry._fields))
         self._longest_paths = np.empty(path_shape, np.int32)
@@ -66,6 +74,18 @@ class DecoderPasses:
 
     def load(self, step: Step, rows: int) -> None:
         self._staging.upload(pack(step, rows, self._spatial))
+
+    def run_eagerly(self, decoder: Decoder, step: Step, rows: int) -> None:
+        self.load(step, rows)
+        self.program(decoder, rows).run_eagerly()
+
+    def compute_preamble(self, decoder: Decoder, preamble: Segment) -> None:
+        """Its carry stays for good. Probes continue from one, as requests do."""
+        self.scheduler.add([preamble])
+        [piece] = self.scheduler.next_step()
+        self.scheduler.keep(preamble)
+        self.run_eagerly(decoder, [piece], shapes.bucket(piece.length))
+        self._probe_parent = preamble
 
     def _blank(self, rows: int) -> PackedStep:
         return pack([], rows, self._spatial)._replace(paths=self._longest_paths)
@@ -102,17 +122,20 @@ class DecoderPasses:
                 Stage(functools.partial(decoder.read_out, buffers)),
             ],
             load_probe=functools.partial(self._load_probe, len(decoder.embedding), rows),
-            outputs=[self._answers.normed, self.logits],
+            # A step reads all the pages that it writes, but leaves slots for later steps.
+            outputs=[self._answers.normed, self.logits, *self._scratch_slots],
             layer_traces=buffers.variances,
         )
 
     def _load_probe(self, vocabulary: int, rows: int, full: bool) -> None:
         """One short question; or a state and as many questions as fit, filling every row."""
+        for carry in (*self._scratch_pages, *self._scratch_slots):
+            carry.zero_()
         draw = random.Random(2 * rows + full)
         tokens = draw.choices(range(vocabulary), k=rows)
         if full:
             cuts = sorted(draw.sample(range(rows // 2, rows), shapes.max_segments(rows) - 1))
-            state = Segment(tokens[: cuts[0]], image=_ONE_TOKEN_IMAGE)
+            state = Segment(tokens[: cuts[0]], self._probe_parent, image=_ONE_TOKEN_IMAGE)
             spans = zip(cuts, [*cuts[1:], rows], strict=True)
             segments = [state, *(Segment(tokens[a:b], state, is_question=True) for a, b in spans)]
         else:
