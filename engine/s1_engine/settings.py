@@ -1,6 +1,7 @@
 """What the engine is told at start-up, and the limits that it holds requests to."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, get_args
 
 from s1_engine.errors import LoadError
@@ -17,8 +18,8 @@ LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 class Settings:
     """One field for each model and graph flag of `s1 serve`."""
 
-    model: str = "cua-s1"
-    adapter: str | None = None
+    model: str | Path = "cua-s1"
+    adapter: str | Path | None = None
     random_weights: bool = False
     modality: Modality | None = None  # None serves both.
     device: str | None = None  # None takes a GPU if there is one.
@@ -41,6 +42,8 @@ class Settings:
                 listed = " or ".join(filter(None, choices))
                 raise LoadError(f"{name} must be {listed}, not {getattr(self, name)!r}")
         for name, value in vars(self).items():
+            if value == "":  # An unset shell variable must not pass for "no adapter".
+                raise LoadError(f"{name} is empty")
             if type(value) is int and value < 1:
                 raise LoadError(f"{name} must be at least 1, not {value}")
 

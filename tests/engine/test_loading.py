@@ -150,6 +150,37 @@ def test_draft_tensors_are_ignored_and_other_strays_are_not(copied, client):
     assert_refused(copied, "model.stray")
 
 
+def test_a_stored_head_is_used_though_the_configuration_ties_it(copied, stock):
+    shard, index = shards(copied)[0], Path(copied.model, "model.safetensors.index.json")
+    edit_tensors(shard, lambda t: t.update({"lm_head.weight": torch.randn(1100, 88) / 9}))
+    weight_map = json.loads(index.read_text())["weight_map"]
+    edit_json(index, weight_map=weight_map | {"lm_head.weight": shard.name})
+    with serve(copied) as client:
+        assert largest_gap(client, StockCua(copied), ASKED, image=png(64, 64)) < 1e-4
+        assert largest_gap(client, stock, ASKED, image=png(64, 64)) > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "value"),
+    [
+        ("base/preprocessor_config.json", "do_normalize", False),
+        ("base/preprocessor_config.json", "resample", 2),
+        ("base/config.json", "image_token_id", "seven"),
+        ("adapters/text/adapter_config.json", "r", "16"),
+        ("adapters/text/adapter_config.json", "lora_alpha", None),
+    ],
+)
+def test_a_setting_that_cannot_be_served_is_named(copied, tmp_path, file, name, value):
+    edit_json(tmp_path / file, **{name: value})
+    assert_refused(copied, name, repr(value))
+
+
+def test_max_pixels_overrides_the_checkpoints_own_for_the_reference_too(copied):
+    edit_json(Path(copied.model, "preprocessor_config.json"), max_pixels=16_777_216)
+    family = open_checkpoint(dataclasses.replace(copied, max_pixels=70_000)).family
+    assert family.image_processor.size["longest_edge"] == 70_000
+
+
 def test_a_truncated_or_missing_shard_is_named(copied):
     shard = shards(copied)[1]
     shard.write_bytes(shard.read_bytes()[:-100])
@@ -165,6 +196,7 @@ def test_a_folder_without_a_tokenizer_is_refused(copied):
 
 def test_settings_that_cannot_work(copied):
     assert_refused(dataclasses.replace(copied, model="./nowhere"), "./nowhere is not a folder")
+    assert_refused(dataclasses.replace(copied, model=Path("/nowhere")), "/nowhere is not a folder")
     assert_refused(dataclasses.replace(copied, adapter=copied.model), "adapter_config.json")
     assert_refused(dataclasses.replace(copied, device="cuda:99"), "cuda:99")
     assert_refused(dataclasses.replace(copied, device="tpu"), "tpu")
@@ -173,6 +205,8 @@ def test_settings_that_cannot_work(copied):
     assert_refused(copied, "gpt2")
     with pytest.raises(LoadError, match="graph_mode must be whole or segmented"):
         Settings(graph_mode="half")
+    with pytest.raises(LoadError, match="adapter is empty"):
+        Settings(adapter="")
 
 
 def test_adapters_share_what_neither_adapts(tiny, capsys):

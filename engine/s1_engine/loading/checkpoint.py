@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from s1_engine.errors import LoadError
 from s1_engine.loading.lora import Adapter
 from s1_engine.loading.sources import ADAPTER_FOLDERS, adapter_folder, sources
 from s1_engine.loading.tensors import RandomTensors, StoredTensors, Tensors, check_shapes, read_json
-from s1_engine.models.family import Family
+from s1_engine.models.family import HEAD, Family
 from s1_engine.models.qwen3_5 import Qwen35
 from s1_engine.models.smolvlm import SmolVlm
 from s1_engine.settings import Modality, Settings
@@ -39,14 +40,11 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
 
     with torch.device("meta"):
         skeleton = AutoModelForImageTextToText.from_config(family.config)
-    # A tied output head is no parameter of its own, though a checkpoint may hold a copy.
     shapes = {name: tuple(tensor.shape) for name, tensor in skeleton.named_parameters()}
     tensors = RandomTensors(shapes, seed="") if is_random else StoredTensors(folder, "model")
-    found = {
-        name: shape
-        for name, shape in tensors.shapes.items()
-        if name in shapes or not name.startswith((_DRAFT_PREFIX, "lm_head."))
-    }
+    found = {n: shape for n, shape in tensors.shapes.items() if not n.startswith(_DRAFT_PREFIX)}
+    if HEAD in found:  # When tied, it is not among the parameters.
+        shapes[HEAD] = tuple(skeleton.get_parameter(HEAD).shape)
     check_shapes(folder, found, shapes)
 
     adapters: dict[Modality, Adapter | None] = dict.fromkeys(settings.modalities)
@@ -74,7 +72,7 @@ def _read_configuration(folder: Path, max_pixels: int) -> tuple[Family, Any]:
     try:
         family = _FAMILIES[model_type](AutoConfig.from_pretrained(folder), folder, max_pixels)
         return family, AutoTokenizer.from_pretrained(folder)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, StrictDataclassError) as error:
         raise LoadError(f"cannot load {folder}: {' '.join(str(error).split())}") from error
 
 

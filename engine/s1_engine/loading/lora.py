@@ -91,6 +91,9 @@ def _read_config(path: Path) -> LoraConfig:
             is_supported = is_unset or name in _HONOURED or name in _WITHOUT_EFFECT
         if not is_supported:
             raise LoadError(f"{path}: {name} = {value!r} is not supported")
+    for name, kinds in (("r", int), ("lora_alpha", int | float)):
+        if not isinstance(value := options.get(name, defaults[name]), kinds) or value <= 0:
+            raise LoadError(f"{path}: {name} = {value!r} is not a positive number")
     if not options.get("target_modules"):
         raise LoadError(f"{path}: target_modules is missing")
     try:

@@ -40,7 +40,7 @@ class Source(NamedTuple):
         return Path(folder)
 
 
-_PRESETS = {
+_PRESETS: dict[str | Path, tuple[Source, Source | None]] = {
     "cua-s1": (
         Source("Qwen/Qwen3.5-4B", "851bf6e806efd8d0a36b00ddf55e13ccb7b8cd0a"),
         Source("cua-ai/cua-s1-4b-0.2", "16818868b0cc7813808aae4e87b417657046ab79"),
@@ -51,8 +51,8 @@ _PRESETS = {
 
 def sources(settings: Settings) -> tuple[Source, Source | None]:
     """The base model, and the adapter if there is one."""
-    base, adapter = _PRESETS.get(settings.model, (Source(settings.model), None))
-    return base, Source(settings.adapter) if settings.adapter else adapter
+    base, adapter = _PRESETS.get(settings.model, (Source(str(settings.model)), None))
+    return base, Source(str(settings.adapter)) if settings.adapter else adapter
 
 
 def adapter_folder(root: Path, modality: Modality) -> Path:

@@ -15,23 +15,28 @@ from s1_engine.models.layers import Linear, Norm, Rotary
 from s1_engine.models.mixers import Attention, DeltaNet
 from s1_engine.models.vision import VisionTower
 
+# As in Transformers, a stored output head counts even where the configuration ties it.
+HEAD = "lm_head.weight"
+
 
 class Family(ABC):
     prompt: PromptFormat
     language_prefix: str  # Of the decoder's tensors in a checkpoint.
-    image_processor: Any  # Transformers' own, as the reference uses it too.
     patch: int  # Pixels along a patch's side.
     merge: int  # Patches along a token's side.
     max_image_tokens: int
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, image_processor: Any) -> None:
         self.config = config
+        self.image_processor = image_processor  # Transformers' own, as the reference uses it too.
         self.text = config.text_config
         self.vision = config.vision_config
         require("hidden_act", self.text.hidden_act, "silu")
         require("attention_bias", self.text.attention_bias, False)
         require("rope_type", self.text.rope_parameters["rope_type"], "default")
         require("the vision tower's hidden_act", self.vision.hidden_act, "gelu_pytorch_tanh")
+        for step in ("do_resize", "do_rescale", "do_normalize"):
+            require(f"the image processor's {step}", getattr(image_processor, step), True)
 
     @abstractmethod
     def resize(self, picture: np.ndarray) -> np.ndarray:
@@ -54,8 +59,7 @@ class Family(ABC):
         layers = [f"{root}.layers.{index}" for index in range(self.text.num_hidden_layers)]
         norms = [*(f"{layer}.input_layernorm" for layer in layers), f"{root}.norm"]
         embedding = weights.linear(f"{root}.embed_tokens").weight
-        is_tied = self.config.tie_word_embeddings
-        head = embedding if is_tied else weights.exact("lm_head.weight")
+        head = weights.exact(HEAD) if HEAD in weights.base.shapes else embedding
         return Decoder(
             name,
             embedding,
@@ -101,4 +105,4 @@ def layer_norm(weights: Weights, module: str, eps: float) -> Norm:
 
 def require(setting: str, value: object, supported: object) -> None:
     if value != supported:
-        raise LoadError(f"config.json: {setting} is {value!r}; only {supported!r} is supported")
+        raise LoadError(f"{setting} is {value!r}; only {supported!r} is supported")

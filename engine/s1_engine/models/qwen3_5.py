@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Resampling
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import resize
 from transformers import AutoImageProcessor
@@ -27,16 +28,18 @@ class Qwen35(Family):
     language_prefix = "model.language_model"
 
     def __init__(self, config: Any, folder: Path, max_pixels: int) -> None:
-        super().__init__(config)
-        require("linear_conv_kernel_dim", self.text.linear_conv_kernel_dim, CONV_TAPS)
-        self.prompt = CuaPrompt()
-        self.patch, self.merge = self.vision.patch_size, self.vision.spatial_merge_size
         min_pixels = AutoImageProcessor.from_pretrained(folder).size["shortest_edge"]
         if max_pixels < min_pixels:
             raise LoadError(f"max_pixels is {max_pixels}; this model needs at least {min_pixels}")
         self._pixel_range = min_pixels, max_pixels
         size = {"shortest_edge": min_pixels, "longest_edge": max_pixels}
-        self.image_processor = AutoImageProcessor.from_pretrained(folder, size=size)
+        # Where the file has a max_pixels of its own, that would override `size`.
+        processor = AutoImageProcessor.from_pretrained(folder, size=size, max_pixels=None)
+        super().__init__(config, processor)
+        self.prompt = CuaPrompt()
+        self.patch, self.merge = self.vision.patch_size, self.vision.spatial_merge_size
+        require("linear_conv_kernel_dim", self.text.linear_conv_kernel_dim, CONV_TAPS)
+        require("the image processor's resample", processor.resample, int(Resampling.BICUBIC))
         # Rounding can pass the budget: a small image's sides go up, and a strip keeps one token.
         largest = max(max_pixels, 4 * min_pixels) // (self.patch * self.merge) ** 2
         self.max_image_tokens = max(largest, MAX_ASPECT_RATIO)

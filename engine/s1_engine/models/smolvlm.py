@@ -20,13 +20,16 @@ class SmolVlm(Family):
 
     def __init__(self, config: Any, folder: Path, max_pixels: int) -> None:
         """Every image becomes one square tile, so `max_pixels` has no say."""
-        super().__init__(config)
+        super().__init__(
+            config, AutoImageProcessor.from_pretrained(folder, do_image_splitting=False)
+        )
         require("the decoder's model_type", self.text.model_type, "llama")
         require("mlp_bias", self.text.mlp_bias, False)
         self.prompt = SmolPrompt()
         self.patch, self.merge = self.vision.patch_size, config.scale_factor
-        self.image_processor = AutoImageProcessor.from_pretrained(folder, do_image_splitting=False)
-        self.max_image_tokens = (self.vision.image_size // (self.patch * self.merge)) ** 2
+        side, left_over = divmod(self.vision.image_size, self.patch * self.merge)
+        require("image_size modulo patch_size x scale_factor", left_over, 0)
+        self.max_image_tokens = side**2
 
     def resize(self, picture: np.ndarray) -> np.ndarray:
         # Its filter depends on the torchvision release, so the stock processor does the resizing.
