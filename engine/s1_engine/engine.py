@@ -74,8 +74,11 @@ class Engine:
         def execute() -> tuple[float, "Outcome", float]:
             return time.perf_counter(), runtime.executor.run(job), time.perf_counter()
 
-        # Cancelling this wait takes a job off the queue, unless it has started.
-        started, outcome, finished = await on_thread(self._engine_thread, execute)
+        try:
+            started, outcome, finished = await on_thread(self._engine_thread, execute)
+        except asyncio.CancelledError:
+            job.abandoned.set()  # A queued job never starts, and a running one ends with its step.
+            raise
         return Prediction(
             model=runtime.names[job.modality],
             answers=[

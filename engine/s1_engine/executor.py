@@ -69,7 +69,7 @@ class Executor:
         outcome = Outcome({}, [])
         self._scheduler.add(job.segments)
         try:
-            while step := self._scheduler.next_step():
+            while not job.abandoned.is_set() and (step := self._scheduler.next_step()):
                 for piece in step:
                     if piece.segment.image and piece.start == 0:
                         outcome.executions.append(self._see(piece.segment.image))

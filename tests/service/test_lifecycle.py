@@ -51,10 +51,13 @@ def test_health_says_not_serving_until_the_model_is_loaded(tiny, monkeypatch):
     asyncio.run(watch())
 
 
-def test_a_second_server_on_a_port_exits_before_it_loads_anything(address):
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_second_server_on_a_port_exits_before_it_loads_anything(address, host):
     port = address.rpartition(":")[2]
     second = subprocess.run(
-        [*SERVE, "--port", port, "--model", "./none"], capture_output=True, text=True
+        [*SERVE, "--host", host, "--port", port, "--model", "./none"],
+        capture_output=True,
+        text=True,
     )
     assert second.returncode == 1
     assert second.stderr.splitlines()[-1].startswith(f"s1 serve: cannot listen on {address}")
@@ -71,3 +74,19 @@ def test_a_signal_stops_the_server_cleanly(tiny, number):
         finally:
             process.send_signal(number)
         assert process.wait(60) == 0
+
+
+@pytest.mark.slow
+def test_a_second_signal_does_not_wait_for_open_calls(tiny):
+    command = [*SERVE, "--port", "0", *flags_for(tiny)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            with grpc.insecure_channel(process.stdout.readline().split()[-1]) as channel:
+                statuses = HealthStub(channel).Watch(HealthCheckRequest(), timeout=60)
+                assert next(statuses).status == HealthCheckResponse.SERVING
+                process.terminate()
+                assert next(statuses).status == HealthCheckResponse.NOT_SERVING
+                process.terminate()
+                assert process.wait(60) == -signal.SIGTERM
+        finally:
+            process.kill()

@@ -229,6 +229,22 @@ def test_a_full_queue_refuses_and_a_cancelled_call_harms_nothing(address, monkey
     assert code == grpc.StatusCode.RESOURCE_EXHAUSTED and response.answers
 
 
+def test_an_abandoned_request_ends_with_its_step(client, monkeypatch):
+    jobs, run = [], Executor.run
+    monkeypatch.setattr(Executor, "run", lambda self, job: jobs.append(job) or run(self, job))
+    entered, release = blocked(monkeypatch, DecoderPasses, "load")
+    questions = [question(str(n), "a") for n in range(100)]  # Several steps' worth of states.
+    steps_before = client.server_info().graphs.eager_runs["no_cuda"]
+    try:
+        code, _ = refusal(client, questions, text=TREE, timeout=3)
+        assert code == grpc.StatusCode.DEADLINE_EXCEEDED
+        assert entered.wait(60) and jobs[0].abandoned.wait(60)
+    finally:
+        release.set()
+    assert client.predict(ONE, text=TREE).answers
+    assert client.server_info().graphs.eager_runs["no_cuda"] == steps_before + 2
+
+
 def test_leaving_the_local_server_finishes_requests_and_frees_the_port(tiny, monkeypatch):
     entered, release = blocked(monkeypatch, Executor, "run")
     with ThreadPoolExecutor() as pool:

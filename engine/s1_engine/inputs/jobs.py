@@ -1,6 +1,7 @@
 """Builds a request's tree of segments, in which whatever its questions share stands once."""
 
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from s1_engine.errors import InvalidRequest
@@ -28,6 +29,7 @@ class Job:
     modality: Modality
     segments: list[Segment]  # Each state, followed by its questions.
     answer_segments: list[Segment]  # One for each question of the request; equal ones repeat.
+    abandoned: threading.Event = field(default_factory=threading.Event)  # Nobody waits for it.
 
 
 class JobBuilder:

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import ipaddress
 import signal
+import socket
 
 from s1_engine.settings import Settings
 from s1_server.commands import flags
@@ -11,6 +12,7 @@ from s1_server.commands.terminal import CommandError
 from s1_server.server import serving
 
 READY_PREFIX = "Serving on "
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,10 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    host = parsed.host.strip("[]")
+    host = _one_address(parsed.host)
     if not 0 <= parsed.port <= 65535:
         raise CommandError(f"--port must be from 0 to 65535, not {parsed.port}")
-    if not (parsed.insecure or _is_loopback(host)):
+    if not (parsed.insecure or ipaddress.ip_address(host).is_loopback):
         raise CommandError(f"--host {host} would let other machines in unchecked; add --insecure")
     # Loading cannot be interrupted from Python, and has nothing to lose.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -42,14 +44,19 @@ def run(parsed: argparse.Namespace) -> int:
 async def _serve(settings: Settings, host: str, port: int) -> None:
     stop = asyncio.Event()
     async with serving(settings, host, port) as address:
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         print(f"{READY_PREFIX}{address}", flush=True)
         await stop.wait()
+        for number in _STOP_SIGNALS:  # A second one ends the process at once.
+            signal.signal(number, signal.SIG_DFL)
 
 
-def _is_loopback(host: str) -> bool:
+def _one_address(host: str) -> str:
+    """Given a name, gRPC takes whichever of its addresses are free, and hides a taken port."""
     try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+        found = socket.getaddrinfo(host.strip("[]"), None)
+    except (OSError, UnicodeError) as error:
+        raise CommandError(f"--host {host} has no address: {error}") from None
+    *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return str(address[0])
