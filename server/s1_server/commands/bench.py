@@ -4,6 +4,7 @@ import argparse
 import functools
 import gc
 import importlib.metadata
+import itertools
 import json
 import statistics
 import sys
@@ -28,6 +29,7 @@ from s1_server.translation import to_request
 _WARM_UP_CALLS = 2
 _ONE_AT_A_TIME, _BATCHED = "transformers", "transformers batched"
 _PACKAGES = ("s1serve", "torch", "triton", "transformers", "peft", "grpcio", "pillow")
+_screen_numbers = itertools.count()  # One for all cases, since several have the same screenshot.
 
 Cases = dict[str, pb.PredictRequest]
 
@@ -117,7 +119,7 @@ def _timed(
     call: Callable[[pb.PredictRequest], Any], case: pb.PredictRequest, runs: int
 ) -> list[tuple[float, Any]]:
     """Each call gets a screen of its own, made beforehand, and returns once it has its answers."""
-    requests = [cases.variant(case, number) for number in range(_WARM_UP_CALLS + runs)]
+    requests = [cases.variant(case, next(_screen_numbers)) for _ in range(_WARM_UP_CALLS + runs)]
     samples = []
     for request in requests:
         started = time.perf_counter()
