@@ -12,9 +12,9 @@ TREE = """window "Delivery address"
   button "Go back"
 """
 QUESTION = Question(
-    id="next",
-    goal="Which button accepts the address?",
-    options=[Option(id="confirm", label="Confirm address"), Option(id="back", label="Go back")],
+    id="town",
+    goal="Which town is filled in?",
+    options=[Option(id="London"), Option(id="Sampleton"), Option(id="Springfield")],
 )
 
 

@@ -62,7 +62,7 @@ def test_the_readmes_predict_commands(address):
 @pytest.mark.slow
 def test_the_in_process_example(capsys):
     runpy.run_path(str(ROOT / "examples/in_process.py"), run_name="__main__")
-    assert capsys.readouterr().out.startswith("confirm ")
+    assert capsys.readouterr().out.startswith("Sampleton ")
 
 
 def test_the_readmes_python(address, monkeypatch, capsys):
