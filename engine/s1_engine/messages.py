@@ -30,6 +30,7 @@ class Request:
     text: str = ""
     app: str = ""
     task_family: str = ""
+    id: str = ""
 
     @property
     def modality(self) -> Modality:

@@ -59,5 +59,5 @@ class Limits:
     max_prompt_tokens: int = 65_536
     max_text_bytes: int = 1 << 20
     max_expanded_text_bytes: int = 4 << 20
-    max_image_pixels: int = 64_000_000
+    max_sent_pixels: int = 64_000_000
     max_queued_requests: int = 256

@@ -16,7 +16,9 @@ def to_request(message: pb.PredictRequest) -> Request:
         )
         for question in message.questions
     )
-    return Request(questions, message.image, message.text, message.app, message.task_family)
+    return Request(
+        questions, message.image, message.text, message.app, message.task_family, message.request_id
+    )
 
 
 def to_response(prediction: Prediction, request_id: str) -> pb.PredictResponse:

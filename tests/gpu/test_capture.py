@@ -101,13 +101,14 @@ def test_a_voided_capture_costs_only_its_own_layout(settings, monkeypatch):
 
 
 def test_a_closed_server_leaves_no_tensors_on_the_card(settings):
-    def tensor_bytes():
-        with serve(settings) as client:
-            client.predict(QUESTIONS, text=TREE)
-        tensors = (o for o in gc.get_objects() if type(o) is torch.Tensor and o.is_cuda)
-        return sum(tensor.nbytes for tensor in tensors)
+    def on_card():
+        return {id(o): o for o in gc.get_objects() if type(o) is torch.Tensor and o.is_cuda}
 
-    assert tensor_bytes() == tensor_bytes()
+    before = on_card()  # Held, so that no id is used again.
+    with serve(settings) as client:
+        client.predict(QUESTIONS, text=TREE)
+        assert on_card().keys() - before.keys()
+    assert on_card().keys() <= before.keys()
 
 
 def test_500_sizes_compile_nothing_and_reserve_nothing(settings, monkeypatch):

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from s1_client import Client
 from s1_engine import Settings
 from s1_engine.loading.lora import Adapter
 from s1_server import cli
@@ -94,6 +95,13 @@ def test_predict_explains_a_bad_file_in_one_line(s1, address, tmp_path, content,
     assert status == 1 and cause in error and error.count("\n") == 1
 
 
+@pytest.mark.parametrize("flag", ["--goal=caf\udce9", "--timeout=inf", "--timeout=soon"])
+def test_predict_names_a_flag_with_a_bad_value(s1, address, capsys, flag):
+    with pytest.raises(SystemExit, match="2"):
+        s1("predict", "--address", address, "--text=x", "--option=a", flag)
+    assert f"argument {flag.partition('=')[0]}: " in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_demo(s1):
     status, out, _ = s1("demo")
@@ -127,13 +135,21 @@ def test_verify_fails_when_the_engine_is_wrong(s1, model_flags, monkeypatch, dty
 
 
 @pytest.mark.slow
-def test_bench_reports_and_saves_every_sample(s1, model_flags, tmp_path):
-    names = ["320x240-2-repeated", "text-139"]
+def test_bench_sends_new_screens_and_saves_every_sample(s1, model_flags, tmp_path, monkeypatch):
+    names = ["320x240-2-repeated", "320x240-8-repeated", "text-139"]
+    screens, predict = [], Client.predict
+
+    def noting(client, questions, **screen):
+        screens.append(screen["image"] or screen["text"])
+        return predict(client, questions, **screen)
+
+    monkeypatch.setattr(Client, "predict", noting)
     status, out, _ = s1(
         *("bench", *model_flags, *(f"--case={name}" for name in names)),
         *("--runs", 3, "--baseline-runs", 2, "--save", tmp_path / "samples.json"),
     )
     assert status == 0 and all(name in out for name in names)
+    assert len(set(screens)) == len(screens) == 15
     samples = json.loads((tmp_path / "samples.json").read_text())["samples"]
     counts = {"eager": 3, "transformers": 2, "transformers batched": 2}
     for name in names:

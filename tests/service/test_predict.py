@@ -122,7 +122,8 @@ MALFORMED = {
         {"questions": with_options("a", "a"), "text": "x"},
         "questions[1].options[1].id: repeats",
     ),
-    "too much text": ({"text": "é" * 600_000}, "text, questions: 12"),
+    "too much text": ({"text": "é" * 600_000}, "text, questions, request_id: 12"),
+    "a huge id": ({"text": "x", "request_id": "7" * (5 << 20)}, "text, questions, request_id: 52"),
     "a long tree under many goals": (
         {"text": "x" * 500_000, "questions": [question(str(n), "a") for n in range(9)]},
         "text, app, task_family: come to 4500000 bytes",
@@ -284,3 +285,5 @@ def test_both_clients_take_bytes_a_path_or_a_pil_image(client, address, tmp_path
     assert list(map(logits, asyncio.run(ask_all()))) == expected
     with pytest.raises(TypeError, match="not int"):
         client.predict(as_dict, image=3)
+    with pytest.raises(ValueError, match="mode I,"):
+        client.predict(as_dict, image=Image.new("I", (9, 9), 300))

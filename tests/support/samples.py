@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from s1.v1.decision_pb2 import EagerReason, ExecutionMode
-from s1_client import Client, Option, Question
+from s1_client import Client, EagerReason, ExecutionMode, Option, Question
 from s1_engine.models.decoder import Decoder
 from s1_server import LocalServer
 

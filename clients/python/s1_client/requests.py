@@ -28,6 +28,8 @@ def _file_bytes(image: ImageLike) -> bytes:
         return Path(image).read_bytes()
     if not isinstance(image, Image.Image):
         raise TypeError(f"image must be bytes, a path or a PIL image, not {type(image).__name__}")
+    if image.mode in ("I", "F"):
+        raise ValueError(f"image has mode {image.mode}, whose white is not defined; convert it")
     upright = ImageOps.exif_transpose(image)
     if upright.mode not in _PNG_MODES:
         upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")

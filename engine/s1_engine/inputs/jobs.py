@@ -52,7 +52,7 @@ class JobBuilder:
         )
 
     def read_image(self, data: bytes) -> Screenshot:
-        picture = images.decode(data, self._limits.max_image_pixels)
+        picture = images.decode(data, self._limits.max_sent_pixels)
         height, width, _ = picture.shape
         seen = patches.cut(self._family.resize(picture), self._family.patch, self._family.merge)
         return Screenshot(seen, Size(width, height))

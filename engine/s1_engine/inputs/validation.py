@@ -26,7 +26,7 @@ def validate(request: Request, limits: Limits, modalities: Collection[Modality])
         raise InvalidRequest(request.modality, f"this server was started for {served} only")
 
     _check_ids("questions", request.questions)
-    texts = [request.text, request.app, request.task_family]
+    texts = [request.id, request.text, request.app, request.task_family]
     for index, question in enumerate(request.questions):
         _check_ids(f"questions[{index}].options", question.options)
         texts += [question.id, question.goal]
@@ -34,7 +34,8 @@ def validate(request: Request, limits: Limits, modalities: Collection[Modality])
     size = sum(len(text.encode()) for text in texts)
     if size > limits.max_text_bytes:
         raise InvalidRequest(
-            "text, questions", f"{size} bytes of text in all; the limit is {limits.max_text_bytes}"
+            "text, questions, request_id",
+            f"{size} bytes of text in all; the limit is {limits.max_text_bytes}",
         )
     # A small request can spell out to huge prompts, since each repeats these fields.
     copies = len({q.goal for q in request.questions} if request.text else request.questions)

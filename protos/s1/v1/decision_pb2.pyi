@@ -199,13 +199,13 @@ class GetServerInfoResponse(_message.Message):
     def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_message_bytes", "max_questions", "max_options", "max_prompt_tokens", "max_text_bytes", "max_image_pixels", "max_pixels", "max_queued_requests", "max_expanded_text_bytes")
+    __slots__ = ("max_message_bytes", "max_questions", "max_options", "max_prompt_tokens", "max_text_bytes", "max_sent_pixels", "max_pixels", "max_queued_requests", "max_expanded_text_bytes")
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
     MAX_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     MAX_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TEXT_BYTES_FIELD_NUMBER: _ClassVar[int]
-    MAX_IMAGE_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    MAX_SENT_PIXELS_FIELD_NUMBER: _ClassVar[int]
     MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     MAX_EXPANDED_TEXT_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -214,11 +214,11 @@ class Limits(_message.Message):
     max_options: int
     max_prompt_tokens: int
     max_text_bytes: int
-    max_image_pixels: int
+    max_sent_pixels: int
     max_pixels: int
     max_queued_requests: int
     max_expanded_text_bytes: int
-    def __init__(self, max_message_bytes: _Optional[int] = ..., max_questions: _Optional[int] = ..., max_options: _Optional[int] = ..., max_prompt_tokens: _Optional[int] = ..., max_text_bytes: _Optional[int] = ..., max_image_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., max_expanded_text_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, max_message_bytes: _Optional[int] = ..., max_questions: _Optional[int] = ..., max_options: _Optional[int] = ..., max_prompt_tokens: _Optional[int] = ..., max_text_bytes: _Optional[int] = ..., max_sent_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., max_expanded_text_bytes: _Optional[int] = ...) -> None: ...
 
 class GraphInfo(_message.Message):
     __slots__ = ("mode", "max_shapes", "max_memory_mib", "max_tokens", "min_uses", "layouts", "memory_bytes", "captures", "capture_seconds", "evictions", "gate_failures", "replays", "eager_runs")

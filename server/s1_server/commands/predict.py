@@ -2,7 +2,9 @@
 
 import argparse
 import codecs
+import contextlib
 import json
+import math
 from pathlib import Path
 
 from google.protobuf import json_format
@@ -15,11 +17,15 @@ from s1_server.commands.terminal import CommandError, print_answers
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     screen = parser.add_mutually_exclusive_group(required=True)
     screen.add_argument("--image", type=Path, metavar="FILE", help="a screenshot")
-    screen.add_argument("--text", help="an accessibility tree")
+    screen.add_argument("--text", type=_unicode, help="an accessibility tree")
     screen.add_argument("--text-file", type=Path, metavar="FILE", help="the same, from a file")
     asked = parser.add_mutually_exclusive_group(required=True)
     asked.add_argument(
-        "--option", action="append", metavar="LABEL", help="repeat it for each option"
+        "--option",
+        type=_unicode,
+        action="append",
+        metavar="LABEL",
+        help="repeat it for each option",
     )
     asked.add_argument(
         "--questions",
@@ -27,11 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help='JSON: [{"id": ..., "goal": ..., "options": [{"id": ..., "label": ...}]}]',
     )
-    parser.add_argument("--goal", default="", help="what the --option list should achieve")
-    parser.add_argument("--app", default="", help="the application on the screen")
-    parser.add_argument("--task-family", default="", help="the kind of task")
+    parser.add_argument(
+        "--goal", type=_unicode, default="", help="what the --option list should achieve"
+    )
+    parser.add_argument("--app", type=_unicode, default="", help="the application on the screen")
+    parser.add_argument("--task-family", type=_unicode, default="", help="the kind of task")
     parser.add_argument("--address", default=DEFAULT_ADDRESS, help="default: %(default)s")
-    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="default: none")
+    parser.add_argument(
+        "--timeout", type=_seconds, metavar="SECONDS", help="the call's deadline (default: none)"
+    )
     parser.add_argument("--json", action="store_true", help="print the whole response as JSON")
 
 
@@ -63,6 +73,21 @@ def run(parsed: argparse.Namespace) -> int:
     else:
         print_answers(questions, response)
     return 0
+
+
+def _unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise argparse.ArgumentTypeError("it holds bytes that are not UTF-8") from None
+    return text
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive, finite number")
 
 
 def _read_text(path: Path) -> str:
