@@ -1,6 +1,7 @@
 """The `s1` command. Each subcommand imports torch only when it runs, so help is quick."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             subparsers.add_parser(name, help=about, description=about, allow_abbrev=False)
         )
     parsed = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every label.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     try:
         return _COMMANDS[parsed.command].run(parsed)

@@ -1,5 +1,7 @@
 import dataclasses
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -53,6 +55,12 @@ def test_predict_prints_users_text_as_text(s1, address, tmp_path):
     )
     assert status == 0
     assert "[bold]Yes" in out and r"\x1b[2JNo" in out and "\x1b" not in out
+
+
+def test_predict_prints_to_a_terminal_without_unicode(address, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    command = ["-m", "s1_server", "predict", "--address", address, "--text=x", "--option=Zoë"]
+    assert rb"Zo\xeb" in subprocess.check_output([sys.executable, "-P", *command])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
