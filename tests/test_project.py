@@ -65,6 +65,14 @@ def test_the_in_process_example(capsys):
     assert capsys.readouterr().out.startswith("Sampleton ")
 
 
+@pytest.mark.slow
+def test_the_transformers_example(capsys):
+    runpy.run_path(str(ROOT / "examples/record_transformers.py"), run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()
+    assert any("Paris" in line for line in lines)
+    assert [line.count("layer") for line in lines] == [3] * len(set(lines))
+
+
 def test_the_readmes_python(address, monkeypatch, capsys):
     [code] = blocks("python")
     monkeypatch.chdir(ROOT)

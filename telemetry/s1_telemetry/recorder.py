@@ -1,0 +1,263 @@
+"""The producer's side: reserve, write, publish, grant. Only a forced flush waits for the device."""
+
+import atexit
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self, get_args
+
+import torch
+from torch import Tensor
+
+from s1_telemetry.drain import Drain
+from s1_telemetry.links import link_to
+from s1_telemetry.records import DrainError, Sink
+from s1_telemetry.ring import MAX_RECORDS, Cell, Contents, Ring
+
+DrainPolicy = Literal["autonomous", "step_gated"]
+
+
+class Recorder:
+    """Owns a ring on one device, and a thread that drains it to `sinks`. Both start on first use.
+
+    Any thread may emit, but steps belong to one thread.
+    """
+
+    def __init__(
+        self,
+        *sinks: Sink,
+        drain_policy: DrainPolicy = "autonomous",
+        ring_bytes: int = 64 << 20,
+        device: torch.device | str | None = None,
+        flush_seconds: float = 0.1,
+        flush_fill: float = 0.5,
+        on_failure: Callable[[DrainError], object] | None = None,
+    ) -> None:
+        if drain_policy not in get_args(DrainPolicy):
+            raise ValueError(
+                f'drain_policy must be "autonomous" or "step_gated", not {drain_policy!r}'
+            )
+        if not sinks or not all(map(callable, sinks)):
+            raise TypeError("a Recorder takes one or more sinks, each a callable such as a.append")
+        if not isinstance(ring_bytes, int) or ring_bytes < 1:
+            raise ValueError(f"ring_bytes must be a positive whole number, not {ring_bytes!r}")
+        if not 0 < flush_seconds <= threading.TIMEOUT_MAX:
+            raise ValueError(f"flush_seconds must be positive and finite, not {flush_seconds!r}")
+        if not 0 < flush_fill <= 1:
+            raise ValueError(f"flush_fill must be above 0 and at most 1, not {flush_fill!r}")
+        self.device = _resolve(device)
+        self.enabled = True  # While it is false nothing new is reserved. Grants go on as before.
+        self._sinks = sinks
+        self._is_gated = drain_policy == "step_gated"
+        self._ring_bytes = ring_bytes
+        self._timer_seconds = None if self._is_gated else flush_seconds
+        self._fill_bytes = math.inf if self._is_gated else flush_fill * ring_bytes
+        self._on_failure = on_failure
+        self._lock = threading.Lock()
+        self._drain: Drain | None = None
+        self._taps: weakref.WeakSet[Tap] = weakref.WeakSet()
+        self._is_closed = False
+        self._step = self._num_granted = self._ordered_head = 0
+
+    @property
+    def held_bytes(self) -> int:
+        """The ring's size while there is one, else 0."""
+        return drain.ring.capacity if (drain := self._drain) else 0
+
+    @property
+    def error(self) -> DrainError | None:
+        return drain.error() if (drain := self._drain) else None
+
+    def begin_step(self) -> None:
+        self._check()
+        ungranted = self._drain.ring.num_reserved - self._num_granted if self._drain else 0
+        if ungranted and self._is_gated:
+            raise RuntimeError(
+                f"step {self._step} has {ungranted} ungranted records; "
+                "call allow_flush_step() before the next begin_step()"
+            )
+        self._step += 1
+
+    def emit(self, tensor: Tensor, metadata: Any = None) -> None:
+        """Records `tensor` as it is at this point of the current stream."""
+        source = tensor.detach()
+        if source.layout != torch.strided or source.is_meta or source.is_quantized:
+            raise TypeError("only a dense tensor that holds its values can be emitted")
+        if reservation := self.reserve(source.shape, source.dtype, metadata):
+            # Only between places that the ring's stream orders; elsewhere the copy must wait.
+            reservation.tensor.copy_(source, non_blocking=source.device == self.device)
+            reservation.publish()
+
+    def reserve(
+        self, shape: Sequence[int], dtype: torch.dtype, metadata: Any = None, *, wait: bool = True
+    ) -> "Reservation | None":
+        """Room for a record that the caller will write and publish. None while not `enabled`.
+
+        One that does not fit forces a flush, or without `wait` gives None.
+        """
+        self._check()
+        if not self.enabled:
+            return None
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a graph cannot reserve, since its replays run no Python; use a tap")
+        contents = Contents(_checked(shape), dtype, self._step, metadata)
+        with self._lock:
+            self._check()
+            drain = self._drain or self._build()
+            cell = drain.ring.claim(contents) or (wait and _make_room(drain, contents))
+        return Reservation(self, drain.ring, cell) if cell else None
+
+    def tap(self, shape: Sequence[int], dtype: torch.dtype) -> "Tap":
+        """A point in a CUDA graph that can be watched on any replay. Make it before capturing."""
+        tap = Tap(self, _checked(shape), dtype)
+        self._taps.add(tap)
+        return tap
+
+    def allow_flush_step(self) -> None:
+        """Grants the records reserved since the last call, once the current stream gets here."""
+        drain = self._drain
+        if drain and self._is_gated and (through := drain.ring.num_reserved) > self._num_granted:
+            drain.orders.put((through, drain.ring.link.record_event(), True, None))
+            self._num_granted = through
+
+    def flush_and_wait(self) -> None:
+        """Returns when the sinks have had every record before the first that is not yet written."""
+        self._check()
+        with self._lock:
+            if self._drain:
+                self._drain.flush()
+
+    def close(self) -> None:
+        """Delivers all that is left, then frees the ring. Raises if the drain has failed."""
+        if self._drain and not self.error:
+            self._drain.check()
+        with self._lock:
+            self._is_closed = True
+            if not (drain := self._drain):
+                return
+            try:
+                for tap in self._taps:
+                    tap._disarm()
+                drain.flush(is_owed=True)
+            finally:
+                atexit.unregister(self.close)
+                drain.stop()
+                drain.ring.release()
+                self._drain = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
+        try:
+            self.close()
+        except DrainError as error:
+            if raised is None:
+                raise
+            raised.add_note(f"The recorder's drain failed: {error}")
+
+    def _check(self) -> None:
+        if drain := self._drain:
+            drain.check()
+        if self._is_closed:
+            raise RuntimeError("the recorder is closed")
+
+    def _build(self) -> Drain:
+        with torch.inference_mode(False):  # Or the ring could be written in that mode only.
+            ring = Ring(link_to(self.device, self._ring_bytes), self._ring_bytes)
+        try:
+            self._drain = Drain(ring, self._sinks, self._timer_seconds, self._on_failure)
+        except BaseException:
+            ring.release()
+            raise
+        atexit.register(self.close)
+        return self._drain
+
+    def _drain_if_filled(self) -> None:
+        if not self._is_gated and (drain := self._drain):
+            ring = drain.ring
+            if ring.head - max(ring.tail, self._ordered_head) >= self._fill_bytes:
+                self._ordered_head = ring.head
+                drain.orders.put((ring.num_reserved, ring.link.record_event(), False, None))
+
+
+class Reservation:
+    """A record's memory. Write `tensor` on the current stream, publish, and then let go of both.
+
+    Kernels can write to `tensor.data_ptr()` also when the record has gone to the host.
+    """
+
+    def __init__(self, recorder: Recorder, ring: Ring, cell: Cell) -> None:
+        self.sequence = cell.sequence
+        self.tensor = ring.tensor(cell)
+        self._mark = ring.mark(cell.sequence)
+        self._recorder = recorder
+
+    def publish(self) -> None:
+        self._mark.fill_(self.sequence)
+        self._recorder._drain_if_filled()
+
+
+class Tap:
+    """Call it with a tensor, eagerly or in a graph. It copies only on the run after an `arm()`."""
+
+    def __init__(self, recorder: Recorder, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self._recorder, self._shape, self._dtype = recorder, shape, dtype
+        self._armed: Reservation | None = None  # On a CPU.
+        with torch.inference_mode(False):
+            # On a GPU: where the bytes go, where the mark is, and the sequence number, or zeros.
+            self._target = torch.zeros(3, dtype=torch.int64, device=recorder.device)
+
+    def arm(self, metadata: Any = None) -> None:
+        """Reserves the record that the next run on the current stream will write and publish."""
+        if not (reservation := self._recorder.reserve(self._shape, self._dtype, metadata)):
+            return
+        if self._target.is_cuda:
+            target = reservation.tensor.data_ptr(), reservation._mark.data_ptr()
+            pinned = torch.tensor([*target, reservation.sequence], device="cpu", pin_memory=True)
+            self._target.copy_(pinned, non_blocking=True)
+            self._recorder._drain_if_filled()
+        else:
+            self._armed = reservation
+
+    def __call__(self, tensor: Tensor) -> None:
+        given = tuple(tensor.shape), tensor.dtype, tensor.device
+        if given != (expected := (self._shape, self._dtype, self._target.device)):
+            raise ValueError(f"this tap takes a tensor of {expected}, not of {given}")
+        if tensor.is_cuda:
+            from s1_telemetry.tap_kernels import copy_and_publish  # Triton exists only on Linux.
+
+            copy_and_publish(tensor.detach(), self._target)
+        elif reservation := self._armed:
+            self._armed = None
+            reservation.tensor.copy_(tensor.detach())
+            reservation.publish()
+
+    def _disarm(self) -> None:
+        self._armed = None
+        self._target.zero_()
+
+
+def _resolve(device: torch.device | str | None) -> torch.device:
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return torch.device("cuda", index)
+    if device.type != "cpu":
+        raise ValueError(f"device must be a CPU or a CUDA device, not {device}")
+    return torch.device("cpu")
+
+
+def _checked(shape: Sequence[int]) -> tuple[int, ...]:
+    if min(size := torch.Size(shape), default=0) < 0:
+        raise ValueError(f"shape {tuple(size)} has a negative extent")
+    return tuple(size)
+
+
+def _make_room(drain: Drain, contents: Contents) -> Cell:
+    drain.flush()
+    # What still does not fit is larger than the ring, or than its unwritten records have left.
+    if cell := drain.ring.claim(contents) or drain.ring.claim(contents, on_host=True):
+        return cell
+    raise RuntimeError(f"{MAX_RECORDS} records are waiting behind one that is not yet published")
