@@ -4,15 +4,24 @@ Its coroutines run on the caller's event loop, and hand everything heavy to a th
 """
 
 import asyncio
+import contextlib
+import dataclasses
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from s1_engine import readout
-from s1_engine.errors import Overloaded
+from s1_engine.errors import Overloaded, TelemetryOff
 from s1_engine.inputs.validation import validate
-from s1_engine.messages import EngineInfo, Prediction, Request
+from s1_engine.messages import EngineInfo, Prediction, Request, Selection
 from s1_engine.settings import Limits, Settings
+from s1_engine.watching import selections
+from s1_engine.watching.audience import Audience
+from s1_engine.watching.hub import Hub
+from s1_engine.watching.lulls import Lulls
+from s1_engine.watching.records import Records
+from s1_engine.watching.watchers import Watcher
 
 if TYPE_CHECKING:
     from s1_engine.executor import Outcome
@@ -29,10 +38,18 @@ class Engine:
         self._engine_thread = ThreadPoolExecutor(1, "s1-engine")  # Launches all model work.
         self._runtime: Runtime | None = None
         self._num_accepted = 0
+        self._emptied = asyncio.Event()
+        self._emptied.set()
+        self._hub = Hub(settings.telemetry_queue_mib << 20)
+        self.lulls = Lulls()
 
     @property
     def is_ready(self) -> bool:
         return self._runtime is not None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._num_accepted
 
     @property
     def limits(self) -> Limits:
@@ -54,32 +71,64 @@ class Engine:
         assert self._runtime
         return self._runtime.info()
 
-    async def predict(self, request: Request) -> Prediction:
-        runtime = self._runtime
-        assert runtime
-        if self._num_accepted >= runtime.limits.max_queued_requests:
+    def subscription(
+        self, selection: Selection, request_id_prefix: str, sample_rate: float
+    ) -> contextlib.AbstractContextManager[Watcher]:
+        """Sees the requests that join the queue while it is entered."""
+        return self._hub.subscription(self._resolve(selection), request_id_prefix, sample_rate)
+
+    async def end_subscriptions(self) -> None:
+        """Each ends once it has been read up to the last of the requests in hand."""
+        await self._emptied.wait()
+        self._hub.end_subscriptions()
+
+    async def predict(self, request: Request) -> tuple[Prediction, list[Records]]:
+        """The answers, and the records of the request's own `capture`."""
+        if self._num_accepted >= self.limits.max_queued_requests:
             raise Overloaded(f"{self._num_accepted} requests are waiting already; try again later")
         self._num_accepted += 1
+        self._emptied.clear()
         try:
-            return await self._predict(runtime, request)
+            with self.lulls.request():
+                if not request.capture:
+                    return await self._predict(request, None), []
+                with self._hub.capture(self._resolve(request.capture, "capture.")) as capture:
+                    return await self._predict(request, capture), await capture.collect()
         finally:
             self._num_accepted -= 1
+            if not self._num_accepted:
+                self._emptied.set()
 
-    async def _predict(self, runtime: "Runtime", request: Request) -> Prediction:
-        arrived = time.perf_counter()
+    def _resolve(self, selection: Selection, field_prefix: str = "") -> Selection:
+        assert self._runtime
+        if not self.settings.telemetry:
+            raise TelemetryOff
+        return selections.resolve(selection, self._runtime.shape, field_prefix)
+
+    async def _predict(self, request: Request, capture: Watcher | None) -> Prediction:
+        arrived, runtime = time.perf_counter(), self._runtime
+        assert runtime
         on_thread = asyncio.get_running_loop().run_in_executor
         job, screenshot = await on_thread(self._workers, self._prepare, runtime, request)
+        request = dataclasses.replace(request, id=request.id or uuid.uuid4().hex)
+        watchers = self._hub.subscribers_of(request.id)
+        if capture:
+            limit = runtime.limits.max_capture_bytes
+            selections.check_capture_fits(capture.selection, request, job, runtime.shape, limit)
+            watchers.append(capture)
+        audience = Audience(request, job, watchers) if watchers else None
         prepared = time.perf_counter()
 
         def execute() -> tuple[float, "Outcome", float]:
-            return time.perf_counter(), runtime.executor.run(job), time.perf_counter()
+            return time.perf_counter(), runtime.executor.run(job, audience), time.perf_counter()
 
         try:
             started, outcome, finished = await on_thread(self._engine_thread, execute)
         except asyncio.CancelledError:
             job.abandoned.set()  # A queued job never starts, and a running one ends with its step.
             raise
-        return Prediction(
+        prediction = Prediction(
+            request_id=request.id,
             model=runtime.names[job.modality],
             answers=[
                 readout.answer(question, outcome.letter_logits[segment])
@@ -93,7 +142,11 @@ class Engine:
             prepare_ms=1000 * (prepared - arrived),
             queue_ms=1000 * (started - prepared),
             model_ms=1000 * (finished - started),
+            total_ms=1000 * (time.perf_counter() - arrived),
         )
+        if audience:
+            audience.announce(prediction, outcome.last_step)
+        return prediction
 
     def _prepare(self, runtime: "Runtime", request: Request) -> tuple["Job", "Screenshot | None"]:
         validate(request, runtime.limits, self.settings.modalities)
@@ -113,4 +166,4 @@ class Engine:
         # Importing torch takes seconds, during which the server already answers health checks.
         from s1_engine.runtime import Runtime
 
-        return Runtime(self.settings)
+        return Runtime(self.settings, self._hub, self.lulls)

@@ -12,3 +12,12 @@ class InvalidRequest(Exception):
 
 class Overloaded(Exception):
     """The queue is full."""
+
+
+class TelemetryOff(Exception):
+    def __init__(self) -> None:
+        super().__init__("this server was started with --no-telemetry")
+
+
+class TelemetryFailed(Exception):
+    """Records that were due will not come. Answers are unaffected."""

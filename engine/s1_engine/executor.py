@@ -1,5 +1,6 @@
 """Runs a job's steps on the device. Only the engine thread may use it."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,6 +22,10 @@ from s1_engine.steps.decoder_passes import DecoderPasses
 from s1_engine.steps.invariance import pin_varying_products
 from s1_engine.steps.scheduler import Segment, Step
 from s1_engine.steps.vision_passes import VisionPasses
+from s1_engine.watching.audience import Audience
+from s1_engine.watching.lulls import Lulls
+from s1_engine.watching.observer import Observer
+from s1_engine.watching.watched_step import WatchedStep
 from s1_kernels import ops
 
 _CROSS_CHECK_ROWS = 256  # Enough for a state of several chunks, and questions after it.
@@ -29,10 +34,20 @@ _CROSS_CHECK_ROWS = 256  # Enough for a state of several chunks, and questions a
 class Outcome(NamedTuple):
     letter_logits: dict[Segment, list[float]]
     executions: list[Execution]
+    last_step: int
 
 
 class Executor:
-    def __init__(self, model: Model, settings: Settings, max_prompt_tokens: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        max_prompt_tokens: int,
+        observer: Observer | None,
+        lulls: Lulls,
+    ) -> None:
+        self._observer, self._lulls = observer, lulls
+        self._num_steps = 0
         self._decoders = model.decoders
         self._distinct = list(
             {decoder.name: decoder for decoder in self._decoders.values()}.values()
@@ -43,7 +58,10 @@ class Executor:
         features = embedding.new_zeros(self._max_image_rows, embedding.shape[1])
         self._vision = VisionPasses(model.vision_tower, features) if model.vision_tower else None
         max_probe_rows = max(_CROSS_CHECK_ROWS, settings.graph_max_tokens)
-        self._passes = DecoderPasses(self._distinct[0], features, max_prompt_tokens, max_probe_rows)
+        taps = observer.taps if observer else [None] * len(self._distinct[0].layers)
+        self._passes = DecoderPasses(
+            self._distinct[0], features, taps, max_prompt_tokens, max_probe_rows
+        )
         self._scheduler = self._passes.scheduler
         self.graphs = GraphCache(settings, capturer_for(self._device))
         self.pinned_products: list[str] = []
@@ -65,32 +83,47 @@ class Executor:
         if on_gpu:
             self._run_largest()
 
-    def run(self, job: Job) -> Outcome:
-        outcome = Outcome({}, [])
+    def run(self, job: Job, audience: Audience | None = None) -> Outcome:
+        letter_logits: dict[Segment, list[float]] = {}
+        executions = []
         self._scheduler.add(job.segments)
         try:
             while not job.abandoned.is_set() and (step := self._scheduler.next_step()):
-                for piece in step:
-                    if piece.segment.image and piece.start == 0:
-                        outcome.executions.append(self._see(piece.segment.image))
-                outcome.executions.append(self._decode(self._decoders[job.modality], step))
+                executions += self._launch(self._decoders[job.modality], step, audience)
                 if answered := [piece.segment for piece in step if piece.gives_answer]:
-                    logits = self._passes.logits[: len(answered)].tolist()  # The only wait.
-                    outcome.letter_logits.update(zip(answered, logits, strict=True))
+                    with self._lulls.awaiting_device():  # The only wait.
+                        logits = self._passes.logits[: len(answered)].tolist()
+                    letter_logits.update(zip(answered, logits, strict=True))
         finally:
             self._scheduler.clear()
-        return outcome
+        return Outcome(letter_logits, executions, self._num_steps)
+
+    def _launch(self, decoder: Decoder, step: Step, audience: Audience | None) -> list[Execution]:
+        self._num_steps += 1
+        rows = shapes.step_bucket(sum(piece.length for piece in step), len(step))
+        watched = None
+        if audience and self._observer:
+            watched = WatchedStep(self._observer, audience, step, self._num_steps, decoder)
+
+        def load() -> None:
+            self._passes.load(step, rows)
+            if watched:
+                watched.arm(rows)
+
+        with watched or contextlib.nullcontext():
+            images = (piece.segment.image for piece in step if piece.start == 0)
+            vision = [self._see(image) for image in images if image]
+            execution = self.graphs.run(self._passes.program(decoder, rows), load)
+            if watched:
+                run_skipped_rows = functools.partial(self._passes.run_skipped_rows, decoder, rows)
+                watched.finish(vision, execution, run_skipped_rows)
+        return [*vision, execution]
 
     def _see(self, image: Patches) -> Execution:
         assert self._vision
         rows = shapes.bucket(image.num_tokens)
         load = functools.partial(self._vision.load, image, rows)
         return self.graphs.run(self._vision.program(rows), load)
-
-    def _decode(self, decoder: Decoder, step: Step) -> Execution:
-        rows = shapes.step_bucket(sum(piece.length for piece in step), len(step))
-        load = functools.partial(self._passes.load, step, rows)
-        return self.graphs.run(self._passes.program(decoder, rows), load)
 
     def _programs(self) -> Iterator[Program]:
         """Every layout, largest first."""
@@ -109,8 +142,12 @@ class Executor:
                 program.run_eagerly()
 
     def _run_largest(self) -> None:
-        """Reserves the most memory that an eager pass needs."""
-        self._passes.run_eagerly(self._distinct[0], [], shapes.MAX_STEP_ROWS)
+        """Reserves the most memory that an eager pass needs, and loads the lens's kernels."""
+        decoder = self._distinct[0]
+        self._passes.run_eagerly(decoder, [], shapes.MAX_STEP_ROWS)
+        if self._observer:
+            any_rows = decoder.letter_head
+            decoder.lens(any_rows, self._passes.logits[: len(any_rows)])
         if self._vision:
             program = self._vision.program(self._max_image_rows)
             program.load_probe(True)

@@ -1,7 +1,7 @@
 """What the engine takes and returns. `protos/s1/v1/decision.proto` documents the fields."""
 
 from dataclasses import dataclass
-from enum import StrEnum, auto
+from enum import IntEnum, StrEnum, auto
 from typing import NamedTuple
 
 from s1_engine.settings import Limits, Modality
@@ -23,6 +23,35 @@ class Question:
     options: tuple[Option, ...]
 
 
+class RecordKind(StrEnum):
+    STEP = auto()
+    DECISION = auto()
+    HIDDEN_STATE = auto()
+    LAYER_STATS = auto()
+    LOGIT_LENS = auto()
+    GAP = auto()
+
+
+class Rows(IntEnum):
+    """Each is also the number of a set of rows in the taps' tables."""
+
+    ANSWER = 0
+    QUESTION = 1
+    ALL = 2
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which records a watcher wants of a request."""
+
+    kinds: frozenset[RecordKind]
+    layers: frozenset[int]
+    rows: Rows
+
+    def rows_of(self, kind: RecordKind) -> Rows:
+        return Rows.ANSWER if kind is RecordKind.LOGIT_LENS else self.rows
+
+
 @dataclass(frozen=True)
 class Request:
     questions: tuple[Question, ...]
@@ -31,6 +60,7 @@ class Request:
     app: str = ""
     task_family: str = ""
     id: str = ""
+    capture: Selection | None = None
 
     @property
     def modality(self) -> Modality:
@@ -71,6 +101,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Prediction:
+    request_id: str
     model: str
     answers: list[Answer]
     prompt_tokens: int
@@ -81,6 +112,7 @@ class Prediction:
     prepare_ms: float
     queue_ms: float
     model_ms: float
+    total_ms: float
 
 
 @dataclass(frozen=True)
@@ -95,12 +127,34 @@ class GraphStats:
     eager_runs: dict[str, int]
 
 
+class LayerType(StrEnum):
+    ATTENTION = auto()
+    DELTANET = auto()
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layer_types: tuple[LayerType, ...]
+    width: int
+    dtype: str
+    row_bytes: int  # Of one token's hidden state.
+
+
+@dataclass(frozen=True)
+class TelemetryStats:
+    subscribers: int
+    ring_bytes: int
+    captured_bytes: int
+    queued_bytes: int
+
+
 @dataclass(frozen=True)
 class EngineInfo:
     models: dict[Modality, str]
     device: str
     device_name: str
-    dtype: str
+    shape: ModelShape
     limits: Limits
     pinned_products: list[str]
     graphs: GraphStats
+    telemetry: TelemetryStats

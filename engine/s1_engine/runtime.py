@@ -10,16 +10,20 @@ from s1_engine.inputs.jobs import JobBuilder
 from s1_engine.inputs.tokens import PlainTokenizer
 from s1_engine.loading.checkpoint import open_checkpoint, pick_device
 from s1_engine.loading.model import load_model
-from s1_engine.messages import EngineInfo
+from s1_engine.messages import EngineInfo, TelemetryStats
 from s1_engine.settings import Limits, Settings
 from s1_engine.steps.invariance import configure_blas
 from s1_engine.steps.scheduler import Segment
+from s1_engine.watching.hub import Hub
+from s1_engine.watching.lulls import Lulls
+from s1_engine.watching.observer import Observer
 from s1_kernels.ops import KernelMismatch
 
 
 class Runtime:
-    def __init__(self, settings: Settings) -> None:
-        self._device, self._dtype = pick_device(settings)
+    def __init__(self, settings: Settings, hub: Hub, lulls: Lulls) -> None:
+        self._hub = hub
+        self._device, dtype = pick_device(settings)
         self._device_name = "CPU"
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
@@ -40,8 +44,16 @@ class Runtime:
         }
         self.jobs = JobBuilder(family, tokenizer, preambles, self.limits)
         try:
-            model = load_model(checkpoint, letter_ids, self._device, self._dtype)
-            self.executor = Executor(model, settings, longest)
+            model = load_model(checkpoint, letter_ids, self._device, dtype)
+            self.shape = next(iter(model.decoders.values())).shape
+            self._observer = None
+            if settings.telemetry:
+                num_layers, ring_bytes = (
+                    len(self.shape.layer_types),
+                    settings.telemetry_ring_mib << 20,
+                )
+                self._observer = Observer(num_layers, self._device, ring_bytes, hub.fail)
+            self.executor = Executor(model, settings, longest, self._observer, lulls)
             self.executor.start(preambles)
         except torch.OutOfMemoryError as error:
             raise LoadError(
@@ -54,17 +66,26 @@ class Runtime:
     def close(self) -> None:
         """Gives the device's memory back, to the next server in this process or to another."""
         self.executor.graphs.close()
-        del self.executor
+        if self._observer:
+            self._observer.close()
+        del self.executor, self._observer
         gc.collect()  # Programs and the buffers' owners refer to each other.
         torch.cuda.empty_cache()
 
     def info(self) -> EngineInfo:
+        observer, subscribers = self._observer, self._hub.subscribers
         return EngineInfo(
             models=self.names,
             device=str(self._device),
             device_name=self._device_name,
-            dtype=str(self._dtype).removeprefix("torch."),
+            shape=self.shape,
             limits=self.limits,
             pinned_products=self.executor.pinned_products,
             graphs=self.executor.graphs.stats(),
+            telemetry=TelemetryStats(
+                subscribers=len(subscribers),
+                ring_bytes=observer.recorder.held_bytes if observer else 0,
+                captured_bytes=observer.captured_bytes if observer else 0,
+                queued_bytes=sum(watcher.queued_bytes for watcher in subscribers),
+            ),
         )

@@ -16,7 +16,7 @@ LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """One field for each model and graph flag of `s1 serve`."""
+    """One field for each model, graph and telemetry flag of `s1 serve`."""
 
     model: str | Path = "cua-s1"
     adapter: str | Path | None = None
@@ -31,6 +31,9 @@ class Settings:
     graph_max_memory_mib: int = 1024
     graph_max_tokens: int = 2048
     graph_min_uses: int = 2
+    telemetry: bool = True
+    telemetry_ring_mib: int = 256
+    telemetry_queue_mib: int = 256
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -61,3 +64,4 @@ class Limits:
     max_expanded_text_bytes: int = 4 << 20
     max_sent_pixels: int = 64_000_000
     max_queued_requests: int = 256
+    max_capture_bytes: int = 4 << 20  # What a gRPC client accepts by default.

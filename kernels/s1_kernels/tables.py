@@ -17,6 +17,8 @@ CONV_TAPS = 4
 CONV_HISTORY = CONV_TAPS - 1
 WAVES = 2  # Generations that one step can scan: states, then their questions.
 NO_SLOT = -1
+ROW_SETS = 3  # Sets of rows that one layer's tap can serve at once.
+NO_PLACE = -1
 
 
 class Chunk(NamedTuple):
@@ -55,6 +57,32 @@ class StepTables:
     chunks: Tensor  # [chunks, Chunk]
     scans: Tensor  # [WAVES, segments, Scan]; a scan's parent is in an earlier wave or step
     paths: Tensor  # [entries, PathEntry]
+
+
+class TapOutputs(NamedTuple):
+    """The addresses of arrays with a place for each row of a set. 0 is nowhere."""
+
+    rounded: int  # [places, width], in the model's dtype
+    exact: int  # [places, width], in fp32
+    statistics: int  # [places, RowStatistics], in fp32
+
+
+class RowStatistics(NamedTuple):
+    sum_of_squares: float  # Like the next, of the finite values.
+    max_abs: float
+    num_non_finite: float
+
+
+SITE_FIELDS = 1 + ROW_SETS * len(TapOutputs._fields)
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Which rows of a layer's output to copy, and where. Addresses can change between replays."""
+
+    site: Tensor  # int64 [SITE_FIELDS]: 0 if nobody watches; then each set's TapOutputs
+    places: Tensor  # [rows of the step, ROW_SETS]: a row's place in each set, or NO_PLACE
+    rows: Tensor | None = None  # Which rows of the step are being computed, if not all.
 
 
 def saved_row(slot: int, index: int) -> int:

@@ -1,10 +1,29 @@
 """Between protobuf messages and the engine's dataclasses."""
 
 import dataclasses
+from typing import Any
 
 from s1.v1 import decision_pb2 as pb
-from s1_engine.messages import EagerReason, EngineInfo, Option, Prediction, Question, Request
+from s1_engine.errors import InvalidRequest
+from s1_engine.messages import (
+    EagerReason,
+    EngineInfo,
+    Execution,
+    LayerType,
+    Option,
+    Prediction,
+    Question,
+    RecordKind,
+    Request,
+    Rows,
+    Selection,
+)
 from s1_engine.settings import Settings
+
+WIRE_KINDS = {kind: getattr(pb, f"RECORD_KIND_{kind.name}") for kind in RecordKind}
+WIRE_LAYER_TYPES = {kind: getattr(pb, f"LAYER_TYPE_{kind.name}") for kind in LayerType}
+_KINDS = {number: kind for kind, number in WIRE_KINDS.items()}
+_ROWS = {0: Rows.ANSWER} | {getattr(pb, f"ROWS_{rows.name}"): rows for rows in Rows}
 
 
 def to_request(message: pb.PredictRequest) -> Request:
@@ -17,32 +36,58 @@ def to_request(message: pb.PredictRequest) -> Request:
         for question in message.questions
     )
     return Request(
-        questions, message.image, message.text, message.app, message.task_family, message.request_id
+        questions,
+        message.image,
+        message.text,
+        message.app,
+        message.task_family,
+        message.request_id,
+        to_selection(message.capture, "capture.") if message.HasField("capture") else None,
     )
 
 
-def to_response(prediction: Prediction, request_id: str) -> pb.PredictResponse:
+def to_selection(message: pb.Capture | pb.StreamRecordsRequest, prefix: str = "") -> Selection:
+    """`prefix` goes before the name of a field at fault."""
+    kinds = set(message.kinds)
+    if unknown := kinds - _KINDS.keys():
+        raise InvalidRequest(f"{prefix}kinds", f"{min(unknown)} is not a kind of record")
+    if message.rows not in _ROWS:
+        raise InvalidRequest(f"{prefix}rows", f"{message.rows} is not a choice of rows")
+    known = frozenset(_KINDS[kind] for kind in kinds)
+    return Selection(known, frozenset(message.layers), _ROWS[message.rows])
+
+
+def to_response(prediction: Prediction) -> pb.PredictResponse:
     sent, seen = prediction.image_sent, prediction.image_seen
     return pb.PredictResponse(
-        request_id=request_id,
-        model=prediction.model,
-        answers=[vars(answer) for answer in prediction.answers],
-        usage=pb.Usage(
-            prompt_tokens=prediction.prompt_tokens, computed_tokens=prediction.computed_tokens
-        ),
+        request_id=prediction.request_id,
         image_sent=sent._asdict() if sent else None,
         image_seen=seen._asdict() if seen else None,
-        timing=pb.Timing(
+        executions=map(to_execution, prediction.executions),
+        **decision_fields(prediction),
+    )
+
+
+def decision_fields(prediction: Prediction) -> dict[str, Any]:
+    """Those that a response shares with a decision record."""
+    return {
+        "model": prediction.model,
+        "answers": [vars(answer) for answer in prediction.answers],
+        "usage": pb.Usage(
+            prompt_tokens=prediction.prompt_tokens, computed_tokens=prediction.computed_tokens
+        ),
+        "timing": pb.Timing(
             prepare_ms=prediction.prepare_ms,
             queue_ms=prediction.queue_ms,
             model_ms=prediction.model_ms,
+            total_ms=prediction.total_ms,
         ),
-        executions=[
-            pb.Execution(
-                layout=run.layout, mode=_mode(run.mode), eager_reason=_why(run.eager_reason)
-            )
-            for run in prediction.executions
-        ],
+    }
+
+
+def to_execution(run: Execution) -> pb.Execution:
+    return pb.Execution(
+        layout=run.layout, mode=_mode(run.mode), eager_reason=_why(run.eager_reason)
     )
 
 
@@ -55,7 +100,7 @@ def to_server_info(
         random_weights=settings.random_weights,
         device=info.device,
         device_name=info.device_name,
-        dtype=info.dtype,
+        dtype=info.shape.dtype,
         limits=pb.Limits(
             max_message_bytes=max_message_bytes,
             max_pixels=settings.max_pixels,
@@ -70,6 +115,14 @@ def to_server_info(
             **dataclasses.asdict(info.graphs),
         ),
         pinned_products=info.pinned_products,
+        layer_types=[WIRE_LAYER_TYPES[kind] for kind in info.shape.layer_types],
+        hidden_size=info.shape.width,
+        telemetry=pb.TelemetryInfo(
+            enabled=settings.telemetry,
+            ring_mib=settings.telemetry_ring_mib,
+            queue_mib=settings.telemetry_queue_mib,
+            **dataclasses.asdict(info.telemetry),
+        ),
     )
 
 

@@ -10,6 +10,8 @@ from s1.v1.decision_pb2 import PredictRequest
 from s1_engine.inputs.jobs import Job
 from s1_engine.runtime import Runtime
 from s1_engine.steps.scheduler import Segment
+from s1_engine.watching.hub import Hub
+from s1_engine.watching.lulls import Lulls
 from s1_server.translation import to_request
 from support.samples import QUESTIONS, TREE, logits, png, question
 
@@ -18,7 +20,8 @@ from support.samples import QUESTIONS, TREE, logits, png, question
 def runtime(request, tiny):
     """The engine without its threads, in fp32."""
     with torch.no_grad():
-        yield Runtime(dataclasses.replace(tiny, device=request.param, dtype="float32", graph=False))
+        settings = dataclasses.replace(tiny, device=request.param, dtype="float32", graph=False)
+        yield Runtime(settings, Hub(max_queued_bytes=0), Lulls())
 
 
 def answer(runtime, **screen):

@@ -13,6 +13,7 @@ from s1_engine import LoadError
 from s1_engine.models.decoder import Decoder
 from s1_kernels import ops
 from s1_server.commands.process import server_process
+from support.records import EVERYTHING
 from support.samples import QUESTIONS, TREE, launches, logits, png, serve, tree
 from support.stock import largest_gap
 
@@ -106,7 +107,7 @@ def test_a_closed_server_leaves_no_tensors_on_the_card(settings):
 
     before = on_card()  # Held, so that no id is used again.
     with serve(settings) as client:
-        client.predict(QUESTIONS, text=TREE)
+        client.predict(QUESTIONS, text=TREE, capture={"kinds": EVERYTHING})
         assert on_card().keys() - before.keys()
     assert on_card().keys() <= before.keys()
 
@@ -125,6 +126,21 @@ def test_500_sizes_compile_nothing_and_reserve_nothing(settings, monkeypatch):
         assert compiled == []
         assert client.server_info().graphs.captures == captures
         assert torch.cuda.memory_reserved() == reserved
+
+
+def test_the_first_watcher_compiles_nothing(settings, monkeypatch):
+    import triton
+
+    from s1_kernels.gpu import products, rowwise
+
+    compiled = []
+    for function in (rowwise._add_norm, products._head_logits):
+        function.device_caches.clear()  # Of what other tests have launched.
+    with serve(settings) as client:
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k))
+        for rows in ("answer", "question", "all"):
+            assert client.predict(QUESTIONS, text=TREE, capture={"kinds": EVERYTHING, "rows": rows})
+    assert compiled == []
 
 
 def test_starts_with_empty_triton_caches_give_the_same_bits(settings, tmp_path, monkeypatch):

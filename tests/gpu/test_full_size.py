@@ -11,6 +11,7 @@ from s1_engine.steps.shapes import bucket
 from s1_server import cases
 from s1_server.cli import main
 from support import checkpoints
+from support.records import EVERYTHING, assert_numbered, of_kind, subscribed, through_decisions
 from support.samples import launches, logits, plant_fault, serve
 
 pytestmark = pytest.mark.gpu
@@ -43,7 +44,7 @@ def ask(client, request, questions=None):
 
 @pytest.fixture(scope="module")
 def eager(settings, requests):
-    with serve(settings, graph=False) as client:
+    with serve(settings, graph=False, telemetry=False) as client:
         responses = {key: ask(client, request) for key, request in requests.items()}
     assert all(logits(responses[name, 0]) != logits(responses[name, 1]) for name, _ in responses)
     return responses
@@ -87,6 +88,47 @@ def test_room_for_one_layout(settings, requests, eager, mode):
         graphs = client.server_info().graphs
         assert (launched, len(graphs.layouts)) == ({mode}, 1)
         assert graphs.evictions > 0
+
+
+def test_watching_changes_no_answer_and_captures_no_graph(settings, requests, eager):
+    with serve(settings) as client:
+        assert_equal_to_eager(client, requests, eager)
+        before = client.server_info()
+        assert before.telemetry.ring_bytes == 0
+        for rows, layers in (("answer", range(32)), ("all", [19, 31])):
+            with subscribed(client, EVERYTHING, rows=rows, layers=layers) as stream:
+                records = []
+                for key, request in requests.items():
+                    response = ask(client, request)
+                    assert logits(response) == logits(eager[key])
+                    assert launches(response)[-1] in ("whole", "too_many_tokens")
+                    records += (own := through_decisions(stream))
+                    last = {r.question_id: r for r in of_kind(own, "logit_lens") if r.layer == 31}
+                    for answer in response.answers:
+                        lens = dict(last[answer.question_id].logit_lens.probabilities)
+                        assert lens == pytest.approx(dict(answer.probabilities), abs=1e-4)
+            assert_numbered(records)
+            assert not of_kind(records, "gap")
+        assert client.server_info().graphs.captures == before.graphs.captures
+
+
+def test_1000_replays_with_changing_inputs_give_each_record_once(settings):
+    case, kinds = cases.load()["text-139"], ["decision", "hidden_state"]
+    with serve(settings, modality="text", graph_max_tokens=256, telemetry_ring_mib=1) as client:
+        with subscribed(client, kinds, layers=[0, 31]) as stream:
+            responses = [
+                client.predict(case.questions, text=cases.variant(case, number).text)
+                for number in range(1000)
+            ]
+            records = through_decisions(stream, 1000)
+        assert {launch for response in responses for launch in launches(response)} == {"whole"}
+        assert_numbered(records)
+        assert [r.request_id for r in records] == [r.request_id for r in responses for _ in "abc"]
+        assert len({record.tensor.data for record in records[1::3]}) == 1000
+        for number in range(0, 1000, 37):
+            text, capture = cases.variant(case, number).text, {"kinds": kinds, "layers": [0, 31]}
+            again = client.predict(case.questions, text=text, capture=capture).records
+            assert [r.tensor for r in again] == [r.tensor for r in records[3 * number :][:3]]
 
 
 def test_a_budget_of_one_mib(settings, requests, eager):

@@ -21,6 +21,7 @@ def test_every_kernel_compiles_within_99_kb_of_shared_memory(capability):
         check=True,
     )
     shared_bytes = json.loads(compiled.stdout)
-    sources = "".join(path.read_text() for path in ROOT.glob("kernels/s1_kernels/gpu/*.py"))
+    paths = (*ROOT.glob("kernels/s1_kernels/gpu/*.py"), *ROOT.glob("telemetry/*/tap_kernels.py"))
+    sources = "".join(path.read_text() for path in paths)
     assert shared_bytes.keys() == set(re.findall(r"^ +(_\w+)\[", sources, re.M))
     assert {name: size for name, size in shared_bytes.items() if size > 99 * 1024} == {}

@@ -38,6 +38,7 @@ def test_flags_and_settings_round_trip(monkeypatch):
     monkeypatch.setattr(cli.serve.signal, "signal", lambda *_: None)
     changed = Settings(model="m", adapter="a", random_weights=True, modality="text", graph=False)
     changed = dataclasses.replace(changed, dtype="float32", graph_mode="segmented", max_pixels=7)
+    changed = dataclasses.replace(changed, telemetry=False, telemetry_ring_mib=3)
     assert cli.main(["serve"]) == cli.main(["serve", *flags_for(changed)]) == 0
     assert seen == [(Settings(), "127.0.0.1", 50051), (changed, "127.0.0.1", 50051)]
 
@@ -113,9 +114,11 @@ def test_predict_names_a_flag_with_a_bad_value(s1, address, capsys, flag):
 @pytest.mark.slow
 def test_demo(s1):
     status, out, _ = s1("demo")
-    chosen = [line.split("# ")[-1].strip() for line in out.splitlines() if line.startswith("  >")]
+    chosen = [line.split(maxsplit=3) for line in out.splitlines() if line.startswith("  >")]
     assert status == 0
-    assert chosen == ["A delivery address", "Sampleton", "Confirm address"]
+    assert [label for *_, label in chosen] == ["A delivery address", "Sampleton", "Confirm address"]
+    _, _, by_layer, _ = chosen[0]
+    assert len(by_layer) == 30 and by_layer[0] < by_layer[-1] == "█"
 
 
 @pytest.mark.slow

@@ -1,11 +1,13 @@
 """Start-up, health and stopping."""
 
 import asyncio
+import contextlib
 import signal
 import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -16,7 +18,8 @@ from s1_client import AsyncClient, Client
 from s1_engine.executor import Executor
 from s1_server.commands.flags import flags_for
 from s1_server.server import serving
-from support.samples import QUESTIONS
+from support.samples import QUESTIONS, tree
+from support.waiting import PATIENCE
 
 SERVE = [sys.executable, "-P", "-m", "s1_server", "serve"]
 
@@ -76,17 +79,64 @@ def test_a_signal_stops_the_server_cleanly(tiny, number):
         assert process.wait(60) == 0
 
 
-@pytest.mark.slow
-def test_a_second_signal_does_not_wait_for_open_calls(tiny):
-    command = [*SERVE, "--port", "0", *flags_for(tiny)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+@contextlib.contextmanager
+def held_server(tiny):
+    """A server process whose first request waits for a line on its standard input."""
+    program = """
+import sys
+from s1_engine.executor import Executor
+from s1_server import cli, server
+server._GRACE_SECONDS = 3600  # Longer than any test waits.
+run = Executor.run
+def held(*arguments):
+    Executor.run = run
+    print("running", flush=True)
+    sys.stdin.readline()
+    return run(*arguments)
+Executor.run = held
+sys.exit(cli.main())
+"""
+    command = [sys.executable, "-P", "-c", program, "serve", "--port=0", *flags_for(tiny)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as process, ThreadPoolExecutor() as pool:
         try:
-            with grpc.insecure_channel(process.stdout.readline().split()[-1]) as channel:
-                statuses = HealthStub(channel).Watch(HealthCheckRequest(), timeout=60)
+            address = process.stdout.readline().split()[-1]
+            with Client(address) as client, grpc.insecure_channel(address) as channel:
+                statuses = HealthStub(channel).Watch(HealthCheckRequest(), timeout=PATIENCE)
                 assert next(statuses).status == HealthCheckResponse.SERVING
-                process.terminate()
-                assert next(statuses).status == HealthCheckResponse.NOT_SERVING
-                process.terminate()
-                assert process.wait(60) == -signal.SIGTERM
+
+                def terminate_in_mid_request():
+                    call = pool.submit(client.predict, QUESTIONS, text=tree(3000), request_id="r")
+                    assert process.stdout.readline() == "running\n"
+                    process.terminate()
+                    assert [s.status for s in statuses] == [HealthCheckResponse.NOT_SERVING]
+                    return call
+
+                yield process, address, terminate_in_mid_request
         finally:
             process.kill()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("also_one_that_never_reads", [False, True])
+def test_sigterm_finishes_the_request_and_ends_the_streams(tiny, also_one_that_never_reads):
+    with held_server(tiny) as (process, address, terminate), Client(address) as client:
+        stream = client.stream_records(["logit_lens", "decision"], timeout=PATIENCE)
+        if also_one_that_never_reads:
+            stalled = client.stream_records("hidden_state", rows="all")
+        call = terminate()
+        print(file=process.stdin, flush=True)
+        *lenses, decision = stream
+        assert len(lenses) == 15 and decision.decision.answers == call.result().answers
+        assert process.wait(PATIENCE) == 0
+        if also_one_that_never_reads:
+            with pytest.raises(grpc.RpcError):  # It was cut off, and is told so.
+                list(stalled)
+
+
+@pytest.mark.slow
+def test_a_second_signal_does_not_wait_for_open_calls(tiny):
+    with held_server(tiny) as (process, _, terminate):
+        terminate()
+        process.terminate()
+        assert process.wait(PATIENCE) == -signal.SIGTERM

@@ -30,6 +30,7 @@ from support.samples import (
     tree,
 )
 from support.stock import cua_prompt
+from support.waiting import blocked
 
 IMAGE = png(320, 240)
 ONE = QUESTIONS[:1]
@@ -186,19 +187,6 @@ def test_a_modality_that_is_not_loaded_is_refused(tiny):
         assert dict(client.server_info().models) == {"text": "adapters:text"}
 
 
-def blocked(monkeypatch, owner, name):
-    """Makes a function wait at its start. Gives the events that it sets and that it waits for."""
-    entered, release, function = threading.Event(), threading.Event(), getattr(owner, name)
-
-    def waiting(*arguments):
-        entered.set()
-        assert release.wait(60)
-        return function(*arguments)
-
-    monkeypatch.setattr(owner, name, waiting)
-    return entered, release
-
-
 @pytest.mark.parametrize(("owner", "name"), [(images, "decode"), (Executor, "run")])
 def test_heavy_work_leaves_the_event_loop_free(client, monkeypatch, owner, name):
     entered, release = blocked(monkeypatch, owner, name)
@@ -232,7 +220,7 @@ def test_a_full_queue_refuses_and_a_cancelled_call_harms_nothing(address, monkey
 
 def test_an_abandoned_request_ends_with_its_step(client, monkeypatch):
     jobs, run = [], Executor.run
-    monkeypatch.setattr(Executor, "run", lambda self, job: jobs.append(job) or run(self, job))
+    monkeypatch.setattr(Executor, "run", lambda *a: jobs.append(a[1]) or run(*a))
     entered, release = blocked(monkeypatch, DecoderPasses, "load")
     questions = [question(str(n), "a") for n in range(100)]  # Several steps' worth of states.
     steps_before = client.server_info().graphs.eager_runs["no_cuda"]

@@ -8,7 +8,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from s1_kernels import gpu
-from s1_kernels.tables import Chunk, Scan, StepTables
+from s1_kernels.tables import ROW_SETS, SITE_FIELDS, Chunk, Scan, StepTables, Tap
+from s1_telemetry import tap_kernels
 
 # Attention heads, KV heads and head size; DeltaNet value heads; width; vision head size.
 SHAPES = {"4B": (16, 4, 256, 32, 2560, 64), "27B": (24, 4, 256, 48, 5120, 72)}
@@ -59,7 +60,12 @@ def launch_all(dtype, heads, kv_heads, dim, value_heads, width, vision_dim):
 
     x = own(64, width)
     for bias in (None, fp32(width)):
-        gpu.add_norm(x, fp32(64, width), fp32(width), bias, 1e-6, x, fp32(64))
+        gpu.add_norm(x, fp32(64, width), fp32(width), bias, 1e-6, x, fp32(64), None)
+    addresses = torch.empty(SITE_FIELDS, dtype=torch.int64)
+    for rows in (None, ints(64)):
+        tap = Tap(addresses, ints(64, ROW_SETS), rows)
+        gpu.add_norm(x, fp32(64, width), fp32(width), None, 1e-6, x, fp32(64), tap)
+    tap_kernels.copy_and_publish(x, addresses)
     gpu.swiglu(x)
     gpu.pinned_linear(x, own(width, width), None)
     gpu.head_logits(fp32(64, width), fp32(26, width), fp32(64, 26))

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from s1_client import Client, EagerReason, ExecutionMode, Option, Question
+from s1_client.enums import short_name
 from s1_engine.models.decoder import Decoder
 from s1_server import LocalServer
 
@@ -66,9 +67,7 @@ def serve(settings, **changes):
 def launches(response):
     """For each pass, its graph mode or why it ran eagerly, such as "whole" or "gate_failed"."""
     return [
-        EagerReason.Name(run.eager_reason).removeprefix("EAGER_REASON_").lower()
-        if run.mode == ExecutionMode.EXECUTION_MODE_EAGER
-        else ExecutionMode.Name(run.mode).removeprefix("EXECUTION_MODE_").lower()
+        short_name(EagerReason, run.eager_reason) or short_name(ExecutionMode, run.mode)
         for run in response.executions
     ]
 

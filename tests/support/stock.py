@@ -67,6 +67,23 @@ def _last_logits(model, inputs, token_ids):
     return model(**inputs, use_cache=False).logits[0, -1, token_ids]
 
 
+@torch.no_grad()
+def _insides(model, run, token_ids):
+    """Each block's output [layers, tokens, width], and its lens's probabilities [layers, ids]."""
+    [decoder] = [m for m in model.modules() if hasattr(m, "embed_tokens") and hasattr(m, "layers")]
+    outputs = []
+    hooks = [
+        layer.register_forward_hook(lambda _, __, output: outputs.append(output[0]))
+        for layer in decoder.layers
+    ]
+    run()
+    for hook in hooks:
+        hook.remove()
+    hidden = torch.stack(outputs)
+    logits = model.get_output_embeddings()(decoder.norm(hidden[:, -1]))
+    return hidden, logits[:, token_ids].softmax(1)
+
+
 class StockCua:
     def __init__(self, settings):
         self._settings = settings
@@ -101,6 +118,11 @@ class StockCua:
         letters = self._letters[: len(question.options)]
         return _last_logits(self._model("multimodal"), inputs, letters)
 
+    def insides(self, question, **screen):
+        model = self._model("multimodal" if "image" in screen else "text")
+        letters = self._letters[: len(question.options)]
+        return _insides(model, lambda: self.logits(question, **screen), letters)
+
 
 class StockSmol:
     def __init__(self):
@@ -112,9 +134,15 @@ class StockSmol:
         inputs = self.processor(
             text=smol_prompt(question, text), images=images, return_tensors="pt"
         )
+        return _last_logits(self._model, inputs, self._letters(question))
+
+    def insides(self, question, **screen):
+        letters = self._letters(question)
+        return _insides(self._model, lambda: self.logits(question, **screen), letters)
+
+    def _letters(self, question):
         encode = self.processor.tokenizer.encode
-        letters = [encode(f" {letter}")[0] for letter, _ in lettered(question)]
-        return _last_logits(self._model, inputs, letters)
+        return [encode(f" {letter}")[0] for letter, _ in lettered(question)]
 
 
 def largest_gap(client, stock, questions, **screen):

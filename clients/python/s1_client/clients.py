@@ -1,13 +1,22 @@
 """The blocking client and its asyncio counterpart. Failed calls raise `grpc.RpcError`."""
 
 import asyncio
+from collections.abc import Iterable
 from typing import Self
 
 import grpc
 
 from s1.v1.decision_pb2 import GetServerInfoRequest, GetServerInfoResponse, PredictResponse
 from s1.v1.decision_pb2_grpc import DecisionServiceStub
-from s1_client.requests import ImageLike, Questions, build_request
+from s1_client.records import SUBSCRIBED_KEY, AsyncRecordStream, RecordStream
+from s1_client.requests import (
+    CaptureLike,
+    ImageLike,
+    Kinds,
+    Questions,
+    build_request,
+    build_subscription,
+)
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -28,16 +37,44 @@ class Client:
         app: str = "",
         task_family: str = "",
         request_id: str = "",
+        capture: CaptureLike | None = None,
         timeout: float | None = None,
     ) -> PredictResponse:
         """Asks about either `image` (a file's bytes, its path, or a PIL image) or `text`.
 
-        A question is a `Question` or a dict of its fields. `timeout` is in seconds.
+        A question is a `Question` or a dict of its fields. `capture` is a `Capture`, or a dict with
+        any of `stream_records`'s `kinds`, `layers` and `rows`. `timeout` is in seconds.
         """
-        request = build_request(
-            questions, image, text=text, app=app, task_family=task_family, request_id=request_id
-        )
+        fields = {"text": text, "app": app, "task_family": task_family, "request_id": request_id}
+        request = build_request(questions, image, capture, **fields)
         return self._stub.Predict(request, timeout=timeout)
+
+    def stream_records(
+        self,
+        kinds: Kinds = (),
+        *,
+        layers: Iterable[int] = (),
+        rows: int | str = "answer",
+        request_id_prefix: str = "",
+        sample_rate: float = 1.0,
+        timeout: float | None = None,
+    ) -> RecordStream:
+        """Returns once the subscription is live, so every request sent after that is in it.
+
+        Kinds and rows are the protocol's enums, or short names such as "logit_lens" and "all".
+        `timeout` is for the whole stream.
+        """
+        request = build_subscription(
+            kinds=kinds,
+            layers=layers,
+            rows=rows,
+            request_id_prefix=request_id_prefix,
+            sample_rate=sample_rate,
+        )
+        call = self._stub.StreamRecords(request, timeout=timeout)
+        if SUBSCRIBED_KEY not in dict(call.initial_metadata() or ()):
+            call.result()  # Raises the refusal.
+        return RecordStream(call)
 
     def server_info(self, *, timeout: float | None = None) -> GetServerInfoResponse:
         return self._stub.GetServerInfo(GetServerInfoRequest(), timeout=timeout)
@@ -68,14 +105,41 @@ class AsyncClient:
         app: str = "",
         task_family: str = "",
         request_id: str = "",
+        capture: CaptureLike | None = None,
         timeout: float | None = None,
     ) -> PredictResponse:
         fields = {"text": text, "app": app, "task_family": task_family, "request_id": request_id}
         if image is None or isinstance(image, bytes):
-            request = build_request(questions, image, **fields)
+            request = build_request(questions, image, capture, **fields)
         else:  # Reading or encoding it would block the loop.
-            request = await asyncio.to_thread(build_request, questions, image, **fields)
+            request = await asyncio.to_thread(build_request, questions, image, capture, **fields)
         return await self._stub.Predict(request, timeout=timeout)
+
+    async def stream_records(
+        self,
+        kinds: Kinds = (),
+        *,
+        layers: Iterable[int] = (),
+        rows: int | str = "answer",
+        request_id_prefix: str = "",
+        sample_rate: float = 1.0,
+        timeout: float | None = None,
+    ) -> AsyncRecordStream:
+        request = build_subscription(
+            kinds=kinds,
+            layers=layers,
+            rows=rows,
+            request_id_prefix=request_id_prefix,
+            sample_rate=sample_rate,
+        )
+        call = self._stub.StreamRecords(request, timeout=timeout)
+        try:
+            if SUBSCRIBED_KEY not in await call.initial_metadata():
+                await call.read()  # Raises the refusal.
+        except asyncio.CancelledError:
+            call.cancel()
+            raise
+        return AsyncRecordStream(call)
 
     async def server_info(self, *, timeout: float | None = None) -> GetServerInfoResponse:
         return await self._stub.GetServerInfo(GetServerInfoRequest(), timeout=timeout)

@@ -1,4 +1,4 @@
-"""Builds a PredictRequest from what callers have at hand."""
+"""Builds requests from what callers have at hand."""
 
 import io
 import os
@@ -8,17 +8,41 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from s1.v1.decision_pb2 import PredictRequest, Question
+from s1.v1.decision_pb2 import (
+    Capture,
+    PredictRequest,
+    Question,
+    RecordKind,
+    Rows,
+    StreamRecordsRequest,
+)
+from s1_client.enums import number_of
 
 ImageLike = bytes | bytearray | memoryview | str | os.PathLike[str] | Image.Image
 Questions = Iterable[Question | Mapping[str, Any]]
+CaptureLike = Capture | Mapping[str, Any]
+Kinds = Iterable[int | str] | int | str
 
 _PNG_MODES = ("1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA")
 
 
-def build_request(questions: Questions, image: ImageLike | None, **fields: Any) -> PredictRequest:
+def build_request(
+    questions: Questions, image: ImageLike | None, capture: CaptureLike | None, **fields: Any
+) -> PredictRequest:
     data = None if image is None else _file_bytes(image)
-    return PredictRequest(questions=questions, image=data, **fields)
+    if isinstance(capture, Mapping):
+        capture = Capture(**_spelled_out(**capture))
+    return PredictRequest(questions=questions, image=data, capture=capture, **fields)
+
+
+def build_subscription(**fields: Any) -> StreamRecordsRequest:
+    return StreamRecordsRequest(**_spelled_out(**fields))
+
+
+def _spelled_out(kinds: Kinds = (), rows: int | str = 0, **others: Any) -> dict[str, Any]:
+    listed = [kinds] if isinstance(kinds, int | str) else kinds
+    numbers = [number_of(RecordKind, kind) for kind in listed]
+    return {"kinds": numbers, "rows": number_of(Rows, rows), **others}
 
 
 def _file_bytes(image: ImageLike) -> bytes:

@@ -1,16 +1,19 @@
 """The language model's forward pass over one packed step. A Llama has attention layers only."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from s1_engine.messages import LayerType, ModelShape
 from s1_engine.models.layers import Linear, Norm, Rotary, Stream
 from s1_engine.models.mixers import Attention, Carry, DeltaNet
 from s1_engine.steps.packing import NO_IMAGE
 from s1_kernels import ops
-from s1_kernels.tables import StepTables
+from s1_kernels.tables import StepTables, Tap
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class DecoderBuffers:
     answers: Stream  # The answer rows, all in fp32.
     variances: Tensor  # [layers, rows]: the mean square of each layer's output
     logits: Tensor  # [answer rows, letters]
+    taps: Sequence[Tap | None]  # On each layer's output.
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,11 @@ class Layer:
     down: Linear
     next_norm: Norm  # The next layer's input norm, or the final one: it fuses with the last add.
 
+    def finish(self, x: Tensor, stream: Stream, variances: Tensor, tap: Tap | None) -> None:
+        """Adds the MLP of `x` to the stream, which then holds the layer's output."""
+        update = self.down(ops.swiglu(self.gate_up(x)))
+        self.next_norm.add(update, stream, variances[: len(x)], tap)
+
 
 @dataclass(frozen=True)
 class Decoder:
@@ -48,6 +57,15 @@ class Decoder:
     first_norm: Norm
     layers: list[Layer]
     letter_head: Tensor  # fp32 [letters, width]: the only rows of the output head that are read
+
+    @functools.cached_property
+    def shape(self) -> ModelShape:
+        types = (
+            LayerType.ATTENTION if isinstance(layer.mixer, Attention) else LayerType.DELTANET
+            for layer in self.layers
+        )
+        row = self.embedding[0]
+        return ModelShape(tuple(types), len(row), str(row.dtype).removeprefix("torch."), row.nbytes)
 
     def embed(self, step: DecoderBuffers) -> None:
         text = self.embedding.index_select(0, step.tokens)
@@ -61,15 +79,25 @@ class Decoder:
         layer, stream = self.layers[index], step.stream
         mixed = layer.mixer(stream.normed, step.turns, step.carries[index], step.tables)
         layer.mlp_norm.add(mixed, stream)
-        x = stream.normed
+        x, tap = stream.normed, step.taps[index]
         if index == len(self.layers) - 1:  # Nothing reads the other rows again.
             torch.index_select(stream.residual, 0, step.answer_rows, out=step.answers.residual)
             x, stream = x.index_select(0, step.answer_rows), step.answers
-        update = layer.down(ops.swiglu(layer.gate_up(x)))
-        layer.next_norm.add(update, stream, step.variances[index, : len(x)])
+            tap = tap and replace(tap, rows=step.answer_rows)
+        layer.finish(x, stream, step.variances[index], tap)
 
     def read_out(self, step: DecoderBuffers) -> None:
         ops.head_logits(step.answers.normed, self.letter_head, step.logits)
+
+    def run_skipped_rows(self, step: DecoderBuffers) -> None:
+        """After a pass, finishes the last layer for every row, for its tap to see."""
+        self.layers[-1].finish(step.stream.normed, step.stream, step.variances[-1], step.taps[-1])
+
+    def lens(self, hidden: Tensor, logits: Tensor) -> None:
+        """Reads out any layer's fp32 output [rows, width] as if it were the last layer's."""
+        final = self.layers[-1].next_norm
+        normed = F.rms_norm(hidden, hidden.shape[1:], final.weight, final.eps)
+        ops.head_logits(normed, self.letter_head, logits)
 
     def linears(self) -> Iterator[Linear]:
         for layer in self.layers:

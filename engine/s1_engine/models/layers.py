@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from s1_kernels import ops
+from s1_kernels.tables import Tap
 
 
 @dataclass(eq=False)
@@ -43,10 +44,16 @@ class Norm:
     bias: Tensor | None
     eps: float
 
-    def add(self, update: Tensor, stream: Stream, variances: Tensor | None = None) -> None:
+    def add(
+        self,
+        update: Tensor,
+        stream: Stream,
+        variances: Tensor | None = None,
+        tap: Tap | None = None,
+    ) -> None:
         """Adds `update` to the stream, and norms it anew."""
         residual, normed = stream
-        ops.add_norm(update, residual, self.weight, self.bias, self.eps, normed, variances)
+        ops.add_norm(update, residual, self.weight, self.bias, self.eps, normed, variances, tap)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import functools
 import random
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from s1_engine.steps import shapes
 from s1_engine.steps.packing import PackedStep, pack
 from s1_engine.steps.scheduler import BLANK_SLOT, Scheduler, Segment, Step
 from s1_engine.steps.staging import Staging
-from s1_kernels.tables import PathEntry, StepTables
+from s1_kernels.tables import PathEntry, StepTables, Tap
 
 _WORK_SLOTS = 16  # States that one step can hold, the preambles included.
 _ONE_TOKEN_IMAGE = Patches(np.empty(0, np.uint8), Size(1, 1), Size(0, 0))
@@ -30,12 +31,13 @@ class DecoderPasses:
         self,
         first: Decoder,
         image_features: Tensor,
+        taps: Sequence[Tap | None],
         max_prompt_tokens: int,
         max_probe_rows: int,
     ) -> None:
         device, rows = image_features.device, shapes.MAX_STEP_ROWS
         self._spatial = first.rotary.is_spatial
-        self._image_features = image_features
+        self._image_features, self._taps = image_features, taps
         self._programs: dict[Layout, Program] = {}
         self._probe_parent: Segment | None = None
 
@@ -79,6 +81,9 @@ class DecoderPasses:
         self.load(step, rows)
         self.program(decoder, rows).run_eagerly()
 
+    def run_skipped_rows(self, decoder: Decoder, rows: int) -> None:
+        decoder.run_skipped_rows(self._buffers(rows))
+
     def compute_preamble(self, decoder: Decoder, preamble: Segment) -> None:
         """Its carry stays for good. Probes continue from one, as requests do."""
         self.scheduler.add([preamble])
@@ -90,10 +95,9 @@ class DecoderPasses:
     def _blank(self, rows: int) -> PackedStep:
         return pack([], rows, self._spatial)._replace(paths=self._longest_paths)
 
-    def _build(self, decoder: Decoder, layout: Layout) -> Program:
-        rows = layout.rows
+    def _buffers(self, rows: int) -> DecoderBuffers:
         tokens, image_rows, positions, answer_rows, *tables = self._staging.views(self._blank(rows))
-        buffers = DecoderBuffers(
+        return DecoderBuffers(
             tokens=tokens,
             image_rows=image_rows,
             positions=positions,
@@ -106,7 +110,11 @@ class DecoderPasses:
             answers=self._answers,
             variances=self._variances[:, :rows],
             logits=self.logits,
+            taps=self._taps,
         )
+
+    def _build(self, decoder: Decoder, layout: Layout) -> Program:
+        rows, buffers = layout.rows, self._buffers(layout.rows)
         layers = [
             Stage(
                 functools.partial(decoder.run_layer, index, buffers),

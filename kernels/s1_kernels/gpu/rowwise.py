@@ -5,6 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from s1_kernels.gpu.common import padded, silu
+from s1_kernels.gpu.tap import tap_row
+from s1_kernels.tables import Tap
 
 _TILE = 2048  # Elements that a program of four warps takes.
 
@@ -17,6 +19,9 @@ def _add_norm(
     bias: tl.tensor,
     out: tl.tensor,
     variances: tl.tensor,
+    site: tl.tensor,
+    places: tl.tensor,
+    step_rows: tl.tensor,
     eps: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -25,6 +30,8 @@ def _add_norm(
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     offsets = row * WIDTH + columns
+    if site is not None:
+        is_watched = tl.load(site) != 0  # Up here, it arrives while the row does.
     x = tl.load(residual + offsets, inside, 0.0) + tl.load(update + offsets, inside, 0.0)
     tl.store(residual + offsets, x, inside)
     if bias is not None:
@@ -36,6 +43,12 @@ def _add_norm(
     tl.store(out + offsets, normed, inside)
     if variances is not None:
         tl.store(variances + row, variance)
+    if site is not None:  # noqa: SIM102 (the outer test is settled when compiling)
+        if is_watched:
+            # The tap reads the row back, so that it leaves the code above as it is without one.
+            tl.debug_barrier()
+            step_row = row if step_rows is None else tl.load(step_rows + row)
+            tap_row(residual + row * WIDTH, step_row, site, places, update.dtype, WIDTH, BLOCK)
 
 
 def add_norm(
@@ -46,13 +59,15 @@ def add_norm(
     eps: float,
     out: Tensor,
     variances: Tensor | None,
+    tap: Tap | None,
 ) -> None:
     rows, width = residual.shape
     block = padded(width)
     # No more threads than columns: two that held the same column would race on `residual`.
     warps = min(8, max(1, block // 256))
+    tables = (tap.site, tap.places, tap.rows) if tap else (None, None, None)
     _add_norm[(rows,)](
-        update, residual, weight, bias, out, variances, eps, width, block, num_warps=warps
+        update, residual, weight, bias, out, variances, *tables, eps, width, block, num_warps=warps
     )
 
 

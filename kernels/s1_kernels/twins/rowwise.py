@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from s1_kernels.tables import Tap
+from s1_kernels.twins.tap import tap_rows
+
 
 def add_norm(
     update: Tensor,
@@ -13,11 +16,12 @@ def add_norm(
     eps: float,
     out: Tensor,
     variances: Tensor | None,
+    tap: Tap | None,
 ) -> None:
     """Adds `update` to the fp32 `residual` [rows, width] in place, and norms the sum into `out`.
 
     With a bias it is a layer norm, without one an RMS norm. `variances` [rows] receives the mean
-    square that each row was divided by.
+    square that each row was divided by. `tap` sees the sum, and rounds it to `update`'s dtype.
     """
     residual += update
     centred = residual if bias is None else residual - residual.mean(-1, keepdim=True)
@@ -26,6 +30,8 @@ def add_norm(
     out.copy_(normed if bias is None else normed + bias)
     if variances is not None:
         variances.copy_(variance)
+    if tap and tap.site[0]:
+        tap_rows(residual, tap, update.dtype)
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:

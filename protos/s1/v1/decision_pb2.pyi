@@ -25,6 +25,36 @@ class EagerReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     EAGER_REASON_MEMORY_BUDGET: _ClassVar[EagerReason]
     EAGER_REASON_CAPTURE_FAILED: _ClassVar[EagerReason]
     EAGER_REASON_GATE_FAILED: _ClassVar[EagerReason]
+
+class RecordKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    RECORD_KIND_UNSPECIFIED: _ClassVar[RecordKind]
+    RECORD_KIND_STEP: _ClassVar[RecordKind]
+    RECORD_KIND_DECISION: _ClassVar[RecordKind]
+    RECORD_KIND_HIDDEN_STATE: _ClassVar[RecordKind]
+    RECORD_KIND_LAYER_STATS: _ClassVar[RecordKind]
+    RECORD_KIND_LOGIT_LENS: _ClassVar[RecordKind]
+    RECORD_KIND_GAP: _ClassVar[RecordKind]
+
+class Rows(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ROWS_UNSPECIFIED: _ClassVar[Rows]
+    ROWS_ANSWER: _ClassVar[Rows]
+    ROWS_QUESTION: _ClassVar[Rows]
+    ROWS_ALL: _ClassVar[Rows]
+
+class LayerType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    LAYER_TYPE_UNSPECIFIED: _ClassVar[LayerType]
+    LAYER_TYPE_ATTENTION: _ClassVar[LayerType]
+    LAYER_TYPE_DELTANET: _ClassVar[LayerType]
+
+class GapReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    GAP_REASON_UNSPECIFIED: _ClassVar[GapReason]
+    GAP_REASON_QUEUE_FULL: _ClassVar[GapReason]
+    GAP_REASON_RING_FULL: _ClassVar[GapReason]
+    GAP_REASON_STEP_FAILED: _ClassVar[GapReason]
 EXECUTION_MODE_UNSPECIFIED: ExecutionMode
 EXECUTION_MODE_EAGER: ExecutionMode
 EXECUTION_MODE_SEGMENTED: ExecutionMode
@@ -38,9 +68,27 @@ EAGER_REASON_CACHE_FULL: EagerReason
 EAGER_REASON_MEMORY_BUDGET: EagerReason
 EAGER_REASON_CAPTURE_FAILED: EagerReason
 EAGER_REASON_GATE_FAILED: EagerReason
+RECORD_KIND_UNSPECIFIED: RecordKind
+RECORD_KIND_STEP: RecordKind
+RECORD_KIND_DECISION: RecordKind
+RECORD_KIND_HIDDEN_STATE: RecordKind
+RECORD_KIND_LAYER_STATS: RecordKind
+RECORD_KIND_LOGIT_LENS: RecordKind
+RECORD_KIND_GAP: RecordKind
+ROWS_UNSPECIFIED: Rows
+ROWS_ANSWER: Rows
+ROWS_QUESTION: Rows
+ROWS_ALL: Rows
+LAYER_TYPE_UNSPECIFIED: LayerType
+LAYER_TYPE_ATTENTION: LayerType
+LAYER_TYPE_DELTANET: LayerType
+GAP_REASON_UNSPECIFIED: GapReason
+GAP_REASON_QUEUE_FULL: GapReason
+GAP_REASON_RING_FULL: GapReason
+GAP_REASON_STEP_FAILED: GapReason
 
 class PredictRequest(_message.Message):
-    __slots__ = ("request_id", "image", "text", "questions", "app", "task_family", "skip_cache")
+    __slots__ = ("request_id", "image", "text", "questions", "app", "task_family", "skip_cache", "capture")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +96,7 @@ class PredictRequest(_message.Message):
     APP_FIELD_NUMBER: _ClassVar[int]
     TASK_FAMILY_FIELD_NUMBER: _ClassVar[int]
     SKIP_CACHE_FIELD_NUMBER: _ClassVar[int]
+    CAPTURE_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     image: bytes
     text: str
@@ -55,7 +104,8 @@ class PredictRequest(_message.Message):
     app: str
     task_family: str
     skip_cache: bool
-    def __init__(self, request_id: _Optional[str] = ..., image: _Optional[bytes] = ..., text: _Optional[str] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., app: _Optional[str] = ..., task_family: _Optional[str] = ..., skip_cache: _Optional[bool] = ...) -> None: ...
+    capture: Capture
+    def __init__(self, request_id: _Optional[str] = ..., image: _Optional[bytes] = ..., text: _Optional[str] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., app: _Optional[str] = ..., task_family: _Optional[str] = ..., skip_cache: _Optional[bool] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ...) -> None: ...
 
 class Question(_message.Message):
     __slots__ = ("id", "goal", "options")
@@ -82,7 +132,7 @@ class Option(_message.Message):
     def __init__(self, id: _Optional[str] = ..., label: _Optional[str] = ..., role: _Optional[str] = ..., action: _Optional[str] = ..., entity_id: _Optional[str] = ...) -> None: ...
 
 class PredictResponse(_message.Message):
-    __slots__ = ("request_id", "model", "answers", "usage", "image_sent", "image_seen", "timing", "executions")
+    __slots__ = ("request_id", "model", "answers", "usage", "image_sent", "image_seen", "timing", "executions", "records")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +141,7 @@ class PredictResponse(_message.Message):
     IMAGE_SEEN_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
     EXECUTIONS_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     model: str
     answers: _containers.RepeatedCompositeFieldContainer[Answer]
@@ -99,7 +150,8 @@ class PredictResponse(_message.Message):
     image_seen: ImageSize
     timing: Timing
     executions: _containers.RepeatedCompositeFieldContainer[Execution]
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., image_sent: _Optional[_Union[ImageSize, _Mapping]] = ..., image_seen: _Optional[_Union[ImageSize, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., executions: _Optional[_Iterable[_Union[Execution, _Mapping]]] = ...) -> None: ...
+    records: _containers.RepeatedCompositeFieldContainer[Record]
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., image_sent: _Optional[_Union[ImageSize, _Mapping]] = ..., image_seen: _Optional[_Union[ImageSize, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., executions: _Optional[_Iterable[_Union[Execution, _Mapping]]] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("question_id", "choice", "probabilities", "logits", "confidence")
@@ -172,7 +224,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("models", "random_weights", "device", "device_name", "dtype", "limits", "graphs", "pinned_products")
+    __slots__ = ("models", "random_weights", "device", "device_name", "dtype", "limits", "graphs", "pinned_products", "layer_types", "hidden_size", "telemetry")
     class ModelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -188,6 +240,9 @@ class GetServerInfoResponse(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     GRAPHS_FIELD_NUMBER: _ClassVar[int]
     PINNED_PRODUCTS_FIELD_NUMBER: _ClassVar[int]
+    LAYER_TYPES_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TELEMETRY_FIELD_NUMBER: _ClassVar[int]
     models: _containers.ScalarMap[str, str]
     random_weights: bool
     device: str
@@ -196,10 +251,13 @@ class GetServerInfoResponse(_message.Message):
     limits: Limits
     graphs: GraphInfo
     pinned_products: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ...) -> None: ...
+    layer_types: _containers.RepeatedScalarFieldContainer[LayerType]
+    hidden_size: int
+    telemetry: TelemetryInfo
+    def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ..., layer_types: _Optional[_Iterable[_Union[LayerType, str]]] = ..., hidden_size: _Optional[int] = ..., telemetry: _Optional[_Union[TelemetryInfo, _Mapping]] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_message_bytes", "max_questions", "max_options", "max_prompt_tokens", "max_text_bytes", "max_sent_pixels", "max_pixels", "max_queued_requests", "max_expanded_text_bytes")
+    __slots__ = ("max_message_bytes", "max_questions", "max_options", "max_prompt_tokens", "max_text_bytes", "max_sent_pixels", "max_pixels", "max_queued_requests", "max_expanded_text_bytes", "max_capture_bytes")
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
     MAX_OPTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -209,6 +267,7 @@ class Limits(_message.Message):
     MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     MAX_EXPANDED_TEXT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_CAPTURE_BYTES_FIELD_NUMBER: _ClassVar[int]
     max_message_bytes: int
     max_questions: int
     max_options: int
@@ -218,7 +277,8 @@ class Limits(_message.Message):
     max_pixels: int
     max_queued_requests: int
     max_expanded_text_bytes: int
-    def __init__(self, max_message_bytes: _Optional[int] = ..., max_questions: _Optional[int] = ..., max_options: _Optional[int] = ..., max_prompt_tokens: _Optional[int] = ..., max_text_bytes: _Optional[int] = ..., max_sent_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., max_expanded_text_bytes: _Optional[int] = ...) -> None: ...
+    max_capture_bytes: int
+    def __init__(self, max_message_bytes: _Optional[int] = ..., max_questions: _Optional[int] = ..., max_options: _Optional[int] = ..., max_prompt_tokens: _Optional[int] = ..., max_text_bytes: _Optional[int] = ..., max_sent_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., max_expanded_text_bytes: _Optional[int] = ..., max_capture_bytes: _Optional[int] = ...) -> None: ...
 
 class GraphInfo(_message.Message):
     __slots__ = ("mode", "max_shapes", "max_memory_mib", "max_tokens", "min_uses", "layouts", "memory_bytes", "captures", "capture_seconds", "evictions", "gate_failures", "replays", "eager_runs")
@@ -256,3 +316,173 @@ class GraphInfo(_message.Message):
     replays: int
     eager_runs: _containers.ScalarMap[str, int]
     def __init__(self, mode: _Optional[_Union[ExecutionMode, str]] = ..., max_shapes: _Optional[int] = ..., max_memory_mib: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_uses: _Optional[int] = ..., layouts: _Optional[_Iterable[str]] = ..., memory_bytes: _Optional[int] = ..., captures: _Optional[int] = ..., capture_seconds: _Optional[float] = ..., evictions: _Optional[int] = ..., gate_failures: _Optional[int] = ..., replays: _Optional[int] = ..., eager_runs: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class Capture(_message.Message):
+    __slots__ = ("kinds", "layers", "rows")
+    KINDS_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    kinds: _containers.RepeatedScalarFieldContainer[RecordKind]
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    rows: Rows
+    def __init__(self, kinds: _Optional[_Iterable[_Union[RecordKind, str]]] = ..., layers: _Optional[_Iterable[int]] = ..., rows: _Optional[_Union[Rows, str]] = ...) -> None: ...
+
+class StreamRecordsRequest(_message.Message):
+    __slots__ = ("kinds", "layers", "rows", "request_id_prefix", "sample_rate")
+    KINDS_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_PREFIX_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_RATE_FIELD_NUMBER: _ClassVar[int]
+    kinds: _containers.RepeatedScalarFieldContainer[RecordKind]
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    rows: Rows
+    request_id_prefix: str
+    sample_rate: float
+    def __init__(self, kinds: _Optional[_Iterable[_Union[RecordKind, str]]] = ..., layers: _Optional[_Iterable[int]] = ..., rows: _Optional[_Union[Rows, str]] = ..., request_id_prefix: _Optional[str] = ..., sample_rate: _Optional[float] = ...) -> None: ...
+
+class StreamRecordsResponse(_message.Message):
+    __slots__ = ("records",)
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    records: _containers.RepeatedCompositeFieldContainer[Record]
+    def __init__(self, records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
+
+class Record(_message.Message):
+    __slots__ = ("sequence", "step", "kind", "request_id", "question_id", "layer", "token_start", "token_end", "unix_micros", "tensor", "step_report", "decision", "layer_stats", "logit_lens", "gap")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    QUESTION_ID_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_START_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_END_FIELD_NUMBER: _ClassVar[int]
+    UNIX_MICROS_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    STEP_REPORT_FIELD_NUMBER: _ClassVar[int]
+    DECISION_FIELD_NUMBER: _ClassVar[int]
+    LAYER_STATS_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_LENS_FIELD_NUMBER: _ClassVar[int]
+    GAP_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    step: int
+    kind: RecordKind
+    request_id: str
+    question_id: str
+    layer: int
+    token_start: int
+    token_end: int
+    unix_micros: int
+    tensor: Tensor
+    step_report: StepReport
+    decision: Decision
+    layer_stats: LayerStats
+    logit_lens: LogitLens
+    gap: Gap
+    def __init__(self, sequence: _Optional[int] = ..., step: _Optional[int] = ..., kind: _Optional[_Union[RecordKind, str]] = ..., request_id: _Optional[str] = ..., question_id: _Optional[str] = ..., layer: _Optional[int] = ..., token_start: _Optional[int] = ..., token_end: _Optional[int] = ..., unix_micros: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., step_report: _Optional[_Union[StepReport, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., layer_stats: _Optional[_Union[LayerStats, _Mapping]] = ..., logit_lens: _Optional[_Union[LogitLens, _Mapping]] = ..., gap: _Optional[_Union[Gap, _Mapping]] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ("dtype", "shape", "data", "offset", "total_bytes")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    offset: int
+    total_bytes: int
+    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., offset: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
+
+class StepReport(_message.Message):
+    __slots__ = ("rows", "request_ids", "execution", "vision", "gpu_ms", "vision_ms")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    VISION_FIELD_NUMBER: _ClassVar[int]
+    GPU_MS_FIELD_NUMBER: _ClassVar[int]
+    VISION_MS_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    request_ids: _containers.RepeatedScalarFieldContainer[str]
+    execution: Execution
+    vision: _containers.RepeatedCompositeFieldContainer[Execution]
+    gpu_ms: float
+    vision_ms: float
+    def __init__(self, rows: _Optional[int] = ..., request_ids: _Optional[_Iterable[str]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., vision: _Optional[_Iterable[_Union[Execution, _Mapping]]] = ..., gpu_ms: _Optional[float] = ..., vision_ms: _Optional[float] = ...) -> None: ...
+
+class Decision(_message.Message):
+    __slots__ = ("answers", "model", "usage", "timing")
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    answers: _containers.RepeatedCompositeFieldContainer[Answer]
+    model: str
+    usage: Usage
+    timing: Timing
+    def __init__(self, answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., model: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class LayerStats(_message.Message):
+    __slots__ = ("layer_type", "norm", "max_abs", "non_finite")
+    LAYER_TYPE_FIELD_NUMBER: _ClassVar[int]
+    NORM_FIELD_NUMBER: _ClassVar[int]
+    MAX_ABS_FIELD_NUMBER: _ClassVar[int]
+    NON_FINITE_FIELD_NUMBER: _ClassVar[int]
+    layer_type: LayerType
+    norm: float
+    max_abs: float
+    non_finite: int
+    def __init__(self, layer_type: _Optional[_Union[LayerType, str]] = ..., norm: _Optional[float] = ..., max_abs: _Optional[float] = ..., non_finite: _Optional[int] = ...) -> None: ...
+
+class LogitLens(_message.Message):
+    __slots__ = ("probabilities",)
+    class ProbabilitiesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    probabilities: _containers.ScalarMap[str, float]
+    def __init__(self, probabilities: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class Gap(_message.Message):
+    __slots__ = ("missed", "missed_by_kind", "first_step", "last_step", "reasons")
+    class MissedByKindEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    MISSED_FIELD_NUMBER: _ClassVar[int]
+    MISSED_BY_KIND_FIELD_NUMBER: _ClassVar[int]
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    LAST_STEP_FIELD_NUMBER: _ClassVar[int]
+    REASONS_FIELD_NUMBER: _ClassVar[int]
+    missed: int
+    missed_by_kind: _containers.ScalarMap[str, int]
+    first_step: int
+    last_step: int
+    reasons: _containers.RepeatedScalarFieldContainer[GapReason]
+    def __init__(self, missed: _Optional[int] = ..., missed_by_kind: _Optional[_Mapping[str, int]] = ..., first_step: _Optional[int] = ..., last_step: _Optional[int] = ..., reasons: _Optional[_Iterable[_Union[GapReason, str]]] = ...) -> None: ...
+
+class TelemetryInfo(_message.Message):
+    __slots__ = ("enabled", "ring_mib", "queue_mib", "subscribers", "ring_bytes", "captured_bytes", "queued_bytes")
+    ENABLED_FIELD_NUMBER: _ClassVar[int]
+    RING_MIB_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_MIB_FIELD_NUMBER: _ClassVar[int]
+    SUBSCRIBERS_FIELD_NUMBER: _ClassVar[int]
+    RING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CAPTURED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    enabled: bool
+    ring_mib: int
+    queue_mib: int
+    subscribers: int
+    ring_bytes: int
+    captured_bytes: int
+    queued_bytes: int
+    def __init__(self, enabled: _Optional[bool] = ..., ring_mib: _Optional[int] = ..., queue_mib: _Optional[int] = ..., subscribers: _Optional[int] = ..., ring_bytes: _Optional[int] = ..., captured_bytes: _Optional[int] = ..., queued_bytes: _Optional[int] = ...) -> None: ...

@@ -40,6 +40,11 @@ class DecisionServiceStub:
                 request_serializer=s1_dot_v1_dot_decision__pb2.PredictRequest.SerializeToString,
                 response_deserializer=s1_dot_v1_dot_decision__pb2.PredictResponse.FromString,
                 _registered_method=True)
+        self.StreamRecords = channel.unary_stream(
+                '/s1.v1.DecisionService/StreamRecords',
+                request_serializer=s1_dot_v1_dot_decision__pb2.StreamRecordsRequest.SerializeToString,
+                response_deserializer=s1_dot_v1_dot_decision__pb2.StreamRecordsResponse.FromString,
+                _registered_method=True)
         self.GetServerInfo = channel.unary_unary(
                 '/s1.v1.DecisionService/GetServerInfo',
                 request_serializer=s1_dot_v1_dot_decision__pb2.GetServerInfoRequest.SerializeToString,
@@ -55,14 +60,27 @@ class DecisionServiceServicer:
         """Gives each option of each question a probability.
 
         INVALID_ARGUMENT: the message starts with the field at fault. UNAVAILABLE: the model is still
-        loading. RESOURCE_EXHAUSTED: the queue is full. INTERNAL: the model failed on this request.
+        loading. RESOURCE_EXHAUSTED: the queue is full. FAILED_PRECONDITION: `capture` is set, and
+        telemetry is off. INTERNAL: the model failed on this request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StreamRecords(self, request, context):
+        """Streams records of every request that is sent once the initial metadata has arrived, which
+        holds the key "s1-subscribed". Reading slowly costs records, which a gap reports, and never
+        holds up the model. The stream ends with OK when the server stops.
+
+        INVALID_ARGUMENT: an unknown kind, layer or choice of rows, or a rate out of range.
+        FAILED_PRECONDITION: telemetry is off. INTERNAL: telemetry failed; subscribing again may work.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetServerInfo(self, request, context):
-        """Describes the model, the device, the limits and the graph cache.
+        """Describes the model, the device, the limits, the graph cache and telemetry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -75,6 +93,11 @@ def add_DecisionServiceServicer_to_server(servicer, server):
                     servicer.Predict,
                     request_deserializer=s1_dot_v1_dot_decision__pb2.PredictRequest.FromString,
                     response_serializer=s1_dot_v1_dot_decision__pb2.PredictResponse.SerializeToString,
+            ),
+            'StreamRecords': grpc.unary_stream_rpc_method_handler(
+                    servicer.StreamRecords,
+                    request_deserializer=s1_dot_v1_dot_decision__pb2.StreamRecordsRequest.FromString,
+                    response_serializer=s1_dot_v1_dot_decision__pb2.StreamRecordsResponse.SerializeToString,
             ),
             'GetServerInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetServerInfo,
@@ -110,6 +133,33 @@ class DecisionService:
             '/s1.v1.DecisionService/Predict',
             s1_dot_v1_dot_decision__pb2.PredictRequest.SerializeToString,
             s1_dot_v1_dot_decision__pb2.PredictResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StreamRecords(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/s1.v1.DecisionService/StreamRecords',
+            s1_dot_v1_dot_decision__pb2.StreamRecordsRequest.SerializeToString,
+            s1_dot_v1_dot_decision__pb2.StreamRecordsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,4 +1,4 @@
-"""Show SmolVLM, a small model for trying the server, answering questions about a screenshot."""
+"""Show answers about a screenshot forming layer by layer in SmolVLM, a small model."""
 
 import argparse
 
@@ -27,8 +27,10 @@ def run(parsed: argparse.Namespace) -> int:
     ]
     settings = Settings(model="smolvlm", modality="image", device=parsed.device)
     with LocalServer(settings) as server, Client(server.address) as client:
-        response = client.predict(questions, image=_SCREENSHOT)
-    print(f"\nAbout {_SCREENSHOT}:\n")
+        response = client.predict(questions, image=_SCREENSHOT, capture={"kinds": ["logit_lens"]})
+        num_layers = len(client.server_info().layer_types)
+    print(f"\nAbout {_SCREENSHOT}")
+    print(f"Left to right, each option's probability after each of the {num_layers} layers:\n")
     print_answers(questions, response)
     print("SmolVLM is for trying the server. `s1 serve` runs Cua-S1, which is trained to act.")
     return 0

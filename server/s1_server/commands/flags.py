@@ -1,7 +1,9 @@
-"""The flags that fill `Settings`, which several commands take."""
+"""What several commands take: kinds of value, and the flags that fill `Settings`."""
 
 import argparse
+import contextlib
 import dataclasses
+import math
 from typing import get_args
 
 from s1_engine.settings import MODALITIES, DType, GraphMode, Settings
@@ -18,6 +20,21 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
     return int(text)
+
+
+def unicode_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise argparse.ArgumentTypeError("it holds bytes that are not UTF-8") from None
+    return text
+
+
+def positive_float(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive, finite number")
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -47,12 +64,7 @@ def add_graph_flags(parser: argparse.ArgumentParser, *, with_mode: bool) -> None
     """`with_mode` is false for the commands that go through every mode."""
     group = parser.add_argument_group("CUDA graphs")
     if with_mode:
-        group.add_argument(
-            "--graph",
-            action=argparse.BooleanOptionalAction,
-            default=Settings.graph,
-            help="use graphs on a GPU (default: yes)",
-        )
+        _add_switch(group, "graph", "use graphs on a GPU")
         group.add_argument(
             "--graph-mode",
             choices=get_args(GraphMode),
@@ -63,6 +75,13 @@ def add_graph_flags(parser: argparse.ArgumentParser, *, with_mode: bool) -> None
         _add_number(group, name, meaning)
 
 
+def add_telemetry_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("telemetry")
+    _add_switch(group, "telemetry", "serve StreamRecords and requests' captures")
+    _add_number(group, "telemetry_ring_mib", "device memory for records on their way to the host")
+    _add_number(group, "telemetry_queue_mib", "unread records to keep for each subscriber")
+
+
 def settings_from(parsed: argparse.Namespace) -> Settings:
     names = {field.name for field in dataclasses.fields(Settings)}
     return Settings(**{name: value for name, value in vars(parsed).items() if name in names})
@@ -70,10 +89,12 @@ def settings_from(parsed: argparse.Namespace) -> Settings:
 
 def flags_for(settings: Settings) -> list[str]:
     """The inverse of `settings_from`."""
-    flags = [] if settings.graph else ["--no-graph"]
+    flags = []
     for name, value in vars(settings).items():
         if value:
             flags.append(_flag(name) if value is True else f"{_flag(name)}={value}")
+        elif getattr(Settings, name) is True:
+            flags.append(_flag(f"no_{name}"))
     return flags
 
 
@@ -88,6 +109,15 @@ def in_each_mode(settings: Settings, has_graphs: bool) -> dict[str, Settings]:
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def _add_switch(group: argparse._ArgumentGroup, name: str, meaning: str) -> None:
+    group.add_argument(
+        _flag(name),
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help=f"{meaning} (default: yes)",
+    )
 
 
 def _add_number(group: argparse._ArgumentGroup, name: str, meaning: str) -> None:

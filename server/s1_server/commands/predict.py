@@ -2,27 +2,26 @@
 
 import argparse
 import codecs
-import contextlib
 import json
-import math
 from pathlib import Path
 
 from google.protobuf import json_format
 
 from s1.v1.decision_pb2 import Option, PredictRequest, Question
 from s1_client.clients import DEFAULT_ADDRESS, Client
-from s1_server.commands.terminal import CommandError, print_answers
+from s1_server.commands.flags import positive_float, unicode_text
+from s1_server.commands.terminal import CommandError, as_json, print_answers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     screen = parser.add_mutually_exclusive_group(required=True)
     screen.add_argument("--image", type=Path, metavar="FILE", help="a screenshot")
-    screen.add_argument("--text", type=_unicode, help="an accessibility tree")
+    screen.add_argument("--text", type=unicode_text, help="an accessibility tree")
     screen.add_argument("--text-file", type=Path, metavar="FILE", help="the same, from a file")
     asked = parser.add_mutually_exclusive_group(required=True)
     asked.add_argument(
         "--option",
-        type=_unicode,
+        type=unicode_text,
         action="append",
         metavar="LABEL",
         help="repeat it for each option",
@@ -34,13 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='JSON: [{"id": ..., "goal": ..., "options": [{"id": ..., "label": ...}]}]',
     )
     parser.add_argument(
-        "--goal", type=_unicode, default="", help="what the --option list should achieve"
+        "--goal", type=unicode_text, default="", help="what the --option list should achieve"
     )
-    parser.add_argument("--app", type=_unicode, default="", help="the application on the screen")
-    parser.add_argument("--task-family", type=_unicode, default="", help="the kind of task")
+    parser.add_argument(
+        "--app", type=unicode_text, default="", help="the application on the screen"
+    )
+    parser.add_argument("--task-family", type=unicode_text, default="", help="the kind of task")
     parser.add_argument("--address", default=DEFAULT_ADDRESS, help="default: %(default)s")
     parser.add_argument(
-        "--timeout", type=_seconds, metavar="SECONDS", help="the call's deadline (default: none)"
+        "--timeout",
+        type=positive_float,
+        metavar="SECONDS",
+        help="the call's deadline (default: none)",
     )
     parser.add_argument("--json", action="store_true", help="print the whole response as JSON")
 
@@ -63,31 +67,10 @@ def run(parsed: argparse.Namespace) -> int:
             timeout=parsed.timeout,
         )
     if parsed.json:
-        print(
-            json_format.MessageToJson(
-                response,
-                preserving_proto_field_name=True,
-                always_print_fields_with_no_presence=True,
-            )
-        )
+        print(as_json(response, indent=2))
     else:
         print_answers(questions, response)
     return 0
-
-
-def _unicode(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeError:
-        raise argparse.ArgumentTypeError("it holds bytes that are not UTF-8") from None
-    return text
-
-
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive, finite number")
 
 
 def _read_text(path: Path) -> str:

@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_model_flags(parser)
     flags.add_graph_flags(parser, with_mode=True)
+    flags.add_telemetry_flags(parser)
 
 
 def run(parsed: argparse.Namespace) -> int:

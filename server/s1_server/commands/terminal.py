@@ -1,7 +1,11 @@
 """What the commands print. Users' text is shown as text, never as markup or control codes."""
 
+import math
+import sys
 from collections.abc import Iterable, Sequence
 
+from google.protobuf.json_format import MessageToJson
+from google.protobuf.message import Message
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -10,6 +14,7 @@ from rich.text import Text
 from s1.v1.decision_pb2 import PredictResponse, Question
 
 _BAR_WIDTH = 20
+_LEVELS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
 
 
 class CommandError(Exception):
@@ -18,6 +23,22 @@ class CommandError(Exception):
 
 def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def as_json(message: Message, indent: int | None) -> str:
+    return MessageToJson(
+        message,
+        preserving_proto_field_name=True,
+        always_print_fields_with_no_presence=True,
+        indent=indent,
+    )
+
+
+def sparkline(fractions: Iterable[float]) -> str:
+    """One character for each number from 0 to 1, the higher the taller."""
+    levels = _LEVELS if (sys.stdout.encoding or "").lower().startswith("utf") else _ASCII_LEVELS
+    top = len(levels) - 1
+    return "".join(levels[round(f * top)] if math.isfinite(f) else "!" for f in fractions)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -31,12 +52,16 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def print_answers(questions: Sequence[Question], response: PredictResponse) -> None:
+    """Each option has a bar, or if the response holds lenses, its way through the layers."""
+    lenses = [record for record in response.records if record.HasField("logit_lens")]
     for question, answer in zip(questions, response.answers, strict=True):
+        by_layer = [r.logit_lens.probabilities for r in lenses if r.question_id == question.id]
         print(f"{printable(question.goal or question.id)}  (confidence {answer.confidence:.2f})")
         for option in question.options:
             probability = answer.probabilities[option.id]
             mark = ">" if option.id == answer.choice else " "
-            bar = "#" * round(probability * _BAR_WIDTH)
+            bar = sparkline(layer[option.id] for layer in by_layer)
+            bar = bar or "#" * round(probability * _BAR_WIDTH)
             label = printable(option.label or option.id)
             print(f"  {mark} {probability:6.1%} {bar:{_BAR_WIDTH}} {label}")
         print()

@@ -1,0 +1,71 @@
+"""Who watches one request, and which rows of a step are whose. No torch."""
+
+import functools
+import time
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from s1_engine.messages import Prediction, RecordKind, Request, Rows
+from s1_engine.steps.scheduler import Segment, Step
+from s1_engine.watching.parcels import Parcel, QuestionIds, Span
+from s1_engine.watching.records import Origin
+from s1_engine.watching.watchers import Watcher
+
+if TYPE_CHECKING:
+    from s1_engine.inputs.jobs import Job
+
+_BYTES_PER_ID = 256  # About what Python's objects around one id take, in a queued parcel.
+
+
+class Audience:
+    def __init__(self, request: Request, job: "Job", watchers: list[Watcher]) -> None:
+        self._request, self._job, self._watchers = request, job, watchers
+
+    def wanting(self, kind: RecordKind) -> list[Watcher]:
+        return [watcher for watcher in self._watchers if kind in watcher.selection.kinds]
+
+    def origin(self, step: int) -> Origin:
+        return Origin(step, time.time_ns() // 1000, self._request.id)
+
+    @functools.cached_property
+    def id_bytes(self) -> int:
+        """What a parcel keeps of the request."""
+        ids = [self._request.id]
+        for question in self._request.questions:
+            ids += question.id, *(option.id for option in question.options)
+        return len("".join(ids).encode()) + _BYTES_PER_ID * len(ids)
+
+    def spans(self, step: Step, rows: Rows) -> tuple[list[Span], list[int]]:
+        """What each question has of these rows in a step, and the row of the step at each place."""
+        spans: list[Span] = []
+        step_rows: list[int] = []
+        for piece in step:
+            segment = piece.segment
+            if rows is Rows.ANSWER:
+                count = int(piece.gives_answer)
+            else:
+                count = piece.length if rows is Rows.ALL or segment.is_question else 0
+            if count:
+                end = segment.prompt_tokens - len(segment.tokens) + piece.start + piece.length
+                places = slice(len(step_rows), len(step_rows) + count)
+                spans += (Span(ids, range(end - count, end), places) for ids in self._ids[segment])
+                step_rows += range(piece.first_row, piece.first_row + piece.length)[-count:]
+        return spans, step_rows
+
+    def announce(self, prediction: Prediction, step: int) -> None:
+        if watchers := self.wanting(RecordKind.DECISION):
+            parcel = Parcel(RecordKind.DECISION, self.origin(step), self.id_bytes)
+            parcel.body, parcel.is_ready = prediction, True
+            for watcher in watchers:
+                if watcher.admits(parcel):
+                    watcher.add(parcel)
+
+    @functools.cached_property
+    def _ids(self) -> dict[Segment, list[QuestionIds]]:
+        """Of the questions whose prompts hold each segment."""
+        by_segment = defaultdict(list)
+        for question, last in zip(self._request.questions, self._job.answer_segments, strict=True):
+            ids = QuestionIds(question.id, [option.id for option in question.options])
+            for segment in last.lineage():
+                by_segment[segment].append(ids)
+        return by_segment

@@ -1,0 +1,67 @@
+"""Keeps the live watchers, and finds each request's. Runs on the event loop, but for `fail`."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from s1_engine.errors import InvalidRequest
+from s1_engine.messages import Selection
+from s1_engine.watching.watchers import Watcher
+
+
+class _Filter(NamedTuple):
+    request_id_prefix: str
+    sample_rate: float
+
+
+class Hub:
+    def __init__(self, max_queued_bytes: int) -> None:
+        self.subscribers: dict[Watcher, _Filter] = {}
+        self._captures: set[Watcher] = set()
+        self._max_queued_bytes = max_queued_bytes
+        self._has_ended = False
+        self._random = random.Random()
+
+    @contextlib.contextmanager
+    def subscription(
+        self, selection: Selection, request_id_prefix: str, sample_rate: float
+    ) -> Iterator[Watcher]:
+        if not 0 < sample_rate <= 1:
+            raise InvalidRequest("sample_rate", f"is {sample_rate}; it must be above 0, up to 1")
+        watcher = Watcher(selection, self._max_queued_bytes)
+        if self._has_ended:
+            watcher.end()
+        self.subscribers[watcher] = _Filter(request_id_prefix, sample_rate)
+        try:
+            yield watcher
+        finally:
+            del self.subscribers[watcher]
+            watcher.end()
+
+    @contextlib.contextmanager
+    def capture(self, selection: Selection) -> Iterator[Watcher]:
+        watcher = Watcher(selection, max_bytes=None)
+        self._captures.add(watcher)
+        try:
+            yield watcher
+        finally:
+            self._captures.remove(watcher)
+            watcher.end()
+
+    def subscribers_of(self, request_id: str) -> list[Watcher]:
+        draw = self._random.random()  # One for all, so that sampling subscribers share their taps.
+        return [
+            watcher
+            for watcher, (prefix, rate) in self.subscribers.items()
+            if draw < rate and request_id.startswith(prefix)
+        ]
+
+    def end_subscriptions(self) -> None:
+        self._has_ended = True
+        for watcher in self.subscribers:
+            watcher.end()
+
+    def fail(self, cause: str) -> None:
+        for watcher in (*self.subscribers.copy(), *self._captures.copy()):
+            watcher.end(cause)

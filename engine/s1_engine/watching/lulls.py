@@ -1,0 +1,58 @@
+"""Lets subscribers use the interpreter only while no request needs it. Runs on the event loop.
+
+Encoding a request's records can take several times what the rest of its Python does. So it happens
+while the engine thread waits for the GPU, or when the server is idle.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+
+# How long after a response the server counts as idle, and how long a subscriber waits for a lull
+# before it takes one turn regardless.
+_PATIENCE_SECONDS = 0.04
+
+
+class Lulls:
+    def __init__(self) -> None:
+        self._num_requests = 0
+        self._idle_from = 0.0
+        self._is_device_awaited = False
+        self._turn = asyncio.Lock()  # Without a lull, all subscribers together get one turn.
+        self._began = asyncio.Event()
+        self._waiting_loop: asyncio.AbstractEventLoop | None = None
+
+    @contextlib.contextmanager
+    def request(self) -> Iterator[None]:
+        self._num_requests += 1
+        try:
+            yield
+        finally:
+            self._num_requests -= 1
+            self._idle_from = time.monotonic() + _PATIENCE_SECONDS
+
+    @contextlib.contextmanager
+    def awaiting_device(self) -> Iterator[None]:
+        """The engine thread enters this one."""
+        self._is_device_awaited = True
+        if loop := self._waiting_loop:
+            loop.call_soon_threadsafe(self._began.set)
+        try:
+            yield
+        finally:
+            self._is_device_awaited = False
+
+    async def wait(self) -> None:
+        """Returns when the caller may work for a millisecond or so."""
+        async with self._turn:
+            self._began.clear()
+            self._waiting_loop = asyncio.get_running_loop()  # First, so that no lull slips by.
+            try:
+                is_idle = not self._num_requests and time.monotonic() >= self._idle_from
+                if not (is_idle or self._is_device_awaited):
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(_PATIENCE_SECONDS):
+                            await self._began.wait()
+            finally:
+                self._waiting_loop = None

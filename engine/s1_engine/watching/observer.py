@@ -1,0 +1,100 @@
+"""Owns the ring and the taps' tables. The engine thread uses it; the drain thread calls back."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from s1_engine.steps.shapes import MAX_STEP_ROWS
+from s1_engine.steps.staging import Staging
+from s1_engine.watching.parcels import Parcel
+from s1_engine.watching.records import GapReason
+from s1_engine.watching.watchers import Watcher
+from s1_kernels.tables import NO_PLACE, ROW_SETS, SITE_FIELDS, Tap
+from s1_telemetry import DrainError, Record, Recorder, Reservation
+
+logger = logging.getLogger(__name__)
+
+
+class TapTables(NamedTuple):
+    sites: np.ndarray  # [layers, SITE_FIELDS]
+    places: np.ndarray  # [rows, ROW_SETS]
+
+    @classmethod
+    def blank(cls, num_layers: int, rows: int) -> "TapTables":
+        sites = np.zeros((num_layers, SITE_FIELDS), np.int64)
+        return cls(sites, np.full((rows, ROW_SETS), NO_PLACE, np.int32))
+
+
+class Observer:
+    def __init__(
+        self,
+        num_layers: int,
+        device: torch.device,
+        ring_bytes: int,
+        end_watchers: Callable[[str], None],
+    ) -> None:
+        self.captured_bytes = 0
+        self._device, self._ring_bytes, self._end_watchers = device, ring_bytes, end_watchers
+        largest = TapTables.blank(num_layers, MAX_STEP_ROWS)
+        self._staging = Staging(largest, device)
+        self._sites, places = self._staging.views(largest)
+        self.taps = [Tap(site, places) for site in self._sites]
+        self.recorder = self._new_recorder()
+
+    def begin_step(self) -> None:
+        if self.recorder.error:  # Its watchers have been told, and later ones get a fresh start.
+            self.close()
+            self.recorder = self._new_recorder()
+        self.recorder.begin_step()
+
+    def post(
+        self, parcel: Parcel, watchers: Sequence[Watcher], shape: tuple[int, ...]
+    ) -> Reservation | None:
+        """Reserves `shape` bytes for a parcel and queues it, unless no watcher can have it."""
+        if not (takers := [watcher for watcher in watchers if watcher.admits(parcel)]):
+            return None
+        wait = any(watcher.is_lossless for watcher in takers)
+        reservation = self.recorder.reserve(shape, torch.uint8, (parcel, takers), wait=wait)
+        for watcher in takers:
+            if reservation:
+                watcher.add(parcel)
+            else:
+                watcher.miss(parcel, GapReason.RING_FULL)
+        self.captured_bytes += reservation.tensor.nbytes if reservation else 0
+        return reservation
+
+    def arm(self, tables: TapTables) -> None:
+        self._staging.upload(tables)
+
+    def disarm(self) -> None:
+        self._sites.zero_()
+
+    def fail(self, error: BaseException) -> None:
+        logger.error("telemetry failed, and its streams are ended", exc_info=error)
+        self._end_watchers(f"telemetry failed: {type(error).__name__}: {error}".splitlines()[0])
+
+    def close(self) -> None:
+        with contextlib.suppress(DrainError):  # `fail` has had it.
+            self.recorder.close()
+
+    def _new_recorder(self) -> Recorder:
+        return Recorder(
+            _deliver,
+            drain_policy="step_gated",
+            ring_bytes=self._ring_bytes,
+            device=self._device,
+            on_failure=self.fail,
+        )
+
+
+def _deliver(record: Record) -> None:
+    parcel, takers = record.metadata
+    if not parcel.is_void:
+        parcel.fill(record.tensor.numpy())
+    parcel.is_ready = True
+    for watcher in takers:
+        watcher.wake()

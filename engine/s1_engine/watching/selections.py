@@ -1,0 +1,81 @@
+"""Checks what a watcher asks for against the model. No torch."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from s1_engine.errors import InvalidRequest
+from s1_engine.messages import ModelShape, Question, RecordKind, Request, Rows, Selection
+from s1_engine.steps.scheduler import Segment
+from s1_engine.steps.shapes import MAX_STEP_ROWS
+from s1_kernels.tables import PAGE
+
+if TYPE_CHECKING:
+    from s1_engine.inputs.jobs import Job
+
+_DEFAULT_KINDS = frozenset({RecordKind.STEP, RecordKind.DECISION})
+# Upper bounds on what a record, and an option's entry in it, take on the wire beside their ids.
+_RECORD_BYTES = 112
+_OPTION_BYTES = 24
+
+
+def resolve(selection: Selection, shape: ModelShape, prefix: str = "") -> Selection:
+    """With the defaults filled in. `prefix` goes before the name of a field at fault."""
+    layers = frozenset(range(len(shape.layer_types)))
+    if unknown := selection.layers - layers:
+        raise InvalidRequest(
+            f"{prefix}layers",
+            f"there is no layer {min(unknown)}; this model has 0 to {len(layers) - 1}",
+        )
+    return dataclasses.replace(
+        selection, kinds=selection.kinds or _DEFAULT_KINDS, layers=selection.layers or layers
+    )
+
+
+def check_capture_fits(
+    selection: Selection, request: Request, job: "Job", shape: ModelShape, limit: int
+) -> None:
+    size = _most_response_bytes(selection, request, job, shape)
+    if size > limit:
+        raise InvalidRequest(
+            "capture",
+            f"would make a response of about {size} bytes; the limit is {limit}. "
+            "Ask for fewer layers or rows, or use StreamRecords, which splits large tensors",
+        )
+
+
+def _most_response_bytes(
+    selection: Selection, request: Request, job: "Job", shape: ModelShape
+) -> int:
+    record = _RECORD_BYTES + len(request.id.encode())
+    answers = 8 * record  # What a response holds once: the model's name, usage and timing.
+    in_one_layer = 0
+    for question, segment in zip(request.questions, job.answer_segments, strict=True):
+        about, options = record + len(question.id.encode()), _option_bytes(question)
+        answers += about + 3 * options
+        pieces, rows = _extent(segment, selection.rows)
+        by_kind = {
+            RecordKind.HIDDEN_STATE: pieces * about + rows * shape.row_bytes,
+            RecordKind.LAYER_STATS: pieces * about,
+            RecordKind.LOGIT_LENS: about + options,
+        }
+        in_one_layer += sum(by_kind.get(kind, 0) for kind in selection.kinds)
+    steps = sum(map(_most_pieces, job.segments)) * 2 * record
+    copies = 1 + (RecordKind.DECISION in selection.kinds)
+    return copies * answers + steps + len(selection.layers) * in_one_layer
+
+
+def _option_bytes(question: Question) -> int:
+    return sum(_OPTION_BYTES + len(option.id.encode()) for option in question.options)
+
+
+def _extent(question: Segment, rows: Rows) -> tuple[int, int]:
+    """The most records that these rows of a prompt make in one layer, and the number of rows."""
+    if rows is Rows.ANSWER:
+        return 1, 1
+    _, *computed = question.lineage()
+    segments = computed if rows is Rows.ALL else [question]
+    return sum(map(_most_pieces, segments)), sum(len(segment.tokens) for segment in segments)
+
+
+def _most_pieces(segment: Segment) -> int:
+    return 2 + len(segment.tokens) // (MAX_STEP_ROWS - PAGE)

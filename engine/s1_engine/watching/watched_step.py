@@ -1,0 +1,188 @@
+"""Takes from one step the records that its audience wants. Runs on the engine thread.
+
+Whatever fails in here costs records, never the answer.
+"""
+
+import itertools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from s1_engine.messages import Execution, ModelShape, RecordKind, Rows
+from s1_engine.models.decoder import Decoder
+from s1_engine.steps.scheduler import Step
+from s1_engine.watching.audience import Audience
+from s1_engine.watching.observer import Observer, TapTables
+from s1_engine.watching.parcels import LayerParcel, Parcel
+from s1_engine.watching.records import Origin, StepReport
+from s1_engine.watching.watchers import Watcher
+from s1_kernels.tables import RowStatistics, TapOutputs
+from s1_telemetry import Reservation
+
+# Each kind's output of the tap, smallest first, so that a large one cannot crowd out the others.
+_OUTPUT_OF = {
+    RecordKind.LOGIT_LENS: TapOutputs._fields.index("exact"),
+    RecordKind.LAYER_STATS: TapOutputs._fields.index("statistics"),
+    RecordKind.HIDDEN_STATE: TapOutputs._fields.index("rounded"),
+}
+_FP32_BYTES = torch.float32.itemsize
+
+
+class _Demand(NamedTuple):
+    """Layers that exactly these watchers want, of one kind and for the same rows."""
+
+    kind: RecordKind
+    watchers: tuple[Watcher, ...]
+    layers: list[int]
+
+
+class _StepParcel(Parcel):
+    """Its times are the device's, so they can be read only once the step has run."""
+
+    report: StepReport
+
+    def __init__(self, origin: Origin, nbytes: int, on_gpu: bool) -> None:
+        super().__init__(RecordKind.STEP, origin, nbytes)
+        self._on_gpu = on_gpu
+        self._moments: list = []  # The step's start, the decoder's start, and the end.
+
+    def note_time(self) -> None:
+        if self._on_gpu:
+            self._moments.append(torch.cuda.Event(enable_timing=True))
+            self._moments[-1].record()
+        else:
+            self._moments.append(1000 * time.perf_counter())
+
+    def fill(self, data: np.ndarray) -> None:
+        spans = itertools.pairwise(self._moments)
+        before, decoder_ms = (a.elapsed_time(b) if self._on_gpu else b - a for a, b in spans)
+        vision_ms = before if self.report.vision else 0.0
+        self.body = self.report._replace(gpu_ms=vision_ms + decoder_ms, vision_ms=vision_ms)
+        self._moments.clear()
+
+
+class WatchedStep:
+    """Enter it, launch the vision tower, `arm`, launch the decoder, `finish`, and leave."""
+
+    def __init__(
+        self,
+        observer: Observer,
+        audience: Audience,
+        step: Step,
+        number: int,
+        decoder: Decoder,
+    ) -> None:
+        self._observer, self._audience = observer, audience
+        self._step, self._decoder = step, decoder
+        self._origin = audience.origin(number)
+        self._posted: list[tuple[Parcel, Reservation]] = []
+        self._lenses: list[tuple[Tensor, Tensor]] = []  # Tapped rows, and where their logits go.
+        self._timed: _StepParcel | None = None
+        self._wants_skipped_rows = self._is_armed = self._is_finished = False
+
+    def __enter__(self) -> Self:
+        if self._audience.wanting(RecordKind.STEP):
+            self._timed = _StepParcel(self._origin, 0, self._decoder.embedding.is_cuda)
+            self._timed.note_time()
+        return self
+
+    def arm(self, rows: int) -> None:
+        """Call it after any graph capture, which must run with the taps off."""
+        try:
+            self._observer.begin_step()
+            if self._timed:
+                self._timed.nbytes = self._audience.id_bytes
+                self._post(self._timed, self._audience.wanting(RecordKind.STEP), (0,))
+            tables = TapTables.blank(len(self._decoder.layers), rows)
+            for chosen in Rows:
+                self._aim(tables, chosen)
+            if tables.sites.any():
+                self._observer.arm(tables)
+            self._is_armed = True
+        except Exception as error:
+            self._observer.fail(error)
+        if self._timed:
+            self._timed.note_time()
+
+    def finish(
+        self, vision: list[Execution], execution: Execution, run_skipped_rows: Callable[[], None]
+    ) -> None:
+        if not self._is_armed:
+            return
+        if self._timed:
+            self._timed.note_time()
+            rows, requests = sum(piece.length for piece in self._step), [self._origin.request_id]
+            self._timed.report = StepReport(rows, requests, execution, vision)
+        try:
+            if self._wants_skipped_rows:
+                run_skipped_rows()
+            for hidden, logits in self._lenses:
+                self._decoder.lens(hidden.flatten(0, 1), logits.flatten(0, 1))
+            self._is_finished = True
+        except Exception as error:
+            self._observer.fail(error)
+
+    def __exit__(self, *exception: object) -> None:
+        self._observer.disarm()
+        for parcel, reservation in self._posted:
+            parcel.is_void = not self._is_finished
+            reservation.publish()
+        self._observer.recorder.allow_flush_step()
+
+    def _aim(self, tables: TapTables, rows: Rows) -> None:
+        """Points the taps of one set of rows at room for all that is wanted of them."""
+        if not (demands := list(self._demands(rows))):
+            return
+        spans, step_rows = self._audience.spans(self._step, rows)
+        if not spans:
+            return
+        tables.places[step_rows, rows] = np.arange(len(step_rows))
+        shape = self._decoder.shape
+        for kind, watchers, layers in demands:
+            extents = len(layers), len(step_rows), self._row_bytes(kind, shape)
+            nbytes = math.prod(extents) + self._audience.id_bytes
+            parcel = LayerParcel(
+                kind, self._origin, nbytes, layers=layers, spans=spans, shape=shape
+            )
+            if (target := self._post(parcel, watchers, extents)) is None:
+                continue
+            if kind is RecordKind.LOGIT_LENS:  # The ring gets only the logits.
+                logits = target.view(torch.float32)
+                target = self._decoder.letter_head.new_empty(*extents[:2], shape.width)
+                self._lenses.append((target, logits))
+            start, stride = target.data_ptr(), target.stride(0) * target.itemsize
+            column = 1 + rows * len(TapOutputs._fields) + _OUTPUT_OF[kind]
+            tables.sites[layers, column] = start + stride * np.arange(len(layers))
+            tables.sites[layers, 0] = 1
+            is_last = layers[-1] == len(shape.layer_types) - 1
+            self._wants_skipped_rows |= is_last and rows is not Rows.ANSWER
+
+    def _demands(self, rows: Rows) -> Iterator[_Demand]:
+        for kind in _OUTPUT_OF:
+            watchers = [
+                w for w in self._audience.wanting(kind) if w.selection.rows_of(kind) is rows
+            ]
+            by_watchers = defaultdict(list)
+            for layer in sorted(set().union(*(w.selection.layers for w in watchers))):
+                by_watchers[tuple(w for w in watchers if layer in w.selection.layers)].append(layer)
+            yield from (_Demand(kind, *group) for group in by_watchers.items())
+
+    def _row_bytes(self, kind: RecordKind, shape: ModelShape) -> int:
+        if kind is RecordKind.HIDDEN_STATE:
+            return shape.row_bytes
+        is_lens = kind is RecordKind.LOGIT_LENS
+        return _FP32_BYTES * len(self._decoder.letter_head if is_lens else RowStatistics._fields)
+
+    def _post(
+        self, parcel: Parcel, watchers: Sequence[Watcher], shape: tuple[int, ...]
+    ) -> Tensor | None:
+        if not (reservation := self._observer.post(parcel, watchers, shape)):
+            return None
+        self._posted.append((parcel, reservation))
+        return reservation.tensor
