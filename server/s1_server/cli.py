@@ -9,10 +9,18 @@ from collections.abc import Sequence
 import grpc
 
 from s1_engine.errors import LoadError
-from s1_server.commands import bench, demo, predict, serve, verify
+from s1_server.commands import bench, demo, predict, record, serve, verify, watch
 from s1_server.commands.terminal import CommandError, printable
 
-_COMMANDS = {"serve": serve, "predict": predict, "demo": demo, "verify": verify, "bench": bench}
+_COMMANDS = {
+    "serve": serve,
+    "predict": predict,
+    "watch": watch,
+    "record": record,
+    "demo": demo,
+    "verify": verify,
+    "bench": bench,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

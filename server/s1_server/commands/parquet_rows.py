@@ -1,0 +1,133 @@
+"""The stored form of a record: one row, whose columns for the other kinds are null.
+
+Users keep these files, so a column never changes its name, type or meaning within a version.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from s1.v1 import decision_pb2 as pb
+from s1_client import to_numpy
+from s1_client.enums import short_name
+
+_FORMAT_VERSION = 1
+_BY_OPTION = pa.map_(pa.string(), pa.float64())
+_ANSWER = pa.struct(
+    {
+        "question_id": pa.string(),
+        "choice": pa.string(),
+        "confidence": pa.float64(),
+        "probabilities": _BY_OPTION,
+        "logits": _BY_OPTION,
+    }
+)
+SCHEMA = pa.schema(
+    {
+        "run": pa.string(),
+        "sequence": pa.int64(),
+        "step": pa.int64(),
+        "time": pa.timestamp("us", "UTC"),
+        "kind": pa.string(),
+        "request_id": pa.string(),
+        # The kinds that are about a layer.
+        "question_id": pa.string(),
+        "layer": pa.int32(),
+        "token_start": pa.int32(),
+        "token_end": pa.int32(),
+        # hidden_state
+        "dtype": pa.string(),
+        "shape": pa.list_(pa.int32()),
+        "values": pa.list_(pa.float32()),
+        # layer_stats
+        "layer_type": pa.string(),
+        "norm": pa.float64(),
+        "max_abs": pa.float64(),
+        "non_finite": pa.int64(),
+        # logit_lens
+        "probabilities": _BY_OPTION,
+        # step
+        "rows": pa.int32(),
+        "request_ids": pa.list_(pa.string()),
+        "layout": pa.string(),
+        "mode": pa.string(),
+        "eager_reason": pa.string(),
+        "vision_layouts": pa.list_(pa.string()),
+        "gpu_ms": pa.float64(),
+        "vision_ms": pa.float64(),
+        # decision
+        "answers": pa.list_(_ANSWER),
+        "model": pa.string(),
+        "prompt_tokens": pa.int64(),
+        "computed_tokens": pa.int64(),
+        "prepare_ms": pa.float64(),
+        "queue_ms": pa.float64(),
+        "model_ms": pa.float64(),
+        "total_ms": pa.float64(),
+        # gap
+        "missed": pa.int64(),
+        "missed_by_kind": pa.map_(pa.string(), pa.int64()),
+        "first_step": pa.int64(),
+        "last_step": pa.int64(),
+        "reasons": pa.list_(pa.string()),
+    },
+    metadata={"s1.format_version": str(_FORMAT_VERSION)},
+)
+
+
+def to_row(record: pb.Record, run: str) -> dict[str, Any]:
+    row = _fields(record, "sequence", "step") | _body(record)
+    row |= {"run": run, "time": record.unix_micros, "kind": short_name(pb.RecordKind, record.kind)}
+    row["request_id"] = record.request_id or None
+    if record.HasField("layer"):
+        row |= _fields(record, "question_id", "layer", "token_start", "token_end")
+    return row
+
+
+def _body(record: pb.Record) -> dict[str, Any]:
+    match record.WhichOneof("body"):
+        case "tensor":
+            values = to_numpy(record.tensor)
+            return {"dtype": record.tensor.dtype, "shape": values.shape, "values": values.ravel()}
+        case "layer_stats":
+            stats = record.layer_stats
+            layer_type = short_name(pb.LayerType, stats.layer_type)
+            return _fields(stats, "norm", "max_abs", "non_finite") | {"layer_type": layer_type}
+        case "logit_lens":
+            return {"probabilities": _pairs(record.logit_lens.probabilities)}
+        case "step_report":
+            report = record.step_report
+            return _fields(report, "rows", "gpu_ms", "vision_ms") | {
+                "request_ids": list(report.request_ids),
+                "layout": report.execution.layout,
+                "mode": short_name(pb.ExecutionMode, report.execution.mode),
+                "eager_reason": short_name(pb.EagerReason, report.execution.eager_reason) or None,
+                "vision_layouts": [run.layout for run in report.vision],
+            }
+        case "decision":
+            decision = record.decision
+            return (
+                {"answers": list(map(_answer, decision.answers)), "model": decision.model}
+                | _fields(decision.usage, "prompt_tokens", "computed_tokens")
+                | _fields(decision.timing, "prepare_ms", "queue_ms", "model_ms", "total_ms")
+            )
+        case "gap":
+            return _fields(record.gap, "missed", "first_step", "last_step") | {
+                "missed_by_kind": _pairs(record.gap.missed_by_kind),
+                "reasons": [short_name(pb.GapReason, reason) for reason in record.gap.reasons],
+            }
+    return {}
+
+
+def _answer(answer: pb.Answer) -> dict[str, Any]:
+    maps = {"probabilities": _pairs(answer.probabilities), "logits": _pairs(answer.logits)}
+    return _fields(answer, "question_id", "choice", "confidence") | maps
+
+
+def _fields(message: object, *names: str) -> dict[str, Any]:
+    return {name: getattr(message, name) for name in names}
+
+
+def _pairs(mapping: Mapping[str, float]) -> list[tuple[str, float]]:
+    return sorted(mapping.items())
