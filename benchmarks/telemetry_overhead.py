@@ -1,0 +1,138 @@
+"""What telemetry adds to a request's latency at the client, against --no-telemetry.
+
+Takes the model flags of `s1 serve`. Servers with and without telemetry run side by side, and the
+conditions take turns in a new order each round. A turn is a burst of back-to-back calls, so work
+that one call leaves behind falls on the next call of the same condition.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import multiprocessing
+import random
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+
+from s1_client import Client, RecordKind
+from s1_server import cases
+from s1_server.commands import flags
+from s1_server.commands.process import server_process
+from s1_server.commands.terminal import print_table
+from s1_server.translation import to_request
+
+KINDS = ("step", "decision", "hidden_state", "layer_stats", "logit_lens")
+OFF, UNWATCHED, STREAMING, STALLED = "--no-telemetry", "nobody watching", "streaming", "never reads"
+WARM_UP_CALLS, TIMED_CALLS = 2, 10
+
+
+def read(address: str) -> int:
+    """Runs in a process of its own, and reads one burst's records. Gives their number."""
+    with Client(address) as client, client.stream_records(KINDS) as stream:
+        decisions = 0
+        for record in stream:
+            assert record.kind != RecordKind.RECORD_KIND_GAP, "the reader fell behind"
+            decisions += record.kind == RecordKind.RECORD_KIND_DECISION
+            if decisions == WARM_UP_CALLS + TIMED_CALLS:
+                return record.sequence
+    raise AssertionError("the stream ended early")
+
+
+@contextlib.contextmanager
+def under(
+    condition: str, address: str, client: Client, pool: ProcessPoolExecutor
+) -> Iterator[None]:
+    def await_subscribers(count: int) -> None:
+        while client.server_info().telemetry.subscribers != count:
+            time.sleep(0.001)
+
+    await_subscribers(0)
+    if condition == STREAMING:
+        reading = pool.submit(read, address)
+        await_subscribers(1)
+        yield
+        reading.result()
+    elif condition == STALLED:
+        with Client(address) as other, other.stream_records(KINDS):
+            yield
+    else:
+        yield
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--case", default="640x480-8-distinct", choices=cases.load())
+    parser.add_argument("--rounds", type=flags.positive_int, default=60)
+    parser.add_argument(
+        "--pairs",
+        type=flags.positive_int,
+        default=1,
+        help="of servers. Two alike can differ by more than telemetry costs; more even that out",
+    )
+    flags.add_model_flags(parser)
+    parsed = parser.parse_args()
+    case = cases.load()[parsed.case]
+    on = dataclasses.replace(flags.settings_from(parsed), modality=to_request(case).modality)
+    all_settings = [dataclasses.replace(on, telemetry=False), on] * parsed.pairs
+    screens = [cases.variant(case, number) for number in range(WARM_UP_CALLS + TIMED_CALLS)]
+
+    # By condition, then by round: the burst's latencies, and its milliseconds in the model.
+    bursts = defaultdict(list)
+    with contextlib.ExitStack() as stack:
+        with ThreadPoolExecutor(len(all_settings)) as starting:
+            addresses = list(starting.map(stack.enter_context, map(server_process, all_settings)))
+        clients = [stack.enter_context(Client(address)) for address in addresses]
+        pool = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+        for client in clients:
+            client.predict(case.questions, image=case.image, text=case.text)
+            assert client.server_info().telemetry.ring_bytes == 0
+        draw = random.Random(0)
+        for number in range(parsed.pairs + parsed.rounds):
+            for condition in draw.sample([OFF, UNWATCHED, STREAMING, STALLED], 4):
+                server = number % parsed.pairs * 2 + (condition != OFF)
+                client, samples = clients[server], []
+                with under(condition, addresses[server], client, pool):
+                    for screen in screens:
+                        started = time.perf_counter()
+                        reply = client.predict(case.questions, image=screen.image, text=screen.text)
+                        ms = 1000 * (time.perf_counter() - started)
+                        samples.append((ms, reply.timing.model_ms))
+                if number >= parsed.pairs:  # Each server's first round warms it up.
+                    bursts[condition].append(samples[WARM_UP_CALLS:])
+        info = clients[-1].server_info()
+    print(f"{parsed.case}, {', '.join(info.models.values())}, {info.dtype}, {info.device_name}")
+    report(
+        {name: np.array(bursts[name]) for name in (OFF, UNWATCHED, STREAMING, STALLED)},
+        parsed.pairs,
+    )
+
+
+def report(bursts: dict[str, np.ndarray], pairs: int) -> None:
+    """`bursts` are [rounds, calls, 2]. The interval is from resampling rounds, not servers."""
+    off = bursts[OFF][..., 0]
+    resampled = np.random.default_rng(0).integers(len(off), size=(2000, len(off)))
+    rows = []
+    for condition, samples in bursts.items():
+        ms = samples[..., 0]
+        ratios = np.median(ms[resampled], axis=(1, 2)) / np.median(off[resampled], axis=(1, 2))
+        low, high = np.quantile(ratios, [0.025, 0.975]) - 1
+        rows.append(
+            (
+                condition,
+                f"{np.median(ms):.2f}",
+                f"{np.median(ms) / np.median(off) - 1:+.2%}",
+                f"{low:+.2%} to {high:+.2%}",
+                f"{np.quantile(ms, 0.95):.2f}",
+                f"{np.median(samples[..., 1]):.3f}",
+                " ".join(f"{np.median(ms[pair::pairs]):.2f}" for pair in range(pairs)),
+            )
+        )
+    header = "condition", "median ms", "added", "95% interval", "p95 ms", "model ms", "by server"
+    print_table(header, rows)
+
+
+if __name__ == "__main__":
+    main()
