@@ -18,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 
 from s1_client import Client, RecordKind
+from s1_engine import Settings
 from s1_server import cases
 from s1_server.commands import flags
 from s1_server.commands.process import server_process
@@ -71,6 +72,12 @@ def main() -> None:
         type=flags.positive_int,
         default=1,
         help="of servers. Two alike can differ by more than telemetry costs; more even that out",
+    )
+    parser.add_argument(
+        "--telemetry-queue-mib",
+        type=flags.positive_int,
+        default=Settings.telemetry_queue_mib,
+        help="a small one fills early in each burst that nobody reads",
     )
     flags.add_model_flags(parser)
     parsed = parser.parse_args()

@@ -1,5 +1,6 @@
-"""The stubs are current, and what the README tells people to type works."""
+"""The stubs are current, and what the README and the docs tell people to type works."""
 
+import contextlib
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import sys
 import pytest
 
 from support.samples import ROOT
+from support.waiting import PATIENCE, until
 
 README = (ROOT / "README.md").read_text()
 
@@ -24,8 +26,8 @@ def test_the_committed_stubs_are_current(tmp_path):
     assert stubs(tmp_path) == stubs(ROOT / "protos") != {}, "run `make stubs`"
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", README, re.S)
+def blocks(language, page="README.md"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
 def run_as_typed(command, address):
@@ -78,3 +80,42 @@ def test_the_readmes_python(address, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     exec(code.replace("127.0.0.1:50051", address), {})
     assert capsys.readouterr().out.split()[0] in ("confirm", "back")
+
+
+def test_the_telemetry_page_with_the_readmes_commands(
+    address, client, tmp_path, monkeypatch, capsys
+):
+    subscribing, reading = blocks("python", "docs/telemetry.md")
+    monkeypatch.chdir(tmp_path)
+    program = [sys.executable, "-P", "-m", "s1_server"]
+    with contextlib.ExitStack() as stack:
+        watch, record = (
+            stack.enter_context(
+                subprocess.Popen(
+                    [*program, *line.split(), f"--address={address}", "--count=5"],
+                    stdout=subprocess.PIPE,
+                    text=True,
+                )
+            )
+            for line in re.findall(r"^s1 ((?:watch|record) [^#]*)", README, re.M)
+        )
+        for process in (watch, record):
+            stack.callback(process.kill)
+        until(lambda: client.server_info().telemetry.subscribers == 2)
+        exec(subscribing.replace("127.0.0.1:50051", address), {})
+        assert watch.stdout.read().count("LOGIT_LENS") == 5 and record.wait(PATIENCE) == 0
+    exec(reading, {})
+    printed = capsys.readouterr().out
+    assert "next 3 (1, 88)" in printed and "\n(1, 88)" in printed and "hidden_state" in printed
+
+
+@pytest.mark.parametrize(
+    ("block", "ending"),
+    [
+        (0, "(5, {'name': 'logits'}, torch.Size([2, 3]))]"),
+        pytest.param(1, "[0.0, 2.0, 4.0]", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_recorders_page(block, ending, capsys):
+    exec(blocks("python", "docs/recorder.md")[block], {})
+    assert capsys.readouterr().out.strip().endswith(ending)

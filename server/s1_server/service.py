@@ -74,8 +74,8 @@ class DecisionService(DecisionServiceServicer):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the model is still loading")
         try:
             yield
-        except grpc.aio.BaseError:
-            raise  # The client is gone.
+        except grpc.aio.InternalError:
+            pass  # How a write ends when its client has gone, which is no fault of ours.
         except Exception as error:
             if status := _STATUS_OF.get(type(error)):
                 await context.abort(status, str(error))

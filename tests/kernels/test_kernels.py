@@ -98,7 +98,9 @@ def test_add_norm(dtype, width, centred):
 @pytest.mark.parametrize("width", [88, 2560])
 @pytest.mark.parametrize("step_rows", [None, [4, 0, 2, 1, 3]], ids=["in order", "gathered"])
 def test_a_tap_writes_what_is_asked_of_it_and_changes_nothing(ops, dtype, width, step_rows):
-    update, residual, weight = randn(5, width, dtype=dtype), randn(5, width), randn(width)
+    device = DEVICE if ops is gpu else "cpu"  # The twin writes to the host's addresses.
+    update, residual = torch.randn(2, 5, width, device=device)
+    update, weight = update.to(dtype), torch.randn(width, device=device)
     residual[3, 1:4], residual[1, -1] = torch.tensor([NAN, float("inf"), -float("inf")]), -50
     order = step_rows or list(range(5))
     summed = torch.empty_like(residual)
@@ -108,7 +110,7 @@ def test_a_tap_writes_what_is_asked_of_it_and_changes_nothing(ops, dtype, width,
         places[rows, row_set] = torch.arange(len(rows)).int()
 
     def guarded(rows, columns, dtype=torch.float32):
-        return torch.full((len(rows) + 2, columns), 7, dtype=dtype, device=DEVICE)
+        return torch.full((len(rows) + 2, columns), 7, dtype=dtype, device=device)
 
     sets = [TapOutputs(guarded(r, width, dtype), guarded(r, width), guarded(r, 3)) for r in chosen]
     off = [(0, 0), (1, 1), (1, 2)]
@@ -119,10 +121,10 @@ def test_a_tap_writes_what_is_asked_of_it_and_changes_nothing(ops, dtype, width,
     ]
 
     def run(is_watched):
-        site = torch.tensor([bool(is_watched), *addresses], device=DEVICE)
-        rows = step_rows and torch.tensor(step_rows, dtype=torch.int32, device=DEVICE)
-        tap = None if is_watched is None else Tap(site, places.to(DEVICE), rows)
-        results = residual.clone(), torch.empty_like(update), randn(5)
+        site = torch.tensor([bool(is_watched), *addresses], device=device)
+        rows = step_rows and torch.tensor(step_rows, dtype=torch.int32, device=device)
+        tap = None if is_watched is None else Tap(site, places.to(device), rows)
+        results = residual.clone(), torch.empty_like(update), torch.empty(5, device=device)
         ops.add_norm(update, results[0], weight, None, 1e-6, *results[1:], tap)
         return results
 

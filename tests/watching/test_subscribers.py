@@ -296,6 +296,16 @@ def test_1000_subscribe_and_cancel_cycles_leave_no_subscriber(client):
     assert not any(type(o) is Watcher for o in gc.get_objects())
 
 
+def test_a_subscriber_that_hangs_up_in_mid_write_is_not_logged_as_a_fault(client, address, caplog):
+    for _ in range(5):
+        with Client(address) as other, subscribed(other, "hidden_state", rows="all") as stream:
+            for _ in range(4):
+                client.predict(ONE, text=tree(1500))
+            next(stream)
+        until(lambda: client.server_info().telemetry.subscribers == 0)
+    assert caplog.text == ""
+
+
 def test_many_subscribers_get_the_same_records_from_one_tap(client):
     streams = [client.stream_records(EVERYTHING, timeout=PATIENCE) for _ in range(50)]
     before = captured_bytes(client)
