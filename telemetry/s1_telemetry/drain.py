@@ -1,5 +1,6 @@
 """The drain thread: it serves orders in turn, from the ring to the sinks."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -27,11 +28,19 @@ class Drain:
         self._timer_seconds = timer_seconds
         self._on_failure = on_failure
         self._failure: tuple[str, BaseException | None] | None = None
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="s1-drain", daemon=True)
         self._thread.start()
 
+    @property
+    def is_inherited(self) -> bool:
+        """In a forked child, where its thread does not exist."""
+        return os.getpid() != self._process
+
     def check(self) -> None:
         """Raises if the caller cannot count on the drain."""
+        if self.is_inherited:
+            raise RuntimeError("a recorder in use does not survive a fork; make one in the child")
         if threading.current_thread() is self._thread:
             raise RuntimeError("a sink cannot use its own recorder, which would wait for itself")
         if error := self.error():

@@ -13,6 +13,7 @@ from torch import Tensor
 from s1_telemetry.drain import Drain
 from s1_telemetry.links import link_to
 from s1_telemetry.records import DrainError, Sink
+from s1_telemetry.reservations import Reservation, Tap
 from s1_telemetry.ring import MAX_RECORDS, Cell, Contents, Ring
 
 DrainPolicy = Literal["autonomous", "step_gated"]
@@ -21,7 +22,7 @@ DrainPolicy = Literal["autonomous", "step_gated"]
 class Recorder:
     """Owns a ring on one device, and a thread that drains it to `sinks`. Both start on first use.
 
-    Any thread may emit, but steps belong to one thread.
+    Any thread may emit to an autonomous one. A step-gated one is for one thread at a time.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class Recorder:
         self._on_failure = on_failure
         self._lock = threading.Lock()
         self._drain: Drain | None = None
-        self._taps: weakref.WeakSet[Tap] = weakref.WeakSet()
+        self._tap_targets: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._is_closed = False
         self._step = self._num_granted = self._ordered_head = 0
 
@@ -84,35 +85,32 @@ class Recorder:
         source = tensor.detach()
         if source.layout != torch.strided or source.is_meta or source.is_quantized:
             raise TypeError("only a dense tensor that holds its values can be emitted")
-        if reservation := self.reserve(source.shape, source.dtype, metadata):
-            # Only between places that the ring's stream orders; elsewhere the copy must wait.
-            reservation.tensor.copy_(source, non_blocking=source.device == self.device)
-            reservation.publish()
+        contents = Contents(tuple(source.shape), source.dtype, self._step, metadata)
+        try:
+            if reservation := self._reserve(contents, wait=True):
+                # Only between places that the ring's stream orders; elsewhere the copy must wait.
+                reservation.tensor.copy_(source, non_blocking=source.device == self.device)
+                reservation.publish()
+        except BaseException:  # Ctrl-C must not leave a record that holds up all after it.
+            if drain := self._drain:
+                drain.ring.cancel(contents)
+            raise
 
     def reserve(
         self, shape: Sequence[int], dtype: torch.dtype, metadata: Any = None, *, wait: bool = True
-    ) -> "Reservation | None":
+    ) -> Reservation | None:
         """Room for a record that the caller will write and publish. None while not `enabled`.
 
         One that does not fit forces a flush, or without `wait` gives None.
         """
-        self._check()
-        if not self.enabled:
-            return None
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("a graph cannot reserve, since its replays run no Python; use a tap")
-        contents = Contents(_checked(shape), dtype, self._step, metadata)
-        with self._lock:
-            self._check()
-            drain = self._drain or self._build()
-            cell = drain.ring.claim(contents) or (wait and _make_room(drain, contents))
-        return Reservation(self, drain.ring, cell) if cell else None
+        return self._reserve(Contents(_checked(shape), dtype, self._step, metadata), wait)
 
-    def tap(self, shape: Sequence[int], dtype: torch.dtype) -> "Tap":
+    def tap(self, shape: Sequence[int], dtype: torch.dtype) -> Tap:
         """A point in a CUDA graph that can be watched on any replay. Make it before capturing."""
-        tap = Tap(self, _checked(shape), dtype)
-        self._taps.add(tap)
-        return tap
+        with torch.inference_mode(False):
+            target = torch.zeros(3, dtype=torch.int64, device=self.device)
+        self._tap_targets[id(target)] = target
+        return Tap(self.reserve, _checked(shape), dtype, target)
 
     def allow_flush_step(self) -> None:
         """Grants the records reserved since the last call, once the current stream gets here."""
@@ -130,6 +128,8 @@ class Recorder:
 
     def close(self) -> None:
         """Delivers all that is left, then frees the ring. Raises if the drain has failed."""
+        if self._drain and self._drain.is_inherited:
+            return
         if self._drain and not self.error:
             self._drain.check()
         with self._lock:
@@ -137,8 +137,8 @@ class Recorder:
             if not (drain := self._drain):
                 return
             try:
-                for tap in self._taps:
-                    tap._disarm()
+                for target in self._tap_targets.values():  # No replay may write to freed memory.
+                    target.zero_()
                 drain.flush(is_owed=True)
             finally:
                 atexit.unregister(self.close)
@@ -163,6 +163,18 @@ class Recorder:
         if self._is_closed:
             raise RuntimeError("the recorder is closed")
 
+    def _reserve(self, contents: Contents, wait: bool) -> Reservation | None:
+        self._check()
+        if not self.enabled:
+            return None
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a graph cannot reserve, since its replays run no Python; use a tap")
+        with self._lock:
+            self._check()
+            drain = self._drain or self._build()
+            cell = drain.ring.claim(contents) or (wait and _make_room(drain, contents))
+        return Reservation(drain.ring, cell, self._drain_if_filled) if cell else None
+
     def _build(self) -> Drain:
         with torch.inference_mode(False):  # Or the ring could be written in that mode only.
             ring = Ring(link_to(self.device, self._ring_bytes), self._ring_bytes)
@@ -180,63 +192,6 @@ class Recorder:
             if ring.head - max(ring.tail, self._ordered_head) >= self._fill_bytes:
                 self._ordered_head = ring.head
                 drain.orders.put((ring.num_reserved, ring.link.record_event(), False, None))
-
-
-class Reservation:
-    """A record's memory. Write `tensor` on the current stream, publish, and then let go of both.
-
-    Kernels can write to `tensor.data_ptr()` also when the record has gone to the host.
-    """
-
-    def __init__(self, recorder: Recorder, ring: Ring, cell: Cell) -> None:
-        self.sequence = cell.sequence
-        self.tensor = ring.tensor(cell)
-        self._mark = ring.mark(cell.sequence)
-        self._recorder = recorder
-
-    def publish(self) -> None:
-        self._mark.fill_(self.sequence)
-        self._recorder._drain_if_filled()
-
-
-class Tap:
-    """Call it with a tensor, eagerly or in a graph. It copies only on the run after an `arm()`."""
-
-    def __init__(self, recorder: Recorder, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self._recorder, self._shape, self._dtype = recorder, shape, dtype
-        self._armed: Reservation | None = None  # On a CPU.
-        with torch.inference_mode(False):
-            # On a GPU: where the bytes go, where the mark is, and the sequence number, or zeros.
-            self._target = torch.zeros(3, dtype=torch.int64, device=recorder.device)
-
-    def arm(self, metadata: Any = None) -> None:
-        """Reserves the record that the next run on the current stream will write and publish."""
-        if not (reservation := self._recorder.reserve(self._shape, self._dtype, metadata)):
-            return
-        if self._target.is_cuda:
-            target = reservation.tensor.data_ptr(), reservation._mark.data_ptr()
-            pinned = torch.tensor([*target, reservation.sequence], device="cpu", pin_memory=True)
-            self._target.copy_(pinned, non_blocking=True)
-            self._recorder._drain_if_filled()
-        else:
-            self._armed = reservation
-
-    def __call__(self, tensor: Tensor) -> None:
-        given = tuple(tensor.shape), tensor.dtype, tensor.device
-        if given != (expected := (self._shape, self._dtype, self._target.device)):
-            raise ValueError(f"this tap takes a tensor of {expected}, not of {given}")
-        if tensor.is_cuda:
-            from s1_telemetry.tap_kernels import copy_and_publish  # Triton exists only on Linux.
-
-            copy_and_publish(tensor.detach(), self._target)
-        elif reservation := self._armed:
-            self._armed = None
-            reservation.tensor.copy_(tensor.detach())
-            reservation.publish()
-
-    def _disarm(self) -> None:
-        self._armed = None
-        self._target.zero_()
 
 
 def _resolve(device: torch.device | str | None) -> torch.device:

@@ -1,6 +1,7 @@
 """The ring's memory and who holds which part of it. The producer claims; the drain thread takes.
 
 A record is published when its mark holds its sequence number, which is written after its bytes.
+It is cancelled when the mark holds that number's negative.
 """
 
 import itertools
@@ -82,9 +83,8 @@ class Ring:
             tail = self._cells[0].start if self._cells else start
             if start + nbytes - tail > self.capacity or len(self._cells) == MAX_RECORDS:
                 return None
-            self.num_reserved += 1
-            self.head = start + nbytes
-            cell = Cell(self.num_reserved, contents, start, self.head, host_bytes)
+            cell = Cell(self.num_reserved + 1, contents, start, start + nbytes, host_bytes)
+            self.num_reserved, self.head = cell.sequence, cell.stop
             self._cells.append(cell)
         return cell
 
@@ -95,6 +95,12 @@ class Ring:
     def mark(self, sequence: int) -> Tensor:
         return self._marks[sequence % MAX_RECORDS]
 
+    def cancel(self, contents: Contents) -> None:
+        """Has the drain skip the cell of these very contents, if there is one."""
+        for cell in self.oldest(self.num_reserved):
+            if cell.contents is contents:
+                self.mark(cell.sequence).fill_(-cell.sequence)
+
     def oldest(self, through: int) -> list[Cell]:
         """The undelivered cells with sequence numbers up to `through`."""
         with self._lock:
@@ -102,9 +108,9 @@ class Ring:
 
     def take(self, cells: list[Cell]) -> Iterator[Record]:
         """Copies out and frees `cells`, which are the oldest, until it meets an unpublished one."""
-        cells = cells[: self._count_published(cells)]  # Marks first: bytes may still be arriving.
+        marks = self._written_marks(cells)  # First: later cells' bytes may still be arriving.
         window, window_start = np.empty(0, np.uint8), 0
-        for cell in cells:
+        for cell, mark in zip(cells, marks, strict=False):
             if cell.on_host is None:
                 data, filled = np.empty(cell.stop - cell.start, np.uint8), 0
             else:
@@ -118,8 +124,9 @@ class Ring:
                 filled += len(part)
             with self._lock:
                 self._cells.popleft()
-            tensor = _typed(torch.from_numpy(data), cell.contents)
-            yield Record(cell.sequence, cell.contents.step, tensor, cell.contents.metadata)
+            if mark > 0:
+                tensor = _typed(torch.from_numpy(data), cell.contents)
+                yield Record(cell.sequence, cell.contents.step, tensor, cell.contents.metadata)
 
     def release(self) -> None:
         """Frees the memory even if something, such as a traceback, still refers to the ring."""
@@ -131,14 +138,15 @@ class Ring:
         offset = start % self.capacity
         return self._data[offset : offset + stop - start]
 
-    def _count_published(self, cells: list[Cell]) -> int:
-        count = 0
-        while count < len(cells):
-            first = cells[count].sequence
+    def _written_marks(self, cells: list[Cell]) -> list[int]:
+        """Of the cells before the first that is neither published nor cancelled."""
+        marks: list[int] = []
+        while left := len(cells) - len(marks):
+            first = cells[len(marks)].sequence
             offset = first % MAX_RECORDS * _MARK_BYTES
-            wanted = self._mark_bytes[offset : offset + (len(cells) - count) * _MARK_BYTES]
-            for sequence, mark in enumerate(self.link.read(wanted).view(np.int64).tolist(), first):
-                if mark != sequence:
-                    return count
-                count += 1
-        return count
+            read = self.link.read(self._mark_bytes[offset : offset + left * _MARK_BYTES])
+            for sequence, mark in enumerate(read.view(np.int64).tolist(), first):
+                if abs(mark) != sequence:
+                    return marks
+                marks.append(mark)
+        return marks

@@ -1,4 +1,8 @@
-"""A tap's two launches. They read from device memory where to write, so a graph can hold them."""
+"""A tap's launches. Those that a graph holds read from device memory where to write.
+
+That `target` is three int64: the record's address, its mark's, and its sequence number. The two
+addresses are zero while the tap is not armed.
+"""
 
 import torch
 import triton
@@ -29,11 +33,25 @@ def _publish(target: tl.tensor) -> None:
         tl.store(target + tl.arange(0, 2), 0)
 
 
-def copy_and_publish(tensor: Tensor, target: Tensor) -> None:
-    """`target` holds two addresses, of the record and of its mark, then its sequence number.
+@triton.jit(do_not_specialize=["record", "mark", "sequence"])
+def _aim(target: tl.tensor, record: tl.int64, mark: tl.int64, sequence: tl.int64) -> None:
+    unused_mark, unused_sequence = tl.load(target + 1), tl.load(target + 2)
+    tl.debug_barrier()
+    if unused_mark != 0:
+        tl.store(unused_mark.to(tl.pointer_type(tl.int64)), -unused_sequence)
+    tl.store(target, record)
+    tl.store(target + 1, mark)
+    tl.store(target + 2, sequence)
 
-    With zeros for addresses nothing happens, and zeros are what it is left with.
-    """
+
+def aim(target: Tensor, record: Tensor, mark: Tensor, sequence: int) -> None:
+    """Arms the tap, and cancels the record that it was armed with, if any."""
+    with torch.cuda.device_of(target):
+        _aim[(1,)](target, record.data_ptr(), mark.data_ptr(), sequence, num_warps=1)
+
+
+def copy_and_publish(tensor: Tensor, target: Tensor) -> None:
+    """Does nothing unless the tap is armed, and leaves it unarmed."""
     with torch.cuda.device_of(tensor):
         if nbytes := tensor.nbytes:
             flat = (

@@ -144,6 +144,17 @@ def test_close_frees_the_card_and_disarms_the_taps():
     graph.replay()
 
 
+def test_a_graph_may_outlive_its_taps():
+    with Recorder(print) as recorder:
+        graph, _, taps = tapped_graph(recorder)
+        addresses = {tap._target.data_ptr() for tap in taps}
+    del taps
+    others = [torch.ones(3, dtype=torch.int64, device="cuda") for _ in range(4096)]
+    assert not addresses & {tensor.data_ptr() for tensor in others}
+    graph.replay()
+    torch.cuda.synchronize()
+
+
 def test_a_ring_too_large_for_the_card_leaves_nothing():
     x = torch.ones(4, device="cuda")
     before = torch.cuda.memory_allocated()

@@ -65,6 +65,7 @@ def launch_all(dtype, heads, kv_heads, dim, value_heads, width, vision_dim):
     for rows in (None, ints(64)):
         tap = Tap(addresses, ints(64, ROW_SETS), rows)
         gpu.add_norm(x, fp32(64, width), fp32(width), None, 1e-6, x, fp32(64), tap)
+    tap_kernels.aim(addresses, x, addresses, 1)
     tap_kernels.copy_and_publish(x, addresses)
     gpu.swiglu(x)
     gpu.pinned_linear(x, own(width, width), None)

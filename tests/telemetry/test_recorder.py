@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from s1_telemetry import DrainError, Recorder, SafetensorsSink, links, ring
+from s1_telemetry import DrainError, Recorder, Reservation, SafetensorsSink, links, ring
 from s1_telemetry import recorder as recorder_module
 from support.waiting import PATIENCE, a_while, until
 
@@ -419,6 +419,31 @@ def test_a_tap_copies_once_for_each_arm(gated, seen):
     until(lambda: numbers(seen) == [1, 3, 5])
 
 
+def test_a_record_that_will_never_be_written_can_be_cancelled(gated, seen):
+    tap = gated.tap([3], torch.int64)
+    gated.reserve([3], torch.int64, 1).cancel()
+    tap.arm(2)
+    tap.arm(3)
+    tap(torch.full([3], 3, device=gated.device))
+    gated.allow_flush_step()
+    until(lambda: numbers(seen) == [3])
+    assert seen[0].sequence == 3
+
+
+@pytest.mark.parametrize("method", ["__init__", "publish"])
+def test_an_interrupted_emit_holds_up_nothing(gated, seen, monkeypatch, method):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    emit(gated, 1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Reservation, method, interrupt)
+        emit(gated, 2)
+    emit(gated, 3)
+    gated.allow_flush_step()
+    until(lambda: numbers(seen) == [1, 3])
+
+
 def test_threads_may_emit_side_by_side(seen, device):
     recorder = Recorder(seen.append, ring_bytes=1024, device=device)
     with recorder, ThreadPoolExecutor(4) as pool:
@@ -446,10 +471,18 @@ def test_files_hold_each_record_and_are_never_overwritten(tmp_path, seen):
 
 
 @pytest.mark.slow
-def test_a_program_that_forgets_to_close_loses_nothing():
+def test_a_program_that_forgets_to_close_loses_nothing_and_its_forks_can_exit():
     program = """
-import torch, s1_telemetry
+import os, torch, s1_telemetry
 recorder = s1_telemetry.Recorder(lambda r: print(r.tensor.item()), drain_policy="step_gated")
 recorder.emit(torch.tensor(7))
+if os.fork():
+    os.wait()
+else:
+    try:
+        recorder.emit(torch.tensor(8))
+    except RuntimeError as error:
+        print("fork" in str(error))
 """
-    assert subprocess.check_output([sys.executable, "-P", "-c", program], text=True) == "7\n"
+    command = [sys.executable, "-P", "-c", program]
+    assert subprocess.check_output(command, text=True, timeout=PATIENCE) == "True\n7\n"
