@@ -1,7 +1,6 @@
 """The blocking client and its asyncio counterpart. Failed calls raise `grpc.RpcError`."""
 
 import asyncio
-from collections.abc import Iterable
 from typing import Self
 
 import grpc
@@ -13,6 +12,7 @@ from s1_client.requests import (
     CaptureLike,
     ImageLike,
     Kinds,
+    Layers,
     Questions,
     build_request,
     build_subscription,
@@ -53,7 +53,7 @@ class Client:
         self,
         kinds: Kinds = (),
         *,
-        layers: Iterable[int] = (),
+        layers: Layers = (),
         rows: int | str = "answer",
         request_id_prefix: str = "",
         sample_rate: float = 1.0,
@@ -119,7 +119,7 @@ class AsyncClient:
         self,
         kinds: Kinds = (),
         *,
-        layers: Iterable[int] = (),
+        layers: Layers = (),
         rows: int | str = "answer",
         request_id_prefix: str = "",
         sample_rate: float = 1.0,

@@ -45,20 +45,33 @@ class _Joiner:
             yield record
 
 
-class RecordStream(Iterator[Record]):
-    """Ends when the server stops or after `close()`, which any thread may call."""
-
+class _Stream:
     def __init__(self, call: Any) -> None:
         self._call = call
         self._is_closed = False
-        self._records = self._read()
-
-    def __next__(self) -> Record:
-        return next(self._records)
+        self._joiner = _Joiner()
+        self._unread: Iterator[Record] = iter(())
 
     def close(self) -> None:
         self._is_closed = True
         self._call.cancel()
+
+
+class RecordStream(_Stream, Iterator[Record]):
+    """Ends when the server stops or after `close()`, which any thread may call."""
+
+    def __next__(self) -> Record:
+        while (record := next(self._unread, None)) is None:
+            try:
+                self._unread = self._joiner.whole(next(self._call))
+            except grpc.RpcError:
+                if self._is_closed:
+                    raise StopIteration from None
+                raise
+            except KeyboardInterrupt:
+                self._call.cancel()  # gRPC cannot resume a read, so a later one must fail.
+                raise
+        return record
 
     def __enter__(self) -> Self:
         return self
@@ -66,49 +79,24 @@ class RecordStream(Iterator[Record]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _read(self) -> Iterator[Record]:
-        joiner = _Joiner()
-        try:
-            for message in self._call:
-                yield from joiner.whole(message)
-        except grpc.RpcError:
-            if not self._is_closed:
-                raise
 
+class AsyncRecordStream(_Stream, AsyncIterator[Record]):
+    """`RecordStream` for asyncio. Cancelling a wait for a record leaves the stream whole."""
 
-class AsyncRecordStream(AsyncIterator[Record]):
-    """`RecordStream` for asyncio."""
-
-    def __init__(self, call: grpc.aio.UnaryStreamCall) -> None:
-        self._call = call
-        self._is_closed = False
-        self._joiner = _Joiner()
-        self._unread: Iterator[Record] = iter(())
+    _reading: asyncio.Future | None = None
 
     async def __anext__(self) -> Record:
         while (record := next(self._unread, None)) is None:
-            message = await self._read()
-            if not isinstance(message, StreamRecordsResponse):
+            self._reading = self._reading or asyncio.ensure_future(self._call.read())
+            await asyncio.wait([self._reading])
+            read, self._reading = self._reading, None
+            if read.cancelled() or not isinstance(message := read.result(), StreamRecordsResponse):
                 raise StopAsyncIteration
             self._unread = self._joiner.whole(message)
         return record
-
-    def close(self) -> None:
-        self._is_closed = True
-        self._call.cancel()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         self.close()
-
-    async def _read(self) -> object:
-        try:
-            return await self._call.read()
-        except asyncio.CancelledError:
-            # gRPC raises it for a cancelled call, as asyncio does for a cancelled task.
-            task = asyncio.current_task()
-            if not self._is_closed or (task and task.cancelling()):
-                raise
-            return None

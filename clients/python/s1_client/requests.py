@@ -22,6 +22,7 @@ ImageLike = bytes | bytearray | memoryview | str | os.PathLike[str] | Image.Imag
 Questions = Iterable[Question | Mapping[str, Any]]
 CaptureLike = Capture | Mapping[str, Any]
 Kinds = Iterable[int | str] | int | str
+Layers = Iterable[int] | int
 
 _PNG_MODES = ("1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA")
 
@@ -39,10 +40,17 @@ def build_subscription(**fields: Any) -> StreamRecordsRequest:
     return StreamRecordsRequest(**_spelled_out(**fields))
 
 
-def _spelled_out(kinds: Kinds = (), rows: int | str = 0, **others: Any) -> dict[str, Any]:
+def _spelled_out(
+    kinds: Kinds = (), layers: Layers = (), rows: int | str = 0, **others: Any
+) -> dict[str, Any]:
     listed = [kinds] if isinstance(kinds, int | str) else kinds
     numbers = [number_of(RecordKind, kind) for kind in listed]
-    return {"kinds": numbers, "rows": number_of(Rows, rows), **others}
+    return {
+        "kinds": numbers,
+        "layers": [layers] if isinstance(layers, int) else layers,
+        "rows": number_of(Rows, rows),
+        **others,
+    }
 
 
 def _file_bytes(image: ImageLike) -> bytes:
