@@ -52,6 +52,10 @@ class Engine:
         return not self._num_accepted
 
     @property
+    def has_subscribers(self) -> bool:
+        return bool(self._hub.subscribers)
+
+    @property
     def limits(self) -> Limits:
         assert self._runtime
         return self._runtime.limits

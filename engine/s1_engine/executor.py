@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -54,6 +54,10 @@ class Executor:
         )
         embedding = self._distinct[0].embedding
         self._device = embedding.device
+        # A CPU computes as it launches, and that is when torch leaves the interpreter free.
+        self._while_launching: Callable[[], contextlib.AbstractContextManager] = (
+            contextlib.nullcontext if embedding.is_cuda else lulls.awaiting_device
+        )
         self._max_image_rows = shapes.bucket(model.max_image_tokens)
         features = embedding.new_zeros(self._max_image_rows, embedding.shape[1])
         self._vision = VisionPasses(model.vision_tower, features) if model.vision_tower else None
@@ -89,7 +93,8 @@ class Executor:
         self._scheduler.add(job.segments)
         try:
             while not job.abandoned.is_set() and (step := self._scheduler.next_step()):
-                executions += self._launch(self._decoders[job.modality], step, audience)
+                with self._while_launching():
+                    executions += self._launch(self._decoders[job.modality], step, audience)
                 if answered := [piece.segment for piece in step if piece.gives_answer]:
                     with self._lulls.awaiting_device():  # The only wait.
                         logits = self._passes.logits[: len(answered)].tolist()
@@ -113,6 +118,8 @@ class Executor:
         with watched or contextlib.nullcontext():
             images = (piece.segment.image for piece in step if piece.start == 0)
             vision = [self._see(image) for image in images if image]
+            if watched:
+                watched.note_time()
             execution = self.graphs.run(self._passes.program(decoder, rows), load)
             if watched:
                 run_skipped_rows = functools.partial(self._passes.run_skipped_rows, decoder, rows)

@@ -62,5 +62,6 @@ async def _stop(server: grpc.aio.Server, service: DecisionService, engine: Engin
     while not stopped.done():
         streamed, was_idle = service.messages_streamed, engine.is_idle
         await asyncio.wait([stopped], timeout=_STALLED_SECONDS)
-        if was_idle and engine.is_idle and service.messages_streamed == streamed:
-            await server.stop(None)
+        is_stalled = engine.has_subscribers and service.messages_streamed == streamed
+        if is_stalled and was_idle and engine.is_idle:
+            await server.stop(None)  # gRPC cannot end just one call whose write is held up.

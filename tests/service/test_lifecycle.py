@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -14,8 +15,10 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from s1.v1.decision_pb2 import PredictRequest, PredictResponse
 from s1_client import AsyncClient, Client
 from s1_engine.executor import Executor
+from s1_server import LocalServer
 from s1_server.commands.flags import flags_for
 from s1_server.server import serving
 from support.samples import QUESTIONS, tree
@@ -79,6 +82,19 @@ def test_a_signal_stops_the_server_cleanly(tiny, number):
         assert process.wait(60) == 0
 
 
+def test_stopping_waits_for_a_request_that_is_still_arriving(tiny):
+    def slowly():
+        time.sleep(3)
+        yield PredictRequest(text="x", questions=QUESTIONS).SerializeToString()
+
+    with LocalServer(tiny) as server:
+        channel = grpc.insecure_channel(server.address)
+        call = channel.stream_unary("/s1.v1.DecisionService/Predict").future(slowly())
+        time.sleep(1)  # Nothing tells when the server has the call's headers.
+    with channel:
+        assert len(PredictResponse.FromString(call.result()).answers) == 3
+
+
 @contextlib.contextmanager
 def held_server(tiny):
     """A server process whose first request waits for a line on its standard input."""
@@ -130,8 +146,8 @@ def test_sigterm_finishes_the_request_and_ends_the_streams(tiny, also_one_that_n
         assert len(lenses) == 15 and decision.decision.answers == call.result().answers
         assert process.wait(PATIENCE) == 0
         if also_one_that_never_reads:
-            with pytest.raises(grpc.RpcError):  # It was cut off, and is told so.
-                list(stalled)
+            with contextlib.suppress(grpc.RpcError):  # Unless gRPC buffered it all, it is told.
+                assert len(list(stalled)) == 35
 
 
 @pytest.mark.slow

@@ -1,15 +1,21 @@
 """When telemetry fails, its streams say so and the server keeps answering."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import grpc
 import pytest
 
 from s1_client import GapReason
+from s1_engine.executor import Executor
 from s1_engine.models.decoder import Decoder
+from s1_engine.watching import selections
 from s1_engine.watching.parcels import LayerParcel
 from s1_kernels import ops
 from s1_telemetry import Reservation, links
 from support.records import EVERYTHING, assert_numbered, kind, subscribed, through_decisions
 from support.samples import QUESTIONS, TREE, logits, serve
+from support.waiting import PATIENCE, blocked
 
 ONE = QUESTIONS[:1]
 
@@ -54,6 +60,23 @@ def test_a_failure_ends_the_streams_with_an_error(client, monkeypatch, owner, na
         with pytest.raises(grpc.RpcError, match=cause):
             client.predict(ONE, text=TREE, capture={"kinds": EVERYTHING})
     assert_recovers(client, expected)
+
+
+def test_a_failure_spares_the_captures_that_are_still_queued(client, monkeypatch):
+    monkeypatch.setattr(Decoder, "run_skipped_rows", broken)
+    entered, release = blocked(monkeypatch, Executor, "run")
+    queued, check = threading.Event(), selections.check_capture_fits
+    monkeypatch.setattr(selections, "check_capture_fits", lambda *a: check(*a) or queued.set())
+    stream = client.stream_records("hidden_state", rows="all", request_id_prefix="a")
+    with stream, ThreadPoolExecutor() as pool:
+        first = pool.submit(client.predict, ONE, text=TREE, request_id="a")
+        assert entered.wait(PATIENCE)
+        second = pool.submit(client.predict, ONE, text=TREE, capture={"kinds": EVERYTHING})
+        assert queued.wait(PATIENCE)
+        release.set()
+        with pytest.raises(grpc.RpcError, match="planted"):
+            list(stream)
+        assert first.result().answers and len(second.result().records) == 17
 
 
 def test_a_ring_that_cannot_be_built_costs_no_answer(tiny, monkeypatch):

@@ -1,8 +1,15 @@
 """Subscribers work while the engine waits for the device or is idle, and are never starved."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from s1_engine.watching import lulls
+from s1_kernels import ops
+from support.records import EVERYTHING, subscribed, through_decisions
+from support.samples import QUESTIONS, serve, tree
+from support.waiting import blocked
 
 
 async def is_held(waiting):
@@ -29,13 +36,31 @@ def test_a_request_holds_subscribers_back_except_while_the_device_runs(monkeypat
     asyncio.run(asyncio.wait_for(run(), 60))
 
 
-def test_without_a_lull_subscribers_take_single_turns():
+@pytest.mark.parametrize(("taken_seconds", "let_through"), [(0, 1), (3600, 3)])
+def test_without_a_lull_subscribers_take_a_short_one(monkeypatch, taken_seconds, let_through):
+    monkeypatch.setattr(lulls, "_TAKEN_SECONDS", taken_seconds)
+
     async def run():
         gate = lulls.Lulls()
         with gate.request():
-            waiting = [asyncio.create_task(gate.wait()) for _ in range(3)]
-            done, held = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
-            assert (len(done), len(held)) == (1, 2)
-            await asyncio.gather(*held)
+            await gate.wait()
+            monkeypatch.setattr(lulls, "_PATIENCE_SECONDS", 3600)
+            return 1 + sum([not await is_held(asyncio.create_task(gate.wait())) for _ in range(2)])
 
-    asyncio.run(asyncio.wait_for(run(), 60))
+    assert asyncio.run(asyncio.wait_for(run(), 60)) == let_through
+
+
+def test_on_a_cpu_records_flow_while_the_model_computes(tiny, monkeypatch):
+    monkeypatch.setattr(lulls, "_PATIENCE_SECONDS", 3600)
+    with (
+        serve(tiny, modality="text") as client,
+        ThreadPoolExecutor() as pool,
+        subscribed(client, EVERYTHING, rows="all") as stream,
+    ):
+        client.predict(QUESTIONS, text=tree(1000))
+        _, release = blocked(monkeypatch, ops, "head_logits")
+        pool.submit(client.predict, QUESTIONS, text="x")
+        try:
+            assert len(through_decisions(stream)) == 77
+        finally:
+            release.set()

@@ -103,7 +103,7 @@ def test_each_subscriber_has_its_own_filters(client):
     for records in seen:
         assert_numbered(records)
     assert [
-        sorted((r.request_id, kind(r), r.layer) for r in records if r.HasField("layer"))
+        [(r.request_id, kind(r), r.layer) for r in records if r.HasField("layer")]
         for records in seen
     ] == [
         [(name, "hidden_state", layer) for name in ("ab", "ba") for layer in (1, 2)],
@@ -266,13 +266,16 @@ def test_what_the_ring_cannot_hold_is_a_gap_for_subscribers_but_never_for_a_capt
     settings = {"modality": "text", "device": device, "dtype": "float32", "graph_max_tokens": 1024}
 
     def bodies(records):
-        return [(r.layer, r.tensor.data, dict(r.logit_lens.probabilities)) for r in records[:-1]]
+        return {
+            (kind(r), r.layer, r.token_start): (r.tensor.data, dict(r.logit_lens.probabilities))
+            for r in records[:-1]
+        }
 
     with serve(tiny, **settings) as client:
         expected = client.predict(ONE, text=tree(700), capture=greedy).records
     with serve(tiny, telemetry_ring_mib=1, **settings) as client:
         with subscribed(client, **greedy) as large:
-            with subscribed(client, **greedy, layers=[2]) as modest:
+            with subscribed(client, greedy["kinds"]) as modest:
                 client.predict(ONE, text=tree(800))
                 assert not of_kind(through_decisions(modest), "gap")
             records = through_decisions(large)
@@ -281,9 +284,10 @@ def test_what_the_ring_cannot_hold_is_a_gap_for_subscribers_but_never_for_a_capt
             expected
         )
     assert_numbered(records)
-    gaps = [record.gap for record in of_kind(records, "gap")]
-    assert [list(gap.reasons) for gap in gaps] == [[GapReason.GAP_REASON_RING_FULL]]
-    assert gaps[0].missed + len(of_kind(records, "hidden_state")) == 10
+    gaps, came = [r.gap for r in of_kind(records, "gap")], of_kind(records, "hidden_state")
+    assert {tuple(gap.reasons) for gap in gaps} == {(GapReason.GAP_REASON_RING_FULL,)}
+    assert [record.layer for record in came] == [0, 0, 1, 1, 2, 2]  # As many as fit.
+    assert sum(gap.missed for gap in gaps) == 4
 
 
 def test_1000_subscribe_and_cancel_cycles_leave_no_subscriber(client):
@@ -331,12 +335,26 @@ def test_a_subscriber_that_leaves_in_mid_step_harms_no_other(client, monkeypatch
         assert len(through_decisions(staying)) == 17
 
 
+def test_a_stream_that_is_dropped_unsubscribes(client):
+    gc.disable()
+    try:
+        stream = client.stream_records("logit_lens", layers=4)
+        client.predict(ONE, text=TREE)
+        assert next(stream).layer == 4
+        del stream
+        until(lambda: client.server_info().telemetry.subscribers == 0)
+    finally:
+        gc.enable()
+
+
 def test_the_async_client(address):
     async def watch():
         async with AsyncClient(address) as client:
             with pytest.raises(grpc.RpcError, match="no layer 9"):
                 await client.stream_records(layers=[9])
             async with await client.stream_records("hidden_state", layers=[4]) as stream:
+                with pytest.raises(TimeoutError):  # Giving up on one read loses nothing.
+                    await asyncio.wait_for(anext(stream), 0.05)
                 response = await client.predict(ONE, text=TREE, capture={"kinds": "hidden_state"})
                 records = []
                 async for record in stream:

@@ -8,7 +8,6 @@ import pty
 import signal
 import subprocess
 import sys
-import time
 
 import duckdb
 import numpy as np
@@ -84,9 +83,11 @@ def test_on_a_terminal_watch_draws_and_users_text_stays_text(client, address, mo
 @pytest.mark.parametrize("command", [["watch"], ["record", "unused"]], ids=str)
 def test_a_refusal_is_one_line(address, capsys, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert cli.main([*command, f"--address={address}", "--layer=5"]) == 1
+    for kind in ("step", "logit_lens"):
+        assert cli.main([*command, f"--address={address}", f"--kind={kind}", "--layer=5"]) == 1
     assert capsys.readouterr().err.splitlines() == [
-        f"s1 {command[0]}: INVALID_ARGUMENT: layers: there is no layer 5; this model has 0 to 4"
+        f"s1 {command[0]}: --layer and --rows need a --kind that is about layers",
+        f"s1 {command[0]}: INVALID_ARGUMENT: layers: there is no layer 5; this model has 0 to 4",
     ]
     assert not list(tmp_path.iterdir())
 
@@ -190,16 +191,17 @@ def test_record_finishes_its_file_however_it_is_ended(tiny, tmp_path, ending):
         with LocalServer(settings) as server, Client(server.address) as client:
             flags = "--kind=hidden_state", "--kind=decision", "--rows=all"
             process = processes.enter_context(s1("record", server.address, tmp_path, *flags))
-            client.predict(ONE, text=tree(700))
+            client.predict(ONE, text=tree(600))
             if ending != "the server stops":
-                until(lambda: client.server_info().telemetry.queued_bytes == 0)
-                time.sleep(1)  # Nothing tells when it has read what was sent.
-                process.send_signal(ending)
+                process.send_signal(ending)  # The records are still on their way.
                 process.wait(PATIENCE)
         assert process.wait(PATIENCE) == 0
-        assert process.stderr.read() == "Wrote 2 records in 1 files; missed 10\n"
-    gap, decision = pq.read_table(tmp_path).to_pylist()
-    assert (gap["missed_by_kind"], gap["reasons"]) == ([("hidden_state", 10)], ["ring_full"])
+        assert process.stderr.read().splitlines() == [
+            "Records were missed: they passed the server's --telemetry-ring-mib",
+            "Wrote 10 records in 1 files; missed 2",
+        ]
+    *_, gap, decision = pq.read_table(tmp_path).to_pylist()
+    assert (gap["missed_by_kind"], gap["reasons"]) == ([("hidden_state", 2)], ["ring_full"])
     assert (gap["request_id"], decision["sequence"]) == (None, 11)
 
 

@@ -19,10 +19,10 @@ _BYTES_PER_ID = 256  # About what Python's objects around one id take, in a queu
 
 class Audience:
     def __init__(self, request: Request, job: "Job", watchers: list[Watcher]) -> None:
-        self._request, self._job, self._watchers = request, job, watchers
+        self._request, self._job, self.watchers = request, job, watchers
 
     def wanting(self, kind: RecordKind) -> list[Watcher]:
-        return [watcher for watcher in self._watchers if kind in watcher.selection.kinds]
+        return [watcher for watcher in self.watchers if kind in watcher.selection.kinds]
 
     def origin(self, step: int) -> Origin:
         return Origin(step, time.time_ns() // 1000, self._request.id)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from s1_engine.errors import InvalidRequest
 from s1_engine.messages import Selection
-from s1_engine.watching.watchers import Watcher
+from s1_engine.watching.watchers import Watcher, fail_all
 
 
 class _Filter(NamedTuple):
@@ -62,6 +62,7 @@ class Hub:
         for watcher in self.subscribers:
             watcher.end()
 
-    def fail(self, cause: str) -> None:
-        for watcher in (*self.subscribers.copy(), *self._captures.copy()):
-            watcher.end(cause)
+    def fail(self, error: BaseException) -> None:
+        """The drain has stopped. A capture that was not waiting for it gets a fresh one."""
+        waiting = (capture for capture in self._captures.copy() if capture.awaits_drain)
+        fail_all([*self.subscribers.copy(), *waiting], error)

@@ -9,17 +9,18 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-# How long after a response the server counts as idle, and how long a subscriber waits for a lull
-# before it takes one turn regardless.
+# How long after a response the server counts as idle, and how long subscribers wait for a lull
+# before they take a short one regardless.
 _PATIENCE_SECONDS = 0.04
+_TAKEN_SECONDS = 0.004
 
 
 class Lulls:
     def __init__(self) -> None:
         self._num_requests = 0
-        self._idle_from = 0.0
+        self._idle_from = self._taken_until = 0.0
         self._is_device_awaited = False
-        self._turn = asyncio.Lock()  # Without a lull, all subscribers together get one turn.
+        self._turn = asyncio.Lock()  # One subscriber waits for all, so their number is no matter.
         self._began = asyncio.Event()
         self._waiting_loop: asyncio.AbstractEventLoop | None = None
 
@@ -49,10 +50,15 @@ class Lulls:
             self._began.clear()
             self._waiting_loop = asyncio.get_running_loop()  # First, so that no lull slips by.
             try:
-                is_idle = not self._num_requests and time.monotonic() >= self._idle_from
-                if not (is_idle or self._is_device_awaited):
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(_PATIENCE_SECONDS):
-                            await self._began.wait()
+                if not self._is_lull():
+                    async with asyncio.timeout(_PATIENCE_SECONDS):
+                        await self._began.wait()
+            except TimeoutError:
+                self._taken_until = time.monotonic() + _TAKEN_SECONDS
             finally:
                 self._waiting_loop = None
+
+    def _is_lull(self) -> bool:
+        now = time.monotonic()
+        is_idle = not self._num_requests and now >= self._idle_from
+        return is_idle or self._is_device_awaited or now < self._taken_until

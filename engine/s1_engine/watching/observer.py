@@ -1,7 +1,6 @@
 """Owns the ring and the taps' tables. The engine thread uses it; the drain thread calls back."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,8 +14,6 @@ from s1_engine.watching.records import GapReason
 from s1_engine.watching.watchers import Watcher
 from s1_kernels.tables import NO_PLACE, ROW_SETS, SITE_FIELDS, Tap
 from s1_telemetry import DrainError, Record, Recorder, Reservation
-
-logger = logging.getLogger(__name__)
 
 
 class TapTables(NamedTuple):
@@ -35,10 +32,10 @@ class Observer:
         num_layers: int,
         device: torch.device,
         ring_bytes: int,
-        end_watchers: Callable[[str], None],
+        on_failure: Callable[[DrainError], None],
     ) -> None:
         self.captured_bytes = 0
-        self._device, self._ring_bytes, self._end_watchers = device, ring_bytes, end_watchers
+        self._device, self.ring_bytes, self._on_failure = device, ring_bytes, on_failure
         largest = TapTables.blank(num_layers, MAX_STEP_ROWS)
         self._staging = Staging(largest, device)
         self._sites, places = self._staging.views(largest)
@@ -64,6 +61,8 @@ class Observer:
                 watcher.add(parcel)
             else:
                 watcher.miss(parcel, GapReason.RING_FULL)
+        if error := self.recorder.error:  # `on_failure` may have looked before they were waiting.
+            raise error
         self.captured_bytes += reservation.tensor.nbytes if reservation else 0
         return reservation
 
@@ -73,21 +72,17 @@ class Observer:
     def disarm(self) -> None:
         self._sites.zero_()
 
-    def fail(self, error: BaseException) -> None:
-        logger.error("telemetry failed, and its streams are ended", exc_info=error)
-        self._end_watchers(f"telemetry failed: {type(error).__name__}: {error}".splitlines()[0])
-
     def close(self) -> None:
-        with contextlib.suppress(DrainError):  # `fail` has had it.
+        with contextlib.suppress(DrainError):  # `on_failure` has had it.
             self.recorder.close()
 
     def _new_recorder(self) -> Recorder:
         return Recorder(
             _deliver,
             drain_policy="step_gated",
-            ring_bytes=self._ring_bytes,
+            ring_bytes=self.ring_bytes,
             device=self._device,
-            on_failure=self.fail,
+            on_failure=self._on_failure,
         )
 
 

@@ -6,7 +6,6 @@ Whatever fails in here costs records, never the answer.
 import itertools
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 
@@ -14,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from s1_engine.messages import Execution, ModelShape, RecordKind, Rows
+from s1_engine.messages import Execution, RecordKind, Rows
 from s1_engine.models.decoder import Decoder
 from s1_engine.steps.scheduler import Step
 from s1_engine.watching.audience import Audience
 from s1_engine.watching.observer import Observer, TapTables
-from s1_engine.watching.parcels import LayerParcel, Parcel
+from s1_engine.watching.parcels import LayerParcel, Parcel, Span
 from s1_engine.watching.records import Origin, StepReport
-from s1_engine.watching.watchers import Watcher
+from s1_engine.watching.watchers import Watcher, fail_all
 from s1_kernels.tables import RowStatistics, TapOutputs
 from s1_telemetry import Reservation
 
@@ -32,10 +31,11 @@ _OUTPUT_OF = {
     RecordKind.HIDDEN_STATE: TapOutputs._fields.index("rounded"),
 }
 _FP32_BYTES = torch.float32.itemsize
+_PARCELS_IN_RING = 8  # Larger ones are cut by layer, so that what fits still arrives.
 
 
 class _Demand(NamedTuple):
-    """Layers that exactly these watchers want, of one kind and for the same rows."""
+    """A run of layers that exactly these watchers want, of one kind and for the same rows."""
 
     kind: RecordKind
     watchers: tuple[Watcher, ...]
@@ -47,10 +47,10 @@ class _StepParcel(Parcel):
 
     report: StepReport
 
-    def __init__(self, origin: Origin, nbytes: int, on_gpu: bool) -> None:
-        super().__init__(RecordKind.STEP, origin, nbytes)
+    def __init__(self, origin: Origin, on_gpu: bool) -> None:
+        super().__init__(RecordKind.STEP, origin, nbytes=0)
         self._on_gpu = on_gpu
-        self._moments: list = []  # The step's start, the decoder's start, and the end.
+        self._moments: list = []  # The vision tower's start and end, then the decoder's.
 
     def note_time(self) -> None:
         if self._on_gpu:
@@ -61,14 +61,14 @@ class _StepParcel(Parcel):
 
     def fill(self, data: np.ndarray) -> None:
         spans = itertools.pairwise(self._moments)
-        before, decoder_ms = (a.elapsed_time(b) if self._on_gpu else b - a for a, b in spans)
+        before, _, decoder_ms = (a.elapsed_time(b) if self._on_gpu else b - a for a, b in spans)
         vision_ms = before if self.report.vision else 0.0
         self.body = self.report._replace(gpu_ms=vision_ms + decoder_ms, vision_ms=vision_ms)
         self._moments.clear()
 
 
 class WatchedStep:
-    """Enter it, launch the vision tower, `arm`, launch the decoder, `finish`, and leave."""
+    """While it is entered: the vision tower, `note_time`, `arm`, the decoder, and `finish`."""
 
     def __init__(
         self,
@@ -88,9 +88,13 @@ class WatchedStep:
 
     def __enter__(self) -> Self:
         if self._audience.wanting(RecordKind.STEP):
-            self._timed = _StepParcel(self._origin, 0, self._decoder.embedding.is_cuda)
-            self._timed.note_time()
+            self._timed = _StepParcel(self._origin, self._decoder.embedding.is_cuda)
+        self.note_time()
         return self
+
+    def note_time(self) -> None:
+        if self._timed:
+            self._timed.note_time()
 
     def arm(self, rows: int) -> None:
         """Call it after any graph capture, which must run with the taps off."""
@@ -106,17 +110,16 @@ class WatchedStep:
                 self._observer.arm(tables)
             self._is_armed = True
         except Exception as error:
-            self._observer.fail(error)
-        if self._timed:
-            self._timed.note_time()
+            fail_all(self._audience.watchers, error)
+        self.note_time()
 
     def finish(
         self, vision: list[Execution], execution: Execution, run_skipped_rows: Callable[[], None]
     ) -> None:
         if not self._is_armed:
             return
+        self.note_time()
         if self._timed:
-            self._timed.note_time()
             rows, requests = sum(piece.length for piece in self._step), [self._origin.request_id]
             self._timed.report = StepReport(rows, requests, execution, vision)
         try:
@@ -126,7 +129,7 @@ class WatchedStep:
                 self._decoder.lens(hidden.flatten(0, 1), logits.flatten(0, 1))
             self._is_finished = True
         except Exception as error:
-            self._observer.fail(error)
+            fail_all(self._audience.watchers, error)
 
     def __exit__(self, *exception: object) -> None:
         self._observer.disarm()
@@ -143,39 +146,53 @@ class WatchedStep:
         if not spans:
             return
         tables.places[step_rows, rows] = np.arange(len(step_rows))
-        shape = self._decoder.shape
-        for kind, watchers, layers in demands:
-            extents = len(layers), len(step_rows), self._row_bytes(kind, shape)
-            nbytes = math.prod(extents) + self._audience.id_bytes
-            parcel = LayerParcel(
-                kind, self._origin, nbytes, layers=layers, spans=spans, shape=shape
-            )
-            if (target := self._post(parcel, watchers, extents)) is None:
-                continue
-            if kind is RecordKind.LOGIT_LENS:  # The ring gets only the logits.
-                logits = target.view(torch.float32)
-                target = self._decoder.letter_head.new_empty(*extents[:2], shape.width)
-                self._lenses.append((target, logits))
-            start, stride = target.data_ptr(), target.stride(0) * target.itemsize
-            column = 1 + rows * len(TapOutputs._fields) + _OUTPUT_OF[kind]
-            tables.sites[layers, column] = start + stride * np.arange(len(layers))
-            tables.sites[layers, 0] = 1
-            is_last = layers[-1] == len(shape.layer_types) - 1
-            self._wants_skipped_rows |= is_last and rows is not Rows.ANSWER
+        max_parcel_bytes = self._observer.ring_bytes // _PARCELS_IN_RING
+        for demand in demands:
+            in_a_layer = len(step_rows), self._row_bytes(demand.kind)
+            max_layers = max(1, max_parcel_bytes // math.prod(in_a_layer))
+            for first in range(0, len(demand.layers), max_layers):
+                part = demand._replace(layers=demand.layers[first : first + max_layers])
+                self._aim_part(tables, rows, part, spans, (len(part.layers), *in_a_layer))
+
+    def _aim_part(
+        self,
+        tables: TapTables,
+        rows: Rows,
+        demand: _Demand,
+        spans: list[Span],
+        extents: tuple[int, int, int],
+    ) -> None:
+        (kind, watchers, layers), shape = demand, self._decoder.shape
+        nbytes = math.prod(extents) + self._audience.id_bytes
+        parcel = LayerParcel(kind, self._origin, nbytes, layers=layers, spans=spans, shape=shape)
+        if (target := self._post(parcel, watchers, extents)) is None:
+            return
+        if kind is RecordKind.LOGIT_LENS:  # The ring gets only the logits.
+            logits = target.view(torch.float32)
+            target = self._decoder.letter_head.new_empty(*extents[:2], shape.width)
+            self._lenses.append((target, logits))
+        start, stride = target.data_ptr(), target.stride(0) * target.itemsize
+        column = 1 + rows * len(TapOutputs._fields) + _OUTPUT_OF[kind]
+        tables.sites[layers, column] = start + stride * np.arange(len(layers))
+        tables.sites[layers, 0] = 1
+        is_last = layers[-1] == len(shape.layer_types) - 1
+        self._wants_skipped_rows |= is_last and rows is not Rows.ANSWER
 
     def _demands(self, rows: Rows) -> Iterator[_Demand]:
         for kind in _OUTPUT_OF:
             watchers = [
                 w for w in self._audience.wanting(kind) if w.selection.rows_of(kind) is rows
             ]
-            by_watchers = defaultdict(list)
-            for layer in sorted(set().union(*(w.selection.layers for w in watchers))):
-                by_watchers[tuple(w for w in watchers if layer in w.selection.layers)].append(layer)
-            yield from (_Demand(kind, *group) for group in by_watchers.items())
+            wanting = {
+                layer: tuple(w for w in watchers if layer in w.selection.layers)
+                for layer in sorted(set().union(*(w.selection.layers for w in watchers)))
+            }
+            for group, layers in itertools.groupby(wanting, wanting.__getitem__):
+                yield _Demand(kind, group, list(layers))
 
-    def _row_bytes(self, kind: RecordKind, shape: ModelShape) -> int:
+    def _row_bytes(self, kind: RecordKind) -> int:
         if kind is RecordKind.HIDDEN_STATE:
-            return shape.row_bytes
+            return self._decoder.shape.row_bytes
         is_lens = kind is RecordKind.LOGIT_LENS
         return _FP32_BYTES * len(self._decoder.letter_head if is_lens else RowStatistics._fields)
 

@@ -1,14 +1,17 @@
 """One watcher's bounded queue. Any thread may add to it; the event loop reads it."""
 
 import asyncio
+import logging
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from s1_engine.errors import TelemetryFailed
 from s1_engine.messages import Selection
 from s1_engine.watching.parcels import GapParcel, Parcel
 from s1_engine.watching.records import GapReason, Records
+
+logger = logging.getLogger(__name__)
 
 
 class Watcher:
@@ -30,6 +33,11 @@ class Watcher:
     @property
     def is_lossless(self) -> bool:
         return self._max_bytes is None
+
+    @property
+    def awaits_drain(self) -> bool:
+        with self._lock:
+            return not all(parcel.is_ready for parcel in self._queue)
 
     def admits(self, parcel: Parcel) -> bool:
         """Whether it should be added. One that there is no room for is noted as missed."""
@@ -103,3 +111,9 @@ class Watcher:
             self._next_sequence += parcel.count  # A gap uses up the numbers of what it stands for.
             with self._lock:
                 self.queued_bytes -= parcel.nbytes
+
+
+def fail_all(watchers: Iterable[Watcher], error: BaseException) -> None:
+    logger.error("telemetry failed, and its streams are ended", exc_info=error)
+    for watcher in watchers:
+        watcher.end(f"telemetry failed: {type(error).__name__}: {error}".splitlines()[0])

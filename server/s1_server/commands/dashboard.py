@@ -13,7 +13,7 @@ from rich.text import Text
 
 from s1.v1 import decision_pb2 as pb
 from s1_client.enums import short_name
-from s1_server.commands.terminal import printable, sparkline
+from s1_server.commands.terminal import explain_gap, printable, sparkline
 
 _SHOWN_ANSWERS = 8
 _SHOWN_OPTIONS = 4
@@ -26,7 +26,7 @@ class Dashboard:
         self._title = f"{address}  {models}  {info.device_name}, {info.dtype}"
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
-        self._missed = 0
+        self._missed, self._last_gap = 0, ""
         self._latencies: deque[float] = deque(maxlen=_TIMED_REQUESTS)
         self._answers: deque[tuple[pb.Record, pb.Answer]] = deque(maxlen=_SHOWN_ANSWERS)
         self._step: pb.Record | None = None
@@ -37,8 +37,10 @@ class Dashboard:
     def add(self, record: pb.Record) -> None:
         with self._lock:
             self._counts[short_name(pb.RecordKind, record.kind)] += 1
-            self._missed += record.gap.missed
-            if record.kind == pb.RECORD_KIND_STEP:
+            if record.kind == pb.RECORD_KIND_GAP:
+                self._missed += record.gap.missed
+                self._last_gap = explain_gap(record.gap)
+            elif record.kind == pb.RECORD_KIND_STEP:
                 self._step = record
             elif record.kind == pb.RECORD_KIND_DECISION:
                 self._latencies.append(record.decision.timing.total_ms)
@@ -69,7 +71,7 @@ class Dashboard:
         counts = ", ".join(f"{count:,} {kind}" for kind, count in sorted(self._counts.items()))
         yield _line(f"Records: {counts}" if counts else "Waiting for a request. Ctrl-C stops.")
         if self._missed:
-            yield _line(f"Missed: {self._missed:,}. Try fewer layers or --sample-rate.", "yellow")
+            yield _line(f"{self._last_gap} ({self._missed:,} so far)", "yellow")
         if bad := self._non_finite:
             yield _line(f"Non-finite values in layer {bad.layer} of {_name(bad)}", "bold red")
         if latencies := self._latencies:

@@ -1,13 +1,12 @@
 """Write a running server's records to Parquet files, until stopped."""
 
 import argparse
-import itertools
 import sys
 from pathlib import Path
 
 from s1_client import Client
 from s1_server.commands import flags, subscribing
-from s1_server.commands.terminal import printable
+from s1_server.commands.terminal import explain_gap, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,14 +32,16 @@ def run(parsed: argparse.Namespace) -> int:
     from s1_server.commands.parquet_files import RollingFiles
 
     folder, missed = printable(str(parsed.folder)), 0
-    with Client(parsed.address) as client, subscribing.subscribed(client, parsed) as stream:
+    with Client(parsed.address) as client, subscribing.Subscription(client, parsed) as records:
         files = RollingFiles(
-            parsed.folder, parsed.file_mib << 20, parsed.file_seconds, stream.close
+            parsed.folder, parsed.file_mib << 20, parsed.file_seconds, records.close
         )
         print(f"Recording {parsed.address} to {folder}", file=sys.stderr, flush=True)
         try:
-            for record in itertools.islice(stream, parsed.count):
+            for record in records:
                 files.add(record)
+                if record.gap.missed and not missed:
+                    print(explain_gap(record.gap), file=sys.stderr, flush=True)
                 missed += record.gap.missed
         finally:
             files.close()

@@ -8,11 +8,10 @@ import socket
 
 from s1_engine.settings import Settings
 from s1_server.commands import flags
-from s1_server.commands.terminal import CommandError
+from s1_server.commands.terminal import STOP_SIGNALS, CommandError
 from s1_server.server import serving
 
 READY_PREFIX = "Serving on "
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,11 +44,11 @@ def run(parsed: argparse.Namespace) -> int:
 async def _serve(settings: Settings, host: str, port: int) -> None:
     stop = asyncio.Event()
     async with serving(settings, host, port) as address:
-        for number in _STOP_SIGNALS:
+        for number in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         print(f"{READY_PREFIX}{address}", flush=True)
         await stop.wait()
-        for number in _STOP_SIGNALS:  # A second one ends the process at once.
+        for number in STOP_SIGNALS:  # A second one ends the process at once.
             signal.signal(number, signal.SIG_DFL)
 
 

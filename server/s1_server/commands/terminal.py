@@ -1,6 +1,7 @@
 """What the commands print. Users' text is shown as text, never as markup or control codes."""
 
 import math
+import signal
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -11,9 +12,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from s1.v1.decision_pb2 import PredictResponse, Question
+from s1.v1.decision_pb2 import Gap, GapReason, PredictResponse, Question
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _BAR_WIDTH = 20
+_GAP_CAUSES = {
+    GapReason.GAP_REASON_QUEUE_FULL: "they passed the server's --telemetry-queue-mib",
+    GapReason.GAP_REASON_RING_FULL: "they passed the server's --telemetry-ring-mib",
+    GapReason.GAP_REASON_STEP_FAILED: "a step failed",
+}
 _LEVELS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
 
 
@@ -32,6 +39,11 @@ def as_json(message: Message, indent: int | None) -> str:
         always_print_fields_with_no_presence=True,
         indent=indent,
     )
+
+
+def explain_gap(gap: Gap) -> str:
+    causes = (_GAP_CAUSES.get(reason, "for an unknown reason") for reason in gap.reasons)
+    return f"Records were missed: {'; '.join(causes)}"
 
 
 def sparkline(fractions: Iterable[float]) -> str:

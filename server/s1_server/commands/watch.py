@@ -1,7 +1,6 @@
 """Watch a running server: a live view on a terminal, or one JSON record a line when piped."""
 
 import argparse
-import itertools
 import os
 import sys
 
@@ -19,8 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    with Client(parsed.address) as client, subscribing.subscribed(client, parsed) as stream:
-        records = itertools.islice(stream, parsed.count)
+    with Client(parsed.address) as client, subscribing.Subscription(client, parsed) as records:
         if sys.stdout.isatty() and not parsed.json:
             dashboard = Dashboard(parsed.address, client.server_info())
             with Live(dashboard, refresh_per_second=8):
