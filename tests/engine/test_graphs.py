@@ -1,10 +1,12 @@
 """Graphs under a real server. On a card they are CUDA's; on a CPU, a tape of the same launches."""
 
 import dataclasses
+import weakref
 
 import pytest
 import torch
 
+from s1_engine.models.decoder import Decoder
 from s1_kernels import ops
 from support.samples import QUESTIONS, launches, logits, plant_fault, png, question, serve, tree
 from support.taped import TapedCapturer
@@ -98,6 +100,21 @@ def test_the_gate_catches_a_planted_fault(settings, is_in_graph, monkeypatch, ca
     assert graphs.gate_failures == 1
     assert "decoder/192 will run eagerly" in caplog.text and "first in layer 2" in caplog.text
     assert_equal_to_eager(settings, requests, responses)
+
+
+def test_a_kept_log_of_a_failed_gate_keeps_no_model(settings, is_in_graph, monkeypatch, caplog):
+    plant_fault(monkeypatch, is_in_graph, layer=2, rows=64)
+    decoders, run_layer = weakref.WeakValueDictionary(), Decoder.run_layer
+
+    def noting(decoder, *arguments):
+        decoders[decoder.name] = decoder
+        run_layer(decoder, *arguments)
+
+    monkeypatch.setattr(Decoder, "run_layer", noting)
+    with serve(settings, modality="text", graph_max_tokens=64):
+        assert len(decoders) == 1
+    assert "decoder/64 will run eagerly" in caplog.text
+    assert not decoders
 
 
 @pytest.mark.parametrize(("operator", "pool"), [("causal_conv", 2), ("delta_rule", 6)])

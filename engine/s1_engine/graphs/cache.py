@@ -118,13 +118,14 @@ class GraphCache:
     def _try_capture(self, recording: Recording, program: Program) -> EagerReason | None:
         try:
             recording.capture(program, self._settings.graph_mode)
+            return None
         except GateFailure as failure:
-            logger.error("layout %s will run eagerly: %s", program.layout, failure)
-            return EagerReason.GATE_FAILED
+            reason, cause = EagerReason.GATE_FAILED, str(failure)
         except RuntimeError as error:
-            logger.error("layout %s will run eagerly: capture failed: %s", program.layout, error)
-            return EagerReason.CAPTURE_FAILED
-        return None
+            reason, cause = EagerReason.CAPTURE_FAILED, f"capture failed: {error}"
+        # As text: a handler that keeps its records would keep the model, through the traceback.
+        logger.error("layout %s will run eagerly: %s", program.layout, cause)
+        return reason
 
     def _evict_down_to(self, size: int) -> None:
         while len(self._recordings) > size:
