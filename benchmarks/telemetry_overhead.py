@@ -77,7 +77,7 @@ def main() -> None:
         "--telemetry-queue-mib",
         type=flags.positive_int,
         default=Settings.telemetry_queue_mib,
-        help="a small one fills early in each burst that nobody reads",
+        help="a small one overflows within each burst that nobody reads",
     )
     flags.add_model_flags(parser)
     parsed = parser.parse_args()
