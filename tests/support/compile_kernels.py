@@ -71,6 +71,14 @@ def launch_all(dtype, heads, kv_heads, dim, value_heads, width, vision_dim):
     gpu.pinned_linear(x, own(width, width), None)
     gpu.head_logits(fp32(64, width), fp32(26, width), fp32(64, 26))
 
+    queries, keys, listed = own(2, heads // kv_heads, dim), pages.flatten(0, 1), ints(4)
+    scores = gpu.mm_bpr(queries, keys, listed, ints(3), fp32(4, 64, heads // kv_heads))
+    gpu.mm_rpr(own(4, 70, dim), keys, listed, ints(3), own(4, 64, 70))
+    gpu.softmax_inplace_r(scores, ints(3), 1.0, 0, 0)
+    gpu.reduce_rr(scores, ints(3), 2, "max", fp32(4, 64))
+    gpu.summarize_pages(keys, listed, listed, "mean", own(len(keys), dim))
+    gpu.top_k_pages(fp32(4), listed, ints(3), 1, 1, ints(2, 3))
+
 
 def compile_all(capability):
     triton.runtime.driver.set_active(CardlessDriver(capability))

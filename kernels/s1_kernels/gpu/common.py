@@ -43,6 +43,16 @@ def chunk_path(
 
 
 @triton.jit
+def entries_between(
+    offsets: tl.tensor, first: tl.tensor, last: tl.tensor, num_entries: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The ragged entries from one offset to another, kept inside their tensor. In 64 bits."""
+    start = tl.maximum(tl.load(offsets + first).to(tl.int64), 0)
+    end = tl.minimum(tl.load(offsets + last).to(tl.int64), num_entries)
+    return start, tl.maximum(start, end)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
     """`tl.dot` that keeps fp32 inputs whole. By default it would round them to tf32."""
     return tl.dot(a, b, acc, input_precision="ieee")

@@ -6,6 +6,15 @@ rounded once. An operator that reads step tables leaves the rows outside every c
 
 from s1_kernels.twins.attention import full_attention, paged_attention, store_pages
 from s1_kernels.twins.deltanet import causal_conv, delta_rule
+from s1_kernels.twins.indexer import (
+    mm_bpr,
+    mm_rpr,
+    mm_rrr,
+    reduce_rr,
+    softmax_inplace_r,
+    summarize_pages,
+    top_k_pages,
+)
 from s1_kernels.twins.products import head_logits, pinned_linear
 from s1_kernels.twins.rowwise import add_norm, gated_norm, rotate, swiglu
 
@@ -16,9 +25,16 @@ __all__ = [
     "full_attention",
     "gated_norm",
     "head_logits",
+    "mm_bpr",
+    "mm_rpr",
+    "mm_rrr",
     "paged_attention",
     "pinned_linear",
+    "reduce_rr",
     "rotate",
+    "softmax_inplace_r",
     "store_pages",
+    "summarize_pages",
     "swiglu",
+    "top_k_pages",
 ]
