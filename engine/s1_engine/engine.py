@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from s1_engine import readout
 from s1_engine.errors import Overloaded, TelemetryOff
 from s1_engine.inputs.validation import validate
-from s1_engine.messages import EngineInfo, Prediction, Request, Selection
+from s1_engine.messages import EngineInfo, Prediction, RecordKind, Request, Selection
 from s1_engine.settings import Limits, Settings
 from s1_engine.watching import selections
 from s1_engine.watching.audience import Audience
@@ -121,6 +121,8 @@ class Engine:
             selections.check_capture_fits(capture.selection, request, job, runtime.shape, limit)
             watchers.append(capture)
         audience = Audience(request, job, watchers) if watchers else None
+        if audience and request.text and audience.wanting(RecordKind.ATTENTION_MAP):
+            audience.characters = self._workers.submit(runtime.jobs.characters, request, job)
         prepared = time.perf_counter()
 
         def execute() -> tuple[float, "Outcome", float]:
@@ -143,6 +145,8 @@ class Engine:
             image_sent=screenshot.size_sent if screenshot else None,
             image_seen=screenshot.patches.size if screenshot else None,
             executions=outcome.executions,
+            sparsity=(sparsity := job.segments[0].sparsity),
+            exact_page_budget=job.exact_page_budget(sparsity) if sparsity else 0,
             prepare_ms=1000 * (prepared - arrived),
             queue_ms=1000 * (started - prepared),
             model_ms=1000 * (finished - started),
@@ -155,8 +159,9 @@ class Engine:
     def _prepare(self, runtime: "Runtime", request: Request) -> tuple["Job", "Screenshot | None"]:
         validate(request, runtime.limits, self.settings.modalities)
         jobs = runtime.jobs
+        sparsity = request.sparsity if runtime.shape.attention_layers else None
         if not request.image:
-            return jobs.build(jobs.tokenize(request), None), None
+            return jobs.build(jobs.tokenize(request), None, sparsity), None
         tokenizing = self._workers.submit(jobs.tokenize, request)
         try:
             screenshot = jobs.read_image(request.image)
@@ -164,7 +169,7 @@ class Engine:
             # If no worker was free to start it, waiting for one could deadlock the pool.
             is_ours = tokenizing.cancel()
         prompts = jobs.tokenize(request) if is_ours else tokenizing.result()
-        return jobs.build(prompts, screenshot.patches), screenshot
+        return jobs.build(prompts, screenshot.patches, sparsity), screenshot
 
     def _load(self) -> "Runtime":
         # Importing torch takes seconds, during which the server already answers health checks.

@@ -14,14 +14,16 @@ from s1_engine.graphs.program import Program
 from s1_engine.inputs.jobs import Job
 from s1_engine.inputs.patches import Patches
 from s1_engine.loading.model import Model
-from s1_engine.messages import Execution
+from s1_engine.messages import Execution, PageScorer, Sparsity
 from s1_engine.models.decoder import Decoder
 from s1_engine.settings import Modality, Settings
 from s1_engine.steps import shapes
 from s1_engine.steps.decoder_passes import DecoderPasses
 from s1_engine.steps.invariance import pin_varying_products
+from s1_engine.steps.page_chooser import min_page_budget
 from s1_engine.steps.scheduler import Segment, Step
 from s1_engine.steps.vision_passes import VisionPasses
+from s1_engine.watching.attention_maps import AttentionMaps
 from s1_engine.watching.audience import Audience
 from s1_engine.watching.lulls import Lulls
 from s1_engine.watching.observer import Observer
@@ -80,6 +82,7 @@ class Executor:
             self._passes.compute_preamble(self._decoders[modality], preamble)
         if on_gpu:
             self._cross_check_kernels()
+            self._cross_check_indexer(min_page_budget(preambles.values()))
             torch.cuda.empty_cache()  # What loading and these checks left behind.
         if programs := self.graphs.wanted_at_start(list(self._programs())):
             for program in tqdm(programs, desc="Capturing graphs", unit=" layouts", mininterval=1):
@@ -110,20 +113,21 @@ class Executor:
         if audience and self._observer:
             watched = WatchedStep(self._observer, audience, step, self._num_steps, decoder)
 
-        def load() -> None:
-            self._passes.load(step, rows)
-            if watched:
-                watched.arm(rows)
-
         with watched or contextlib.nullcontext():
             images = (piece.segment.image for piece in step if piece.start == 0)
             vision = [self._see(image) for image in images if image]
             if watched:
                 watched.note_time()
-            execution = self.graphs.run(self._passes.program(decoder, rows), load)
+            planned = self._passes.plan(decoder, step, rows)
+
+            def load() -> None:
+                self._passes.load(planned)
+                if watched:
+                    watched.arm(rows)
+
+            execution = self.graphs.run(planned.program, load)
             if watched:
-                run_skipped_rows = functools.partial(self._passes.run_skipped_rows, decoder, rows)
-                watched.finish(vision, execution, run_skipped_rows)
+                watched.finish(planned, vision, execution)
         return [*vision, execution]
 
     def _see(self, image: Patches) -> Execution:
@@ -147,6 +151,20 @@ class Executor:
             for program in programs:
                 program.load_probe(True)
                 program.run_eagerly()
+
+    def _cross_check_indexer(self, page_budget: int) -> None:
+        """This also compiles every kernel that a sparse step or an attention map will need."""
+        decoder, rows = self._distinct[0], _CROSS_CHECK_ROWS
+        if not (layers := sorted(decoder.shape.attention_layers)):
+            return
+        for scorer in PageScorer:
+            step = self._passes.probe(decoder, rows, True, Sparsity(page_budget, scorer))
+            with ops.cross_checking():
+                finished = self._passes.run_eagerly(decoder, step, rows)
+        if self._observer:
+            maps = AttentionMaps(finished, decoder.kv_heads)
+            with ops.cross_checking():
+                maps.compute(layers[0], torch.empty(maps.num_values, device=self._device))
 
     def _run_largest(self) -> None:
         """Reserves the most memory that an eager pass needs, and loads the lens's kernels."""

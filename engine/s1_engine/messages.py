@@ -1,5 +1,6 @@
 """What the engine takes and returns. `protos/s1/v1/decision.proto` documents the fields."""
 
+import functools
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum, auto
 from typing import NamedTuple
@@ -29,6 +30,7 @@ class RecordKind(StrEnum):
     HIDDEN_STATE = auto()
     LAYER_STATS = auto()
     LOGIT_LENS = auto()
+    ATTENTION_MAP = auto()
     GAP = auto()
 
 
@@ -49,7 +51,23 @@ class Selection:
     rows: Rows
 
     def rows_of(self, kind: RecordKind) -> Rows:
-        return Rows.ANSWER if kind is RecordKind.LOGIT_LENS else self.rows
+        is_about_answer = kind in (RecordKind.LOGIT_LENS, RecordKind.ATTENTION_MAP)
+        return Rows.ANSWER if is_about_answer else self.rows
+
+    def layers_of(self, kind: RecordKind, shape: "ModelShape") -> frozenset[int]:
+        is_map = kind is RecordKind.ATTENTION_MAP
+        return self.layers & shape.attention_layers if is_map else self.layers
+
+
+class PageScorer(StrEnum):
+    MEAN_KEY = auto()
+    QUEST = auto()
+
+
+class Sparsity(NamedTuple):
+    page_budget: int
+    page_scorer: PageScorer
+    dense_questions: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +79,7 @@ class Request:
     task_family: str = ""
     id: str = ""
     capture: Selection | None = None
+    sparsity: Sparsity | None = None
 
     @property
     def modality(self) -> Modality:
@@ -81,6 +100,7 @@ class EagerReason(StrEnum):
     MEMORY_BUDGET = auto()
     CAPTURE_FAILED = auto()
     GATE_FAILED = auto()
+    SPARSE_ATTENTION = auto()
 
 
 @dataclass(frozen=True)
@@ -109,6 +129,8 @@ class Prediction:
     image_sent: Size | None
     image_seen: Size | None
     executions: list[Execution]
+    sparsity: Sparsity | None  # None if no page was left out.
+    exact_page_budget: int
     prepare_ms: float
     queue_ms: float
     model_ms: float
@@ -138,6 +160,11 @@ class ModelShape:
     width: int
     dtype: str
     row_bytes: int  # Of one token's hidden state.
+
+    @functools.cached_property
+    def attention_layers(self) -> frozenset[int]:
+        types = enumerate(self.layer_types)
+        return frozenset(layer for layer, kind in types if kind is LayerType.ATTENTION)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from s1_engine.loading.model import load_model
 from s1_engine.messages import EngineInfo, TelemetryStats
 from s1_engine.settings import Limits, Settings
 from s1_engine.steps.invariance import configure_blas
+from s1_engine.steps.page_chooser import min_page_budget
 from s1_engine.steps.scheduler import Segment
 from s1_engine.watching.hub import Hub
 from s1_engine.watching.lulls import Lulls
@@ -36,12 +37,12 @@ class Runtime:
         tokenizer = PlainTokenizer(checkpoint.tokenizer.backend_tokenizer)
         letter_ids = tokenizer.single_ids(family.prompt.letters)
         longest = min(Limits.max_prompt_tokens, family.text.max_position_embeddings)
-        self.limits = Limits(max_prompt_tokens=longest)
         self.names = checkpoint.names
         preambles = {
             modality: Segment(tokenizer.encode([family.prompt.preamble(modality)])[0])
             for modality in settings.modalities
         }
+        self.limits = Limits(min_page_budget(preambles.values()), max_prompt_tokens=longest)
         self.jobs = JobBuilder(family, tokenizer, preambles, self.limits)
         try:
             model = load_model(checkpoint, letter_ids, self._device, dtype)

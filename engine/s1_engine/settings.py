@@ -57,6 +57,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Limits:
+    min_page_budget: int  # Depends on the length of the preambles.
     max_questions: int = 256
     max_options: int = len(LETTERS)
     max_prompt_tokens: int = 65_536

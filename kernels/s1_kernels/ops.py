@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 
 # The kernels that use tensor cores, which compilers have been seen to get silently wrong. Running
 # any of them twice leaves the same state as running it once.
-_CROSS_CHECKED = ("delta_rule", "full_attention", "paged_attention", "pinned_linear")
+_CROSS_CHECKED = ("delta_rule", "full_attention", "mm_bpr", "paged_attention", "pinned_linear")
 _MAX_RELATIVE_ERROR = 0.05  # Ten times what rounding to bf16 costs them.
 _unchecked: ContextVar[set[str] | None] = ContextVar("unchecked", default=None)
 
@@ -58,7 +58,8 @@ def _by_device(
         result = _kernel(name)(first, *args, **kwargs)
         if (unchecked := _unchecked.get()) and name in unchecked:
             unchecked.remove(name)
-            _compare(name, result, cast(Tensor, twin(first, *args, **kwargs)))
+            ours = result.clone()  # The twin may write to the same place.
+            _compare(name, ours, cast(Tensor, twin(first, *args, **kwargs)))
         return result
 
     return operator
@@ -70,6 +71,7 @@ delta_rule = _by_device(twins.delta_rule)
 full_attention = _by_device(twins.full_attention)
 gated_norm = _by_device(twins.gated_norm)
 head_logits = _by_device(twins.head_logits)
+mean_queries = _by_device(twins.mean_queries)
 mm_bpr = _by_device(twins.mm_bpr)
 mm_rpr = _by_device(twins.mm_rpr)
 mm_rrr = _by_device(twins.mm_rrr)

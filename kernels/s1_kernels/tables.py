@@ -56,7 +56,7 @@ class PathEntry(NamedTuple):
 class StepTables:
     chunks: Tensor  # [chunks, Chunk]
     scans: Tensor  # [WAVES, segments, Scan]; a scan's parent is in an earlier wave or step
-    paths: Tensor  # [entries, PathEntry]
+    paths: Tensor  # [entries, PathEntry]; `paged_attention` also takes one for each KV head
 
 
 class TapOutputs(NamedTuple):

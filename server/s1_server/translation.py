@@ -11,12 +11,14 @@ from s1_engine.messages import (
     Execution,
     LayerType,
     Option,
+    PageScorer,
     Prediction,
     Question,
     RecordKind,
     Request,
     Rows,
     Selection,
+    Sparsity,
 )
 from s1_engine.settings import Settings
 
@@ -24,6 +26,7 @@ WIRE_KINDS = {kind: getattr(pb, f"RECORD_KIND_{kind.name}") for kind in RecordKi
 WIRE_LAYER_TYPES = {kind: getattr(pb, f"LAYER_TYPE_{kind.name}") for kind in LayerType}
 _KINDS = {number: kind for kind, number in WIRE_KINDS.items()}
 _ROWS = {0: Rows.ANSWER} | {getattr(pb, f"ROWS_{rows.name}"): rows for rows in Rows}
+_SCORERS = {0: PageScorer.MEAN_KEY} | {getattr(pb, f"PAGE_SCORER_{s.name}"): s for s in PageScorer}
 
 
 def to_request(message: pb.PredictRequest) -> Request:
@@ -43,7 +46,18 @@ def to_request(message: pb.PredictRequest) -> Request:
         message.task_family,
         message.request_id,
         to_selection(message.capture, "capture.") if message.HasField("capture") else None,
+        _sparsity(message),
     )
+
+
+def _sparsity(message: pb.PredictRequest) -> Sparsity | None:
+    if message.page_scorer not in _SCORERS:
+        raise InvalidRequest("page_scorer", f"{message.page_scorer} is not a scorer")
+    if message.page_budget:
+        return Sparsity(message.page_budget, _SCORERS[message.page_scorer], message.dense_questions)
+    if message.page_scorer:
+        raise InvalidRequest("page_scorer", "is set, but page_budget is not")
+    return None
 
 
 def to_selection(message: pb.Capture | pb.StreamRecordsRequest, prefix: str = "") -> Selection:
@@ -70,7 +84,14 @@ def to_response(prediction: Prediction) -> pb.PredictResponse:
 
 def decision_fields(prediction: Prediction) -> dict[str, Any]:
     """Those that a response shares with a decision record."""
+    sparse = prediction.sparsity and pb.SparseAttention(
+        page_budget=prediction.sparsity.page_budget,
+        page_scorer=f"PAGE_SCORER_{prediction.sparsity.page_scorer.name}",
+        dense_questions=prediction.sparsity.dense_questions,
+        exact_page_budget=prediction.exact_page_budget,
+    )
     return {
+        "sparse_attention": sparse,
         "model": prediction.model,
         "answers": [vars(answer) for answer in prediction.answers],
         "usage": pb.Usage(

@@ -53,7 +53,7 @@ class Prompter:
             modality: Segment(tokenizer.encode([self.family.prompt.preamble(modality)])[0])
             for modality in MODALITIES
         }
-        self.jobs = JobBuilder(self.family, tokenizer, preambles, Limits())
+        self.jobs = JobBuilder(self.family, tokenizer, preambles, Limits(min_page_budget=5))
 
     def job(self, **fields):
         request = to_request(PredictRequest(**fields))

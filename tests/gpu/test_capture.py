@@ -47,7 +47,7 @@ def test_products_that_vary_with_the_batch_move_to_the_pinned_kernel(settings, s
     assert [answer.logits[f"o{n}"] for n in range(3)] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["delta_rule", "paged_attention", "full_attention"])
+@pytest.mark.parametrize("name", ["delta_rule", "paged_attention", "full_attention", "mm_bpr"])
 def test_a_miscompiled_kernel_stops_start_up(settings, monkeypatch, name):
     kernel = ops._kernel
 
@@ -108,6 +108,9 @@ def test_a_closed_server_leaves_no_tensors_on_the_card(settings):
     before = on_card()  # Held, so that no id is used again.
     with serve(settings) as client:
         client.predict(QUESTIONS, text=TREE, capture={"kinds": EVERYTHING})
+        client.predict(
+            QUESTIONS, text=tree(900), capture={"kinds": ["attention_map"]}, page_budget=9
+        )
         assert on_card().keys() - before.keys()
     assert on_card().keys() <= before.keys()
 
@@ -128,18 +131,27 @@ def test_500_sizes_compile_nothing_and_reserve_nothing(settings, monkeypatch):
         assert torch.cuda.memory_reserved() == reserved
 
 
-def test_the_first_watcher_compiles_nothing(settings, monkeypatch):
+def test_watchers_and_page_budgets_compile_nothing(settings, monkeypatch):
     import triton
 
-    from s1_kernels.gpu import products, rowwise
-
-    compiled = []
-    for function in (rowwise._add_norm, products._head_logits):
-        function.device_caches.clear()  # Of what other tests have launched.
+    draw, compiled = random.Random(0), []
+    for function in gc.get_objects():
+        if type(function) is triton.JITFunction:
+            function.device_caches.clear()  # Of what other tests have launched.
     with serve(settings) as client:
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k))
         for rows in ("answer", "question", "all"):
             assert client.predict(QUESTIONS, text=TREE, capture={"kinds": EVERYTHING, "rows": rows})
+        least = client.server_info().limits.min_page_budget
+        for _ in range(60):
+            client.predict(
+                QUESTIONS[: draw.randint(1, 3)],
+                text=tree(int(2 ** draw.uniform(1, 13.5))),
+                capture={"kinds": ["attention_map"]},
+                page_budget=draw.randint(least, 33),
+                page_scorer=draw.choice(["mean_key", "quest"]),
+                dense_questions=draw.random() < 0.5,
+            )
     assert compiled == []
 
 

@@ -6,13 +6,15 @@ import shutil
 import pytest
 import torch
 
+from s1_client import to_numpy
 from s1_engine import Settings
+from s1_engine.inputs.jobs import Job
 from s1_engine.steps.shapes import bucket
 from s1_server import cases
 from s1_server.cli import main
 from support import checkpoints
 from support.records import EVERYTHING, assert_numbered, of_kind, subscribed, through_decisions
-from support.samples import launches, logits, plant_fault, serve
+from support.samples import launches, logits, plant_fault, question, serve, tree
 
 pytestmark = pytest.mark.gpu
 
@@ -129,6 +131,39 @@ def test_1000_replays_with_changing_inputs_give_each_record_once(settings):
             text, capture = cases.variant(case, number).text, {"kinds": kinds, "layers": [0, 31]}
             again = client.predict(case.questions, text=text, capture=capture).records
             assert [r.tensor for r in again] == [r.tensor for r in records[3 * number :][:3]]
+
+
+def test_sparse_attention_and_its_maps(settings, requests, eager, monkeypatch):
+    case, others = requests["text-15446", 0], requests["640x480-8-distinct", 0].questions[:2]
+    dense, maps = logits(eager["text-15446", 0]), {"kinds": ["attention_map"]}
+    with serve(settings) as client:
+
+        def predict(questions=case.questions, text=case.text, **fields):
+            return client.predict(questions, text=text, **fields)
+
+        watched = predict(capture=maps)
+        assert logits(watched) == dense and len(watched.records) == 8
+        assert all(0.5 < to_numpy(record.tensor).sum() < 1 for record in watched.records)
+        for scorer in ("mean_key", "quest"):
+            sparsity = {"page_budget": 32, "page_scorer": scorer}
+            alone = predict(capture=maps, **sparsity)
+            assert logits(predict([*others, *case.questions], **sparsity))[2:] == logits(alone)
+            assert logits(alone) != dense
+            for record in alone.records:  # Four KV heads choose.
+                assert 28 * 64 < (to_numpy(record.tensor) > 0).sum() <= 4 * 32 * 64
+            with monkeypatch.context() as patch:
+                pages = alone.sparse_attention.exact_page_budget
+                patch.setattr(
+                    Job, "exact_page_budget", lambda *_: 1 << 30
+                )  # No short cut to dense.
+                covered = predict(page_budget=pages, page_scorer=scorer)
+            assert (set(launches(covered)), logits(covered)) == ({"sparse_attention"}, dense)
+
+        # The most that the indexer can be asked for must fit on a 24 GB card.
+        many = [question("Go", f"Row {n}", "Wait", id=str(n)) for n in range(64)]
+        with subscribed(client, ["attention_map", "decision"], layers=[31]) as stream:
+            predict(many, tree(65_000), page_budget=1000, page_scorer="quest")
+            assert len(of_kind(through_decisions(stream), "attention_map")) == 64
 
 
 def test_a_budget_of_one_mib(settings, requests, eager):

@@ -194,9 +194,9 @@ def test_full_attention(dtype, length, dim):
     assert_near(gpu.full_attention(*inputs)[:length], twins.full_attention(*inputs)[:length], dtype)
 
 
-def attend(ops, qkv, gate, pages, tables):
+def attend(ops, qkv, gate, pages, tables, last_queries=None):
     ops.store_pages(*qkv[1:], *pages, tables)
-    return ops.paged_attention(qkv[0], gate, *pages, tables)
+    return ops.paged_attention(qkv[0], gate, *pages, tables, last_queries)
 
 
 @each_dtype
@@ -212,8 +212,16 @@ def test_paged_attention(dtype, group, kv_heads, dim, gated):
             for heads in (group * kv_heads, group * kv_heads, kv_heads, kv_heads)
         )
         gate = gate if gated else None
-        expected = attend(twins, (q, k, v), gate, theirs, tables)
-        assert_near(attend(gpu, (q, k, v), gate, ours, tables)[:rows], expected[:rows], dtype)
+        kept = q.new_full((2, len(tables.chunks), *q.shape[1:]), 7)
+        expected = attend(twins, (q, k, v), gate, theirs, tables, kept[0])
+        result = attend(gpu, (q, k, v), gate, ours, tables, kept[1])
+        assert_near(result[:rows], expected[:rows], dtype)
+        assert torch.equal(*kept)
+
+        chunks = tables.chunks[tables.chunks[:, 1] > 0]
+        for by_sign in (False, True):
+            inputs = q, chunks, kv_heads, by_sign
+            assert_near(gpu.mean_queries(*inputs), twins.mean_queries(*inputs), dtype)
 
 
 @each_dtype

@@ -63,9 +63,9 @@ def test_a_response_describes_itself(client):
 def test_what_questions_share_is_computed_once(client, stock, monkeypatch):
     rows, load = [], DecoderPasses.load
 
-    def counting(passes, step, bucket):
-        rows.append(sum(piece.length for piece in step))
-        load(passes, step, bucket)
+    def counting(passes, planned):
+        rows.append(sum(piece.length for piece in planned.step))
+        load(passes, planned)
 
     monkeypatch.setattr(DecoderPasses, "load", counting)
     twin = Question(id="twin", goal=ONE[0].goal, options=ONE[0].options)
@@ -205,7 +205,7 @@ def test_a_full_queue_refuses_and_a_cancelled_call_harms_nothing(address, monkey
 
     async def flood():
         async with AsyncClient(address) as client:
-            limit = Limits().max_queued_requests
+            limit = Limits.max_queued_requests
             calls = [asyncio.create_task(client.predict(ONE, text="x")) for _ in range(limit + 1)]
             [refused], accepted = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
             kept, *others = accepted

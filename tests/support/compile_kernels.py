@@ -42,7 +42,8 @@ def launch_all(dtype, heads, kv_heads, dim, value_heads, width, vision_dim):
     q, k, pages = own(64, heads, dim), own(64, kv_heads, dim), own(2, kv_heads, 64, dim)
     gpu.rotate(q, fp32(64, 2, 32), fp32(heads, dim), 1e-6)
     gpu.store_pages(k, k, pages, pages, tables)
-    gpu.paged_attention(q, q, pages, pages, tables)
+    gpu.paged_attention(q, q, pages, pages, tables, own(4, heads, dim))
+    gpu.mean_queries(q, tables.chunks, kv_heads, True)
 
     patches = own(64, 16, vision_dim)
     gpu.rotate(patches, fp32(64, 2, vision_dim // 2), None, 0.0)

@@ -3,6 +3,7 @@
 It uses no code of the engine, not even for the prompts.
 """
 
+import contextlib
 import functools
 import io
 import json
@@ -84,6 +85,32 @@ def _insides(model, run, token_ids):
     return hidden, logits[:, token_ids].softmax(1)
 
 
+@contextlib.contextmanager
+def attending_with(implementation, model):
+    model.set_attn_implementation(implementation)
+    try:
+        yield
+    finally:
+        model.set_attn_implementation("sdpa")
+
+
+@torch.no_grad()
+def _attention(model, run):
+    """By attention layer, the last token's eager attention weights, averaged over heads."""
+    weights = {}
+
+    def keep(module, _, output):
+        weights[module.layer_idx] = output[1][0, :, -1].mean(0).double().numpy()
+
+    modules = [m for name, m in model.named_modules() if name.endswith("self_attn")]
+    hooks = [m.register_forward_hook(keep) for m in modules if hasattr(m, "layer_idx")]
+    with attending_with("eager", model):
+        run()
+    for hook in hooks:
+        hook.remove()
+    return weights
+
+
 class StockCua:
     def __init__(self, settings):
         self._settings = settings
@@ -91,7 +118,7 @@ class StockCua:
         self._letters = self.tokenizer.convert_tokens_to_ids(list(string.ascii_uppercase))
         size = {"shortest_edge": 65_536, "longest_edge": settings.max_pixels}
         self._images = AutoImageProcessor.from_pretrained(settings.model, size=size)
-        self._model = functools.cache(self._load)
+        self.model = functools.cache(self._load)
 
     def _load(self, name):
         if not self._settings.adapter:
@@ -104,7 +131,7 @@ class StockCua:
         return PeftModel.from_pretrained(kind.from_pretrained(self._settings.model), folder).eval()
 
     def letter_logits(self, ids):
-        return _last_logits(self._model("text"), {"input_ids": torch.tensor([ids])}, self._letters)
+        return _last_logits(self.model("text"), {"input_ids": torch.tensor([ids])}, self._letters)
 
     def logits(self, question, image=None, **fields):
         if image is None:
@@ -116,12 +143,16 @@ class StockCua:
         is_image = ids == self.tokenizer.convert_tokens_to_ids("<|image_pad|>")
         inputs |= {"input_ids": ids, "mm_token_type_ids": is_image.int()}
         letters = self._letters[: len(question.options)]
-        return _last_logits(self._model("multimodal"), inputs, letters)
+        return _last_logits(self.model("multimodal"), inputs, letters)
 
     def insides(self, question, **screen):
-        model = self._model("multimodal" if "image" in screen else "text")
+        model = self.model("multimodal" if "image" in screen else "text")
         letters = self._letters[: len(question.options)]
         return _insides(model, lambda: self.logits(question, **screen), letters)
+
+    def attention(self, question, **screen):
+        model = self.model("multimodal" if "image" in screen else "text")
+        return _attention(model, lambda: self.logits(question, **screen))
 
 
 class StockSmol:
@@ -139,6 +170,9 @@ class StockSmol:
     def insides(self, question, **screen):
         letters = self._letters(question)
         return _insides(self._model, lambda: self.logits(question, **screen), letters)
+
+    def attention(self, question, **screen):
+        return _attention(self._model, lambda: self.logits(question, **screen))
 
     def _letters(self, question):
         encode = self.processor.tokenizer.encode

@@ -5,9 +5,11 @@ import dataclasses
 import json
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -17,6 +19,7 @@ import pytest
 
 from s1_client import Client, to_numpy
 from s1_server import LocalServer, cli
+from s1_server.commands.parquet_rows import SCHEMA
 from support.records import EVERYTHING, of_kind
 from support.samples import QUESTIONS, TREE, png, question, tree
 from support.waiting import PATIENCE, until
@@ -66,7 +69,9 @@ def test_on_a_terminal_watch_draws_and_users_text_stays_text(client, address, mo
     monkeypatch.setenv("COLUMNS", "120")
     ours, theirs = pty.openpty()
     asked = question("Go", "a", "b", id="[red]\x1b[2J")
-    with s1("watch", address, *ALL_KINDS, "--count=17", stdout=theirs) as process:
+    with s1(
+        "watch", address, *ALL_KINDS, "--kind=attention_map", "--count=19", stdout=theirs
+    ) as process:
         os.close(theirs)
         choice = client.predict([asked], text=TREE, request_id="mine").answers[0].choice
         drawn = b""
@@ -78,6 +83,7 @@ def test_on_a_terminal_watch_draws_and_users_text_stays_text(client, address, mo
     view = drawn.decode()
     assert r"Lens of mine/[red]\x1b[2J, layers 0 to 4" in view and "\x1b[2J" not in view
     assert all(text in view for text in ("5 logit_lens", "Norm of", "rows in text/", choice))
+    assert "layers 2 to 4" in view and "of it goes to the screen" in view
 
 
 @pytest.mark.parametrize("command", [["watch"], ["record", "unused"]], ids=str)
@@ -150,15 +156,47 @@ def test_format_version_1_keeps_its_columns(client, address, tmp_path):
     for field in pq.read_schema(path):
         by_type.setdefault(str(field.type).partition("<")[0], []).append(field.name)
     assert {name: " ".join(columns) for name, columns in by_type.items()} == {
-        "string": "run kind request_id question_id dtype layer_type layout mode eager_reason model",
+        "string": "run kind request_id question_id dtype layer_type layout mode eager_reason model "
+        "page_scorer",
         "int64": "sequence step non_finite prompt_tokens computed_tokens "
         "missed first_step last_step",
-        "int32": "layer token_start token_end rows",
+        "int32": "layer token_start token_end rows page_budget exact_page_budget",
+        "bool": "dense_questions",
         "double": "norm max_abs gpu_ms vision_ms prepare_ms queue_ms model_ms total_ms",
         "timestamp[us, tz=UTC]": "time",
-        "list": "shape values request_ids vision_layouts answers reasons",
+        "list": "shape values request_ids vision_layouts answers reasons char_starts char_ends",
         "map": "probabilities missed_by_kind",
     }
+
+
+def test_maps_and_sparse_decisions_join_a_folder_of_files_without_their_columns(
+    client, address, tmp_path
+):
+    shutil.copytree(Path(__file__).parent / "stored", tmp_path, dirs_exist_ok=True)
+    before = pd.read_parquet(tmp_path)
+    assert before.shape == (5, 39) and before["values"].dropna().iloc[0].shape == (576,)
+    kinds = "--kind=attention_map", "--kind=decision"
+    with s1("record", address, tmp_path, *kinds, "--count=3") as process:
+        sparsity = {"page_budget": 9, "page_scorer": "quest", "dense_questions": True}
+        response = client.predict(
+            ONE, text=tree(900), capture={"kinds": "attention_map"}, **sparsity
+        )
+        assert process.wait(PATIENCE) == 0
+
+    after = pd.read_parquet(tmp_path)
+    kept = after[after.run == before.run[0]].reset_index()[before.columns]
+    pd.testing.assert_frame_equal(kept, before)
+    assert len(duckdb.sql(f"SELECT * FROM '{tmp_path}/*.parquet'").fetchall()) == len(after) == 8
+    assert pd.read_parquet(tmp_path, schema=SCHEMA).page_budget.max() == 9
+    files = f"read_parquet('{tmp_path}/*.parquet', union_by_name = true)"
+    maps = duckdb.sql(
+        f"SELECT values, char_starts, char_ends FROM {files} WHERE char_ends NOT NULL"
+    )
+    assert maps.fetchall() == [
+        (to_numpy(r.tensor).tolist(), r.char_starts, r.char_ends) for r in response.records
+    ]
+    used = duckdb.sql(f"SELECT {', '.join(sparsity)} FROM {files} WHERE kind = 'decision'")
+    assert set(used.fetchall()) == {(None, None, None), tuple(sparsity.values())}
 
 
 def test_a_kill_loses_only_the_open_file_and_a_second_run_adds_to_the_first(

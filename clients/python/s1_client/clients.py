@@ -1,6 +1,7 @@
 """The blocking client and its asyncio counterpart. Failed calls raise `grpc.RpcError`."""
 
 import asyncio
+import functools
 from typing import Self
 
 import grpc
@@ -16,6 +17,7 @@ from s1_client.requests import (
     Questions,
     build_request,
     build_subscription,
+    sparsity_fields,
 )
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -38,15 +40,21 @@ class Client:
         task_family: str = "",
         request_id: str = "",
         capture: CaptureLike | None = None,
+        page_budget: int | None = None,
+        page_scorer: int | str | None = None,
+        dense_questions: bool = False,
         timeout: float | None = None,
     ) -> PredictResponse:
         """Asks about either `image` (a file's bytes, its path, or a PIL image) or `text`.
 
         A question is a `Question` or a dict of its fields. `capture` is a `Capture`, or a dict with
-        any of `stream_records`'s `kinds`, `layers` and `rows`. `timeout` is in seconds.
+        any of `stream_records`'s `kinds`, `layers` and `rows`. `page_budget` asks for sparse
+        attention, whose `page_scorer` is "mean_key" or "quest"; `dense_questions` holds only the
+        screen to the budget. `timeout` is in seconds.
         """
         fields = {"text": text, "app": app, "task_family": task_family, "request_id": request_id}
-        request = build_request(questions, image, capture, **fields)
+        sparsity = sparsity_fields(page_budget, page_scorer, dense_questions)
+        request = build_request(questions, image, capture, **fields, **sparsity)
         return self._stub.Predict(request, timeout=timeout)
 
     def stream_records(
@@ -106,13 +114,18 @@ class AsyncClient:
         task_family: str = "",
         request_id: str = "",
         capture: CaptureLike | None = None,
+        page_budget: int | None = None,
+        page_scorer: int | str | None = None,
+        dense_questions: bool = False,
         timeout: float | None = None,
     ) -> PredictResponse:
         fields = {"text": text, "app": app, "task_family": task_family, "request_id": request_id}
+        sparsity = sparsity_fields(page_budget, page_scorer, dense_questions)
+        build = functools.partial(build_request, questions, image, capture, **fields, **sparsity)
         if image is None or isinstance(image, bytes):
-            request = build_request(questions, image, capture, **fields)
+            request = build()
         else:  # Reading or encoding it would block the loop.
-            request = await asyncio.to_thread(build_request, questions, image, capture, **fields)
+            request = await asyncio.to_thread(build)
         return await self._stub.Predict(request, timeout=timeout)
 
     async def stream_records(

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 
 from s1.v1.decision_pb2 import (
     Capture,
+    PageScorer,
     PredictRequest,
     Question,
     RecordKind,
@@ -34,6 +35,13 @@ def build_request(
     if isinstance(capture, Mapping):
         capture = Capture(**_spelled_out(**capture))
     return PredictRequest(questions=questions, image=data, capture=capture, **fields)
+
+
+def sparsity_fields(
+    page_budget: int | None, page_scorer: int | str | None, dense_questions: bool
+) -> dict[str, Any]:
+    scorer = number_of(PageScorer, page_scorer or 0)
+    return {"page_budget": page_budget, "page_scorer": scorer, "dense_questions": dense_questions}
 
 
 def build_subscription(**fields: Any) -> StreamRecordsRequest:

@@ -39,11 +39,11 @@ class GraphCache:
         return allowed if len(allowed) <= self._settings.graph_max_shapes else []
 
     def run(self, program: Program, load_inputs: Launch) -> Execution:
-        layout = program.layout
-        self._recent.append(layout)
-        reason = None
-        if layout not in self._recordings:
-            reason = self._ruled_out(layout) or self._not_yet(layout) or self.capture(program)
+        layout, reason = program.layout, program.eager_reason
+        if not reason:
+            self._recent.append(layout)
+            if layout not in self._recordings:
+                reason = self._ruled_out(layout) or self._not_yet(layout) or self.capture(program)
         load_inputs()  # Only now, since a capture overwrites them.
         if reason:
             program.run_eagerly()

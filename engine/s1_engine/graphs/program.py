@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from s1_engine.messages import EagerReason
+
 Launch = Callable[[], None]
 
 
@@ -32,6 +34,7 @@ class Program:
     load_probe: Callable[[bool], None]
     outputs: list[Tensor]
     layer_traces: Tensor  # [layers, rows]: a number for each row of each layer's output
+    eager_reason: EagerReason | None = None  # Set if its launches suit one step only.
 
     def run_eagerly(self) -> None:
         launch_all([stage.launch for stage in self.stages])

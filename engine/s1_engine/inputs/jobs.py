@@ -4,11 +4,13 @@ import threading
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from s1_engine.errors import InvalidRequest
 from s1_engine.inputs import images, patches
 from s1_engine.inputs.patches import Patches
-from s1_engine.inputs.tokens import PlainTokenizer
-from s1_engine.messages import Request, Size
+from s1_engine.inputs.tokens import PlainTokenizer, spell
+from s1_engine.messages import Request, Size, Sparsity
 from s1_engine.models.family import Family
 from s1_engine.settings import Limits, Modality
 from s1_engine.steps.scheduler import Segment
@@ -30,6 +32,11 @@ class Job:
     segments: list[Segment]  # Each state, followed by its questions.
     answer_segments: list[Segment]  # One for each question of the request; equal ones repeat.
     abandoned: threading.Event = field(default_factory=threading.Event)  # Nobody waits for it.
+
+    def exact_page_budget(self, sparsity: Sparsity) -> int:
+        """The least that would leave no page out."""
+        held_to_it = (s for s in self.segments if not (s.is_question and sparsity.dense_questions))
+        return max(segment.prompt_pages for segment in held_to_it)
 
 
 class JobBuilder:
@@ -67,7 +74,21 @@ class JobBuilder:
         ids = dict(zip(distinct, map(tuple, self._tokenizer.encode(distinct)), strict=True))
         return [PromptIds(ids[s], ids[q]) for s, q in zip(pieces[::2], pieces[1::2], strict=True)]
 
-    def build(self, prompts: list[PromptIds], image: Patches | None) -> Job:
+    def characters(self, request: Request, job: Job) -> dict[Segment, np.ndarray]:
+        """For each state, the part of `request.text` that each of its tokens holds: [tokens, 2]."""
+        prompt, length = self._family.prompt, len(request.text)
+        askers = zip(job.answer_segments, request.questions, strict=True)
+        question_of = {segment.state: question for segment, question in askers}
+        texts = [spell(prompt.text_state(request, question)) for question in question_of.values()]
+        located = zip(question_of, texts, self._tokenizer.offsets(texts), strict=True)
+        return {
+            state: (offsets - (len(text) - len(prompt.after_text) - length)).clip(0, length)
+            for state, text, offsets in located
+        }
+
+    def build(
+        self, prompts: list[PromptIds], image: Patches | None, sparsity: Sparsity | None = None
+    ) -> Job:
         modality: Modality = "image" if image else "text"
         image_ids = (self._image_id,) * image.num_tokens + (self._image_end_id,) if image else ()
         states: dict[tuple[int, ...], Segment] = {}
@@ -86,4 +107,9 @@ class JobBuilder:
                 )
             answer_segments.append(question)
         segments = [s for state, below in questions.items() for s in (state, *below.values())]
-        return Job(modality, segments, answer_segments)
+        job = Job(modality, segments, answer_segments)
+        # A budget that covers every page gives dense attention's bits, which a graph gives sooner.
+        if sparsity and sparsity.page_budget < job.exact_page_budget(sparsity):
+            for segment in segments:
+                segment.sparsity = sparsity
+        return job

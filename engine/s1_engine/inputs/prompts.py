@@ -19,6 +19,7 @@ class PromptFormat(Protocol):
     letters: list[str]  # As the model would write them next.
     image_token: Control  # Stands in each row of the image.
     image_end: Control  # Closes an image's state.
+    after_text: str  # Closes a text's state, which is one string.
 
     def preamble(self, modality: Modality) -> Parts: ...
     def text_state(self, request: Request, question: Question) -> Parts: ...
@@ -39,13 +40,15 @@ class CuaPrompt:
         self.letters = list(LETTERS)
         self.image_token = Control("<|image_pad|>")
         self.image_end = Control("<|vision_end|>")
+        self.after_text = "\n\n"
 
     def preamble(self, modality: Modality) -> Parts:
         opening = (_START, f"system\n{self._SYSTEM}", _END, "\n", _START, "user\n")
         return (*opening, Control("<|vision_start|>")) if modality == "image" else opening
 
     def text_state(self, request: Request, question: Question) -> Parts:
-        return (f"{self._task(request, question)}Accessibility tree:\n{request.text}\n\n",)
+        task = self._task(request, question)
+        return (f"{task}Accessibility tree:\n{request.text}{self.after_text}",)
 
     def question(self, request: Request, question: Question) -> Parts:
         lines = "\n".join(map(self._option_line, LETTERS, question.options))
@@ -81,6 +84,7 @@ class SmolPrompt:
         self.letters = [f" {letter}" for letter in LETTERS]
         self.image_token = Control("<image>")
         self.image_end = Control("<fake_token_around_image>")
+        self.after_text = "\nQuestion"
 
     def preamble(self, modality: Modality) -> Parts:
         if modality == "image":
@@ -88,7 +92,7 @@ class SmolPrompt:
         return (_START, "User")
 
     def text_state(self, request: Request, question: Question) -> Parts:
-        return (f":{request.text}\nQuestion",)
+        return (f":{request.text}{self.after_text}",)
 
     def question(self, request: Request, question: Question) -> Parts:
         choices = "".join(

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from s1_engine.errors import LoadError
@@ -27,8 +28,9 @@ class PlainTokenizer:
         definition = json.loads(tokenizer.to_str())
         self._control_ids = {token["content"]: token["id"] for token in definition["added_tokens"]}
         # `split_special_tokens` would still match the added tokens that are not marked special.
-        plain = definition | {"added_tokens": [], "truncation": None, "padding": None}
-        self._plain = Tokenizer.from_str(json.dumps(plain))
+        # A post-processor could trim blanks off a token's offsets.
+        plain = definition | dict.fromkeys(("truncation", "padding", "post_processor"))
+        self._plain = Tokenizer.from_str(json.dumps(plain | {"added_tokens": []}))
 
     def encode(self, prompts: Iterable[Parts]) -> list[list[int]]:
         """Each prompt's ids. A text that several prompts hold is tokenized once."""
@@ -43,6 +45,11 @@ class PlainTokenizer:
                 ids += text_ids[part] if isinstance(part, str) else [self._control_id(part)]
             encoded.append(ids)
         return encoded
+
+    def offsets(self, texts: list[str]) -> list[np.ndarray]:
+        """For each text, where its tokens start and end, in code points: [tokens, 2]."""
+        encodings = self._plain.encode_batch(texts, add_special_tokens=False)
+        return [np.array(encoding.offsets, np.int32) for encoding in encodings]
 
     def single_ids(self, texts: Iterable[str]) -> list[int]:
         """The id of each text, which must be one token."""

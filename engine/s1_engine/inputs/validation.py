@@ -24,6 +24,12 @@ def validate(request: Request, limits: Limits, modalities: Collection[Modality])
     if request.modality not in modalities:
         served = " and ".join(modalities)
         raise InvalidRequest(request.modality, f"this server was started for {served} only")
+    if request.sparsity and (budget := request.sparsity.page_budget) < limits.min_page_budget:
+        raise InvalidRequest(
+            "page_budget",
+            f"is {budget}; it must be at least {limits.min_page_budget}, "
+            "for the first and the nearest pages",
+        )
 
     _check_ids("questions", request.questions)
     texts = [request.id, request.text, request.app, request.task_family]

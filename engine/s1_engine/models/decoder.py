@@ -10,8 +10,9 @@ from torch import Tensor
 
 from s1_engine.messages import LayerType, ModelShape
 from s1_engine.models.layers import Linear, Norm, Rotary, Stream
-from s1_engine.models.mixers import Attention, Carry, DeltaNet
+from s1_engine.models.mixers import Attention, Carry, DeltaNet, MixerStep
 from s1_engine.steps.packing import NO_IMAGE
+from s1_engine.steps.page_chooser import PageChooser
 from s1_kernels import ops
 from s1_kernels.tables import StepTables, Tap
 
@@ -33,6 +34,13 @@ class DecoderBuffers:
     variances: Tensor  # [layers, rows]: the mean square of each layer's output
     logits: Tensor  # [answer rows, letters]
     taps: Sequence[Tap | None]  # On each layer's output.
+    last_queries: dict[int, Tensor]  # [chunks, heads, dim] for each attention layer that has a tap
+    page_chooser: PageChooser | None = None  # In a sparse step.
+
+    def for_mixer(self, layer: int) -> MixerStep:
+        choose = functools.partial(self.page_chooser.choose, layer) if self.page_chooser else None
+        last_queries = self.last_queries.get(layer)
+        return MixerStep(self.carries[layer], self.tables, self.turns, last_queries, choose)
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,11 @@ class Decoder:
         row = self.embedding[0]
         return ModelShape(tuple(types), len(row), str(row.dtype).removeprefix("torch."), row.nbytes)
 
+    @functools.cached_property
+    def kv_heads(self) -> int:
+        mixers = (layer.mixer for layer in self.layers)
+        return next((mixer.kv_heads for mixer in mixers if isinstance(mixer, Attention)), 0)
+
     def embed(self, step: DecoderBuffers) -> None:
         text = self.embedding.index_select(0, step.tokens)
         image = step.image_features.index_select(0, step.image_rows.clamp(min=0))
@@ -77,7 +90,7 @@ class Decoder:
 
     def run_layer(self, index: int, step: DecoderBuffers) -> None:
         layer, stream = self.layers[index], step.stream
-        mixed = layer.mixer(stream.normed, step.turns, step.carries[index], step.tables)
+        mixed = layer.mixer(stream.normed, step.for_mixer(index))
         layer.mlp_norm.add(mixed, stream)
         x, tap = stream.normed, step.taps[index]
         if index == len(self.layers) - 1:  # Nothing reads the other rows again.

@@ -1,6 +1,8 @@
 """The two ways in which a decoder layer mixes rows: attention and Gated DeltaNet."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +12,18 @@ from s1_engine.steps.scheduler import BLANK_SLOT
 from s1_kernels import ops
 from s1_kernels.tables import CONV_HISTORY, PAGE, StepTables
 
-Carry = tuple[Tensor, Tensor]  # One layer's part of the pool.
+Carry = tuple[Tensor, ...]  # One layer's part of the pool.
+
+
+class MixerStep(NamedTuple):
+    """What a step gives one layer's mixer, beside the rows. DeltaNet needs only the first two."""
+
+    carry: Carry
+    tables: StepTables
+    turns: Tensor
+    last_queries: Tensor | None  # Receives each chunk's last query, for attention maps.
+    # In a sparse step: from the queries, keys and summaries, the tables of the pages to attend to.
+    choose_pages: Callable[[Tensor, Tensor, Tensor], StepTables] | None
 
 
 @dataclass(frozen=True)
@@ -25,15 +38,19 @@ class Attention:
 
     def allocate_carry(self, pages: int, slots: int) -> Carry:
         keys = self.out.weight.new_empty(pages, self.kv_heads, PAGE, self.dim)
-        return keys, torch.empty_like(keys)
+        summaries = keys.new_zeros(pages, self.kv_heads, 2 * self.dim)  # Sparse steps write them.
+        return keys, torch.empty_like(keys), summaries
 
-    def __call__(self, x: Tensor, turns: Tensor, carry: Carry, tables: StepTables) -> Tensor:
+    def __call__(self, x: Tensor, step: MixerStep) -> Tensor:
+        keys, values, summaries = step.carry
         heads = self.project(x).unflatten(1, (-1, self.dim))
         num_turned = self.heads + self.kv_heads
         turned, v, gate = heads.tensor_split([num_turned, num_turned + self.kv_heads], dim=1)
-        q, k = ops.rotate(turned, turns, self.qk_norm, self.eps).split(self.heads, dim=1)
-        ops.store_pages(k, v, *carry, tables)
-        mixed = ops.paged_attention(q, gate if gate.numel() else None, *carry, tables)
+        q, k = ops.rotate(turned, step.turns, self.qk_norm, self.eps).split(self.heads, dim=1)
+        ops.store_pages(k, v, keys, values, step.tables)
+        tables = step.choose_pages(q, keys, summaries) if step.choose_pages else step.tables
+        gates = gate if gate.numel() else None
+        mixed = ops.paged_attention(q, gates, keys, values, tables, step.last_queries)
         return self.out(mixed.flatten(1))
 
 
@@ -57,8 +74,8 @@ class DeltaNet:
         states[BLANK_SLOT] = tails[BLANK_SLOT] = 0
         return states, tails
 
-    def __call__(self, x: Tensor, turns: Tensor, carry: Carry, tables: StepTables) -> Tensor:
-        states, tails = carry
+    def __call__(self, x: Tensor, step: MixerStep) -> Tensor:
+        (states, tails), tables = step.carry, step.tables
         keys, values = self.key_heads * self.key_dim, self.heads * self.dim
         qkv, z, gates = self.project(x).split([2 * keys + values, values, 2 * self.heads], dim=1)
         qkv = ops.causal_conv(qkv, self.conv, tails, tables, self.key_heads, self.key_dim)

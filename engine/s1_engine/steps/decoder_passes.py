@@ -3,6 +3,8 @@
 import functools
 import random
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,18 +12,28 @@ from torch import Tensor
 
 from s1_engine.graphs.program import Layout, Program, Stage
 from s1_engine.inputs.patches import Patches
-from s1_engine.messages import Size
+from s1_engine.messages import EagerReason, Size, Sparsity
 from s1_engine.models.decoder import Decoder, DecoderBuffers
 from s1_engine.models.layers import Stream
 from s1_engine.models.mixers import Attention
 from s1_engine.steps import shapes
 from s1_engine.steps.packing import PackedStep, pack
+from s1_engine.steps.page_chooser import PageChooser
 from s1_engine.steps.scheduler import BLANK_SLOT, Scheduler, Segment, Step
 from s1_engine.steps.staging import Staging
 from s1_kernels.tables import PathEntry, StepTables, Tap
 
 _WORK_SLOTS = 16  # States that one step can hold, the preambles included.
 _ONE_TOKEN_IMAGE = Patches(np.empty(0, np.uint8), Size(1, 1), Size(0, 0))
+
+
+class Pass(NamedTuple):
+    """One step, ready to be loaded and launched."""
+
+    step: Step
+    packed: PackedStep
+    buffers: DecoderBuffers
+    program: Program
 
 
 class DecoderPasses:
@@ -39,6 +51,7 @@ class DecoderPasses:
         self._spatial = first.rotary.is_spatial
         self._image_features, self._taps = image_features, taps
         self._programs: dict[Layout, Program] = {}
+        self._buffers = functools.cache(self._view_buffers)
         self._probe_parent: Segment | None = None
 
         # Room for the longest prompt, and for the partial pages and preambles around it.
@@ -52,9 +65,13 @@ class DecoderPasses:
         ]
         self._scratch_pages: list[Tensor] = []
         self._scratch_slots: list[Tensor] = []
-        for layer, carry in zip(first.layers, self.carries, strict=True):
-            if isinstance(layer.mixer, Attention):
+        self._last_queries: dict[int, Tensor] = {}
+        for index, (layer, carry) in enumerate(zip(first.layers, self.carries, strict=True)):
+            if isinstance(mixer := layer.mixer, Attention):
                 self._scratch_pages += (pool[prompt_pages:] for pool in carry)
+                if taps[index]:
+                    shape = shapes.max_chunks(rows), mixer.heads, mixer.dim
+                    self._last_queries[index] = first.embedding.new_empty(shape)
             else:
                 self._scratch_slots += (pool[scratch_slot] for pool in carry)
 
@@ -71,18 +88,26 @@ class DecoderPasses:
     def program(self, decoder: Decoder, rows: int) -> Program:
         layout = Layout(decoder.name, rows)
         if layout not in self._programs:
-            self._programs[layout] = self._build(decoder, layout)
+            self._programs[layout] = self._build(decoder, self._buffers(rows))
         return self._programs[layout]
 
-    def load(self, step: Step, rows: int) -> None:
-        self._staging.upload(pack(step, rows, self._spatial))
+    def plan(self, decoder: Decoder, step: Step, rows: int) -> Pass:
+        """A step's segments all have the same sparsity."""
+        packed, buffers = pack(step, rows, self._spatial), self._buffers(rows)
+        if not step or not step[0].segment.sparsity:
+            return Pass(step, packed, buffers, self.program(decoder, rows))
+        chooser = PageChooser(step, packed, buffers.tables, decoder.kv_heads)
+        buffers = replace(buffers, page_chooser=chooser)
+        program = replace(self._build(decoder, buffers), eager_reason=EagerReason.SPARSE_ATTENTION)
+        return Pass(step, packed, buffers, program)
 
-    def run_eagerly(self, decoder: Decoder, step: Step, rows: int) -> None:
-        self.load(step, rows)
-        self.program(decoder, rows).run_eagerly()
+    def load(self, planned: Pass) -> None:
+        self._staging.upload(planned.packed)
 
-    def run_skipped_rows(self, decoder: Decoder, rows: int) -> None:
-        decoder.run_skipped_rows(self._buffers(rows))
+    def run_eagerly(self, decoder: Decoder, step: Step, rows: int) -> Pass:
+        self.load(planned := self.plan(decoder, step, rows))
+        planned.program.run_eagerly()
+        return planned
 
     def compute_preamble(self, decoder: Decoder, preamble: Segment) -> None:
         """Its carry stays for good. Probes continue from one, as requests do."""
@@ -92,10 +117,28 @@ class DecoderPasses:
         self.run_eagerly(decoder, [piece], shapes.bucket(piece.length))
         self._probe_parent = preamble
 
+    def probe(self, decoder: Decoder, rows: int, full: bool, sparsity: Sparsity | None) -> Step:
+        """One short question; or a state and as many questions as fit, filling every row."""
+        for carry in (*self._scratch_pages, *self._scratch_slots):
+            carry.zero_()
+        draw = random.Random(2 * rows + full)
+        tokens = draw.choices(range(len(decoder.embedding)), k=rows)
+        if full:
+            cuts = sorted(draw.sample(range(rows // 2, rows), shapes.max_segments(rows) - 1))
+            state = Segment(tokens[: cuts[0]], self._probe_parent, image=_ONE_TOKEN_IMAGE)
+            spans = zip(cuts, [*cuts[1:], rows], strict=True)
+            segments = [state, *(Segment(tokens[a:b], state, is_question=True) for a, b in spans)]
+        else:
+            segments = [Segment(tokens[: rows // 3], is_question=True)]
+        for segment in segments:
+            segment.sparsity = sparsity
+        self._scratch.add(segments)
+        return self._scratch.next_step()
+
     def _blank(self, rows: int) -> PackedStep:
         return pack([], rows, self._spatial)._replace(paths=self._longest_paths)
 
-    def _buffers(self, rows: int) -> DecoderBuffers:
+    def _view_buffers(self, rows: int) -> DecoderBuffers:
         tokens, image_rows, positions, answer_rows, *tables = self._staging.views(self._blank(rows))
         return DecoderBuffers(
             tokens=tokens,
@@ -111,10 +154,11 @@ class DecoderPasses:
             variances=self._variances[:, :rows],
             logits=self.logits,
             taps=self._taps,
+            last_queries=self._last_queries,
         )
 
-    def _build(self, decoder: Decoder, layout: Layout) -> Program:
-        rows, buffers = layout.rows, self._buffers(layout.rows)
+    def _build(self, decoder: Decoder, buffers: DecoderBuffers) -> Program:
+        rows = len(buffers.tokens)
         layers = [
             Stage(
                 functools.partial(decoder.run_layer, index, buffers),
@@ -123,30 +167,17 @@ class DecoderPasses:
             for index, layer in enumerate(decoder.layers)
         ]
         return Program(
-            layout,
+            Layout(decoder.name, rows),
             stages=[
                 Stage(functools.partial(decoder.embed, buffers)),
                 *layers,
                 Stage(functools.partial(decoder.read_out, buffers)),
             ],
-            load_probe=functools.partial(self._load_probe, len(decoder.embedding), rows),
+            load_probe=functools.partial(self._load_probe, decoder, rows),
             # A step reads all the pages that it writes, but leaves slots for later steps.
             outputs=[self._answers.normed, self.logits, *self._scratch_slots],
             layer_traces=buffers.variances,
         )
 
-    def _load_probe(self, vocabulary: int, rows: int, full: bool) -> None:
-        """One short question; or a state and as many questions as fit, filling every row."""
-        for carry in (*self._scratch_pages, *self._scratch_slots):
-            carry.zero_()
-        draw = random.Random(2 * rows + full)
-        tokens = draw.choices(range(vocabulary), k=rows)
-        if full:
-            cuts = sorted(draw.sample(range(rows // 2, rows), shapes.max_segments(rows) - 1))
-            state = Segment(tokens[: cuts[0]], self._probe_parent, image=_ONE_TOKEN_IMAGE)
-            spans = zip(cuts, [*cuts[1:], rows], strict=True)
-            segments = [state, *(Segment(tokens[a:b], state, is_question=True) for a, b in spans)]
-        else:
-            segments = [Segment(tokens[: rows // 3], is_question=True)]
-        self._scratch.add(segments)
-        self.load(self._scratch.next_step(), rows)
+    def _load_probe(self, decoder: Decoder, rows: int, full: bool) -> None:
+        self._staging.upload(pack(self.probe(decoder, rows, full, None), rows, self._spatial))

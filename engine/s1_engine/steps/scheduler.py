@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from s1_engine.inputs.patches import Patches
+from s1_engine.messages import Sparsity
 from s1_engine.steps.shapes import MAX_SEGMENTS, MAX_STEP_ROWS, pages_for
 from s1_kernels.tables import NO_SLOT, PAGE, WAVES
 
@@ -21,6 +22,7 @@ class Segment:
     parent: "Segment | None" = None
     image: Patches | None = None  # Fills the segment's first rows.
     is_question: bool = False  # Its last row is read, and nothing continues from it.
+    sparsity: Sparsity | None = None  # A part of what its carry is, like its tokens and its parent.
 
     num_planned: int = 0
     pages: list[int] = field(default_factory=list)
@@ -33,8 +35,23 @@ class Segment:
         yield self
 
     @property
+    def state(self) -> "Segment":
+        """Of a question."""
+        assert self.is_question and self.parent
+        return self.parent
+
+    @property
+    def screen_shape(self) -> tuple[int, ...]:
+        """Of a state: how its tokens lie. An image's grid leaves out the token that closes it."""
+        return self.image.grid[::-1] if self.image else (len(self.tokens),)
+
+    @property
     def prompt_tokens(self) -> int:
         return sum(len(segment.tokens) for segment in self.lineage())
+
+    @property
+    def prompt_pages(self) -> int:
+        return sum(pages_for(len(segment.tokens)) for segment in self.lineage())
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,9 +1,13 @@
 """Who watches one request, and which rows of a step are whose. No torch."""
 
 import functools
+import math
 import time
 from collections import defaultdict
+from concurrent.futures import Future
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from s1_engine.messages import Prediction, RecordKind, Request, Rows
 from s1_engine.steps.scheduler import Segment, Step
@@ -17,9 +21,15 @@ if TYPE_CHECKING:
 _BYTES_PER_ID = 256  # About what Python's objects around one id take, in a queued parcel.
 
 
+def _characters_of(state: Segment, by_state: Future[dict[Segment, np.ndarray]]) -> np.ndarray:
+    return by_state.result()[state]
+
+
 class Audience:
     def __init__(self, request: Request, job: "Job", watchers: list[Watcher]) -> None:
         self._request, self._job, self.watchers = request, job, watchers
+        # Set for a text whose attention maps are wanted. It is worked out while the model runs.
+        self.characters: Future[dict[Segment, np.ndarray]] | None = None
 
     def wanting(self, kind: RecordKind) -> list[Watcher]:
         return [watcher for watcher in self.watchers if kind in watcher.selection.kinds]
@@ -51,6 +61,21 @@ class Audience:
                 spans += (Span(ids, range(end - count, end), places) for ids in self._ids[segment])
                 step_rows += range(piece.first_row, piece.first_row + piece.length)[-count:]
         return spans, step_rows
+
+    def map_spans(self, step: Step) -> list[Span]:
+        """The screen of each question that a step answers. Their values lie one after another."""
+        spans: list[Span] = []
+        place = 0
+        for question in (piece.segment for piece in step if piece.gives_answer):
+            state, count = question.state, math.prod(question.state.screen_shape)
+            first = state.prompt_tokens - len(state.tokens)
+            extent = range(first, first + count), slice(place, place + count), state.screen_shape
+            characters = None
+            if self.characters:
+                characters = functools.partial(_characters_of, state, self.characters)
+            spans += (Span(ids, *extent, characters) for ids in self._ids[question])
+            place += count
+        return spans
 
     def announce(self, prediction: Prediction, step: int) -> None:
         if watchers := self.wanting(RecordKind.DECISION):

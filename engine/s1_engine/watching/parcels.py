@@ -4,16 +4,18 @@ A parcel is queued when its step is planned, so that order and losses are settle
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from s1_engine.messages import ModelShape, Prediction, RecordKind
 from s1_engine.watching.records import (
+    AttentionWeights,
     Gap,
     GapReason,
     HiddenStates,
+    LayerBody,
     LayerRecords,
     LayerStats,
     LogitLenses,
@@ -30,11 +32,14 @@ class QuestionIds(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one question's prompt, and their places among the tapped rows."""
+    """Consecutive tokens of one question's prompt, and their places in a parcel's data."""
 
     ids: QuestionIds
     tokens: range
     places: slice
+    # Of an attention map: how its tokens lie, and for a text a call that waits for their offsets.
+    shape: tuple[int, ...] = ()
+    characters: Callable[[], np.ndarray] | None = None
 
 
 class Parcel:
@@ -99,16 +104,21 @@ class LayerParcel(Parcel):
 
     def fill(self, data: np.ndarray) -> None:
         self._data = data  # uint8 [layers, places, bytes]
+        self._characters = [span.characters() if span.characters else None for span in self._spans]
 
     def records(self, first_sequence: int) -> Iterator[Records]:
-        for number, (ids, tokens, places) in enumerate(self._spans):
-            sequence, body = first_sequence + number * len(self._layers), self._body(ids, places)
+        for number, (ids, tokens, *_) in enumerate(self._spans):
+            sequence, body = first_sequence + number * len(self._layers), self._body(number)
             yield LayerRecords(
                 sequence, self.kind, self.origin, body, ids.question, tokens, self._layers
             )
 
-    def _body(self, ids: QuestionIds, places: slice) -> HiddenStates | LayerStats | LogitLenses:
-        data, shape = self._data[:, places], self._shape
+    def _body(self, number: int) -> LayerBody:
+        span, shape = self._spans[number], self._shape
+        data, ids = self._data[:, span.places], span.ids
+        if self.kind is RecordKind.ATTENTION_MAP:
+            characters = self._characters[number]
+            return AttentionWeights(span.shape, data.reshape(len(data), -1), characters)
         if self.kind is RecordKind.HIDDEN_STATE:
             return HiddenStates(
                 shape.dtype, (data.shape[1], shape.width), data.reshape(len(data), -1)

@@ -61,13 +61,22 @@ class LogitLenses(NamedTuple):
     probabilities: list[list[float]]  # [layers, options]
 
 
+class AttentionWeights(NamedTuple):
+    shape: tuple[int, ...]  # Of each layer's.
+    data: np.ndarray  # uint8 [layers, bytes], of float32
+    characters: np.ndarray | None  # [tokens, 2] for a text
+
+
+LayerBody = HiddenStates | LayerStats | LogitLenses | AttentionWeights
+
+
 class LayerRecords(NamedTuple):
     """A record for each layer, in columns: an object for each would double the cost of sending."""
 
     sequence: int  # The first one's.
     kind: RecordKind
     origin: Origin
-    body: HiddenStates | LayerStats | LogitLenses
+    body: LayerBody
     question_id: str
     tokens: range
     layers: list[int]

@@ -1,6 +1,7 @@
 """Checks what a watcher asks for against the model. No torch."""
 
 import dataclasses
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from s1_engine.errors import InvalidRequest
@@ -26,6 +27,13 @@ def resolve(selection: Selection, shape: ModelShape, prefix: str = "") -> Select
             f"{prefix}layers",
             f"there is no layer {min(unknown)}; this model has 0 to {len(layers) - 1}",
         )
+    without_maps = selection.layers - shape.attention_layers
+    if without_maps and RecordKind.ATTENTION_MAP in selection.kinds:
+        raise InvalidRequest(
+            f"{prefix}layers",
+            f"layer {min(without_maps)} is a DeltaNet layer, which has no attention map; "
+            f"this model's attention layers are {sorted(shape.attention_layers)}",
+        )
     return dataclasses.replace(
         selection, kinds=selection.kinds or _DEFAULT_KINDS, layers=selection.layers or layers
     )
@@ -48,7 +56,9 @@ def _most_response_bytes(
 ) -> int:
     record = _RECORD_BYTES + len(request.id.encode())
     answers = 8 * record  # What a response holds once: the model's name, usage and timing.
-    in_one_layer = 0
+    in_one_layer: Counter[RecordKind] = Counter()
+    # A token's value in an attention map, and in a text its two offsets, as varints.
+    map_bytes = 4 + 2 * -(-len(request.text).bit_length() // 7)
     for question, segment in zip(request.questions, job.answer_segments, strict=True):
         about, options = record + len(question.id.encode()), _option_bytes(question)
         answers += about + 3 * options
@@ -57,11 +67,13 @@ def _most_response_bytes(
             RecordKind.HIDDEN_STATE: pieces * about + rows * shape.row_bytes,
             RecordKind.LAYER_STATS: pieces * about,
             RecordKind.LOGIT_LENS: about + options,
+            RecordKind.ATTENTION_MAP: about + len(segment.state.tokens) * map_bytes,
         }
-        in_one_layer += sum(by_kind.get(kind, 0) for kind in selection.kinds)
+        in_one_layer.update(by_kind)
     steps = sum(map(_most_pieces, job.segments)) * 2 * record
     copies = 1 + (RecordKind.DECISION in selection.kinds)
-    return copies * answers + steps + len(selection.layers) * in_one_layer
+    records = sum(len(selection.layers_of(k, shape)) * in_one_layer[k] for k in selection.kinds)
+    return copies * answers + steps + records
 
 
 def _option_bytes(question: Question) -> int:

@@ -6,7 +6,7 @@ Whatever fails in here costs records, never the answer.
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,7 +15,9 @@ from torch import Tensor
 
 from s1_engine.messages import Execution, RecordKind, Rows
 from s1_engine.models.decoder import Decoder
+from s1_engine.steps.decoder_passes import Pass
 from s1_engine.steps.scheduler import Step
+from s1_engine.watching.attention_maps import AttentionMaps
 from s1_engine.watching.audience import Audience
 from s1_engine.watching.observer import Observer, TapTables
 from s1_engine.watching.parcels import LayerParcel, Parcel, Span
@@ -31,6 +33,7 @@ _OUTPUT_OF = {
     RecordKind.HIDDEN_STATE: TapOutputs._fields.index("rounded"),
 }
 _FP32_BYTES = torch.float32.itemsize
+_OFFSETS_BYTES = 2 * torch.int32.itemsize  # Of one token in a text.
 _PARCELS_IN_RING = 8  # Larger ones are cut by layer, so that what fits still arrives.
 
 
@@ -113,9 +116,7 @@ class WatchedStep:
             fail_all(self._audience.watchers, error)
         self.note_time()
 
-    def finish(
-        self, vision: list[Execution], execution: Execution, run_skipped_rows: Callable[[], None]
-    ) -> None:
+    def finish(self, finished: Pass, vision: list[Execution], execution: Execution) -> None:
         if not self._is_armed:
             return
         self.note_time()
@@ -124,9 +125,10 @@ class WatchedStep:
             self._timed.report = StepReport(rows, requests, execution, vision)
         try:
             if self._wants_skipped_rows:
-                run_skipped_rows()
+                self._decoder.run_skipped_rows(finished.buffers)
             for hidden, logits in self._lenses:
                 self._decoder.lens(hidden.flatten(0, 1), logits.flatten(0, 1))
+            self._map_attention(finished)
             self._is_finished = True
         except Exception as error:
             fail_all(self._audience.watchers, error)
@@ -140,59 +142,73 @@ class WatchedStep:
 
     def _aim(self, tables: TapTables, rows: Rows) -> None:
         """Points the taps of one set of rows at room for all that is wanted of them."""
-        if not (demands := list(self._demands(rows))):
+        if not (demands := [d for kind in _OUTPUT_OF for d in self._demands(kind, rows)]):
             return
         spans, step_rows = self._audience.spans(self._step, rows)
+        tables.places[step_rows, rows] = np.arange(len(step_rows))
+        shape = self._decoder.shape
+        for demand in demands:
+            for layers, target in self._reserve(demand, spans):
+                if demand.kind is RecordKind.LOGIT_LENS:  # The ring gets only the logits.
+                    logits = target.view(torch.float32)
+                    target = self._decoder.letter_head.new_empty(*logits.shape[:2], shape.width)
+                    self._lenses.append((target, logits))
+                start, stride = target.data_ptr(), target.stride(0) * target.itemsize
+                column = 1 + rows * len(TapOutputs._fields) + _OUTPUT_OF[demand.kind]
+                tables.sites[layers, column] = start + stride * np.arange(len(layers))
+                tables.sites[layers, 0] = 1
+                is_last = layers[-1] == len(shape.layer_types) - 1
+                self._wants_skipped_rows |= is_last and rows is not Rows.ANSWER
+
+    def _map_attention(self, finished: Pass) -> None:
+        """Needs no tap, so all of its work on the host is hidden behind the pass."""
+        if not (demands := list(self._demands(RecordKind.ATTENTION_MAP, Rows.ANSWER))):
+            return
+        spans = self._audience.map_spans(self._step)
+        if reserved := [part for demand in demands for part in self._reserve(demand, spans)]:
+            maps = AttentionMaps(finished, self._decoder.kv_heads)
+            for layers, target in reserved:
+                for layer, values in zip(layers, target.view(torch.float32), strict=True):
+                    maps.compute(layer, values.flatten())
+
+    def _demands(self, kind: RecordKind, rows: Rows) -> Iterator[_Demand]:
+        layers_of = {
+            watcher: watcher.selection.layers_of(kind, self._decoder.shape)
+            for watcher in self._audience.wanting(kind)
+            if watcher.selection.rows_of(kind) is rows
+        }
+        wanting = {
+            layer: tuple(watcher for watcher, layers in layers_of.items() if layer in layers)
+            for layer in sorted(set().union(*layers_of.values()))
+        }
+        for group, layers in itertools.groupby(wanting, wanting.__getitem__):
+            yield _Demand(kind, group, list(layers))
+
+    def _reserve(self, demand: _Demand, spans: list[Span]) -> Iterator[tuple[list[int], Tensor]]:
+        """Posts a demand's parcels. Gives the layers and the bytes of each that found room."""
         if not spans:
             return
-        tables.places[step_rows, rows] = np.arange(len(step_rows))
-        max_parcel_bytes = self._observer.ring_bytes // _PARCELS_IN_RING
-        for demand in demands:
-            in_a_layer = len(step_rows), self._row_bytes(demand.kind)
-            max_layers = max(1, max_parcel_bytes // math.prod(in_a_layer))
-            for first in range(0, len(demand.layers), max_layers):
-                part = demand._replace(layers=demand.layers[first : first + max_layers])
-                self._aim_part(tables, rows, part, spans, (len(part.layers), *in_a_layer))
-
-    def _aim_part(
-        self,
-        tables: TapTables,
-        rows: Rows,
-        demand: _Demand,
-        spans: list[Span],
-        extents: tuple[int, int, int],
-    ) -> None:
-        (kind, watchers, layers), shape = demand, self._decoder.shape
-        nbytes = math.prod(extents) + self._audience.id_bytes
-        parcel = LayerParcel(kind, self._origin, nbytes, layers=layers, spans=spans, shape=shape)
-        if (target := self._post(parcel, watchers, extents)) is None:
-            return
-        if kind is RecordKind.LOGIT_LENS:  # The ring gets only the logits.
-            logits = target.view(torch.float32)
-            target = self._decoder.letter_head.new_empty(*extents[:2], shape.width)
-            self._lenses.append((target, logits))
-        start, stride = target.data_ptr(), target.stride(0) * target.itemsize
-        column = 1 + rows * len(TapOutputs._fields) + _OUTPUT_OF[kind]
-        tables.sites[layers, column] = start + stride * np.arange(len(layers))
-        tables.sites[layers, 0] = 1
-        is_last = layers[-1] == len(shape.layer_types) - 1
-        self._wants_skipped_rows |= is_last and rows is not Rows.ANSWER
-
-    def _demands(self, rows: Rows) -> Iterator[_Demand]:
-        for kind in _OUTPUT_OF:
-            watchers = [
-                w for w in self._audience.wanting(kind) if w.selection.rows_of(kind) is rows
-            ]
-            wanting = {
-                layer: tuple(w for w in watchers if layer in w.selection.layers)
-                for layer in sorted(set().union(*(w.selection.layers for w in watchers)))
-            }
-            for group, layers in itertools.groupby(wanting, wanting.__getitem__):
-                yield _Demand(kind, group, list(layers))
+        kind, shape = demand.kind, self._decoder.shape
+        in_a_layer = spans[-1].places.stop, self._row_bytes(kind)
+        beside_data = self._audience.id_bytes
+        if spans[0].characters:
+            beside_data += _OFFSETS_BYTES * in_a_layer[0]
+        max_layers = max(1, self._observer.ring_bytes // _PARCELS_IN_RING // math.prod(in_a_layer))
+        for first in range(0, len(demand.layers), max_layers):
+            layers = demand.layers[first : first + max_layers]
+            extents = len(layers), *in_a_layer
+            nbytes = math.prod(extents) + beside_data
+            parcel = LayerParcel(
+                kind, self._origin, nbytes, layers=layers, spans=spans, shape=shape
+            )
+            if (target := self._post(parcel, demand.watchers, extents)) is not None:
+                yield layers, target
 
     def _row_bytes(self, kind: RecordKind) -> int:
         if kind is RecordKind.HIDDEN_STATE:
             return self._decoder.shape.row_bytes
+        if kind is RecordKind.ATTENTION_MAP:
+            return _FP32_BYTES
         is_lens = kind is RecordKind.LOGIT_LENS
         return _FP32_BYTES * len(self._decoder.letter_head if is_lens else RowStatistics._fields)
 

@@ -4,7 +4,7 @@ Tile sizes depend on the model's shape and dtype alone, never on timing or on th
 so a row's bits do not depend on its step. Every kernel fits in 99 KB of shared memory.
 """
 
-from s1_kernels.gpu.attention import full_attention, paged_attention, store_pages
+from s1_kernels.gpu.attention import full_attention, mean_queries, paged_attention, store_pages
 from s1_kernels.gpu.conv import causal_conv
 from s1_kernels.gpu.delta import delta_rule
 from s1_kernels.gpu.products import head_logits, pinned_linear
@@ -20,6 +20,7 @@ __all__ = [
     "full_attention",
     "gated_norm",
     "head_logits",
+    "mean_queries",
     "mm_bpr",
     "mm_rpr",
     "mm_rrr",

@@ -75,15 +75,18 @@ def _absorb(
     return new_peak, total * fade + tl.sum(weights, 1), acc
 
 
-@triton.jit
+# One binary serves dense and sparse tables, so a list of every page gives dense attention's bits.
+@triton.jit(do_not_specialize=["paths_stride"])
 def _paged_attention(
     q: tl.tensor,
     gate: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
+    last_queries: tl.tensor,
     chunks: tl.tensor,
     paths: tl.tensor,
+    paths_stride: int,
     q_stride: int,
     gate_stride: int,
     scale: float,
@@ -94,12 +97,13 @@ def _paged_attention(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
+    WIDTH: tl.constexpr = KV_HEADS * GROUP * DIM
     tile, kv_head = tl.program_id(0), tl.program_id(1)
     chunk = tl.num_programs(2) - 1 - tl.program_id(2)  # The longest paths start first.
     first_row, length = chunk_rows(chunks, chunk)
     if tile * BLOCK_M >= length * GROUP:
         return
-    path, pages_before = chunk_path(chunks, chunk, paths)
+    path, pages_before = chunk_path(chunks, chunk, paths + kv_head * paths_stride)
 
     # A tile's rows run through (token, head in the group) pairs, so no group size needs padding.
     pairs = tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
@@ -108,6 +112,8 @@ def _paged_attention(
     rows, columns = first_row + tokens, (kv_head * GROUP + pairs % GROUP) * DIM + channels
     real = (tokens < length) & (channels < DIM)
     queries = tl.load(q + rows * q_stride + columns, real, 0.0)
+    if last_queries is not None:
+        tl.store(last_queries + chunk * WIDTH + columns, queries, real & (tokens == length - 1))
 
     peak = tl.full((BLOCK_M,), float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
@@ -130,22 +136,64 @@ def _paged_attention(
     acc /= total[:, None]
     if gate is not None:
         acc *= tl.sigmoid(tl.load(gate + rows * gate_stride + columns, real, 0.0).to(tl.float32))
-    tl.store(out + rows * (KV_HEADS * GROUP * DIM) + columns, acc, real)
+    tl.store(out + rows * WIDTH + columns, acc, real)
 
 
 def paged_attention(
-    q: Tensor, gate: Tensor | None, keys: Tensor, values: Tensor, tables: StepTables
+    q: Tensor,
+    gate: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    tables: StepTables,
+    last_queries: Tensor | None = None,
 ) -> Tensor:
     _, kv_heads, page, dim = keys.shape
     group = q.shape[1] // kv_heads
     out = q.new_empty(q.shape)
     tile = _tiling(q)
     _paged_attention[triton.cdiv(page * group, tile.rows), kv_heads, len(tables.chunks)](
-        *(q, gate, keys, values, out, tables.chunks, tables.paths),
+        *(q, gate, keys, values, out, last_queries, tables.chunks, tables.paths),
+        tables.paths.stride(0) if tables.paths.ndim == 3 else 0,
         *(q.stride(0), 0 if gate is None else gate.stride(0), _exp2_scale(dim)),
         *(kv_heads, group, dim, padded(dim), tile.rows, tile.columns),
         num_warps=tile.warps,
         num_stages=tile.stages,
+    )
+    return out
+
+
+@triton.jit
+def _mean_queries(
+    q: tl.tensor,
+    chunks: tl.tensor,
+    out: tl.tensor,
+    q_stride: int,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    BY_SIGN: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    head, chunk = tl.program_id(1), tl.program_id(2)
+    first_row, length = chunk_rows(chunks, chunk)
+    tokens = tl.arange(0, PAGE)[:, None]
+    channels = tl.program_id(0) * BLOCK_D + tl.arange(0, BLOCK_D)
+    sources = q + (first_row + tokens) * q_stride + head * DIM + channels[None, :]
+    rows = tl.load(sources, (tokens < length) & (channels[None, :] < DIM), 0.0).to(tl.float32)
+    member = (head // GROUP * tl.num_programs(2) + chunk) * GROUP + head % GROUP
+    if BY_SIGN:
+        targets = out + member * 2 * DIM + channels
+        tl.store(targets, tl.sum(tl.maximum(rows, 0.0), 0) / length, channels < DIM)
+        tl.store(targets + DIM, tl.sum(tl.minimum(rows, 0.0), 0) / length, channels < DIM)
+    else:
+        tl.store(out + member * DIM + channels, tl.sum(rows, 0) / length, channels < DIM)
+
+
+def mean_queries(q: Tensor, chunks: Tensor, kv_heads: int, by_sign: bool) -> Tensor:
+    _, heads, dim = q.shape
+    group, block = heads // kv_heads, min(128, padded(dim))
+    out = q.new_empty(kv_heads, len(chunks), group, 2 * dim if by_sign else dim)
+    _mean_queries[triton.cdiv(dim, block), heads, len(chunks)](
+        q, chunks, out, q.stride(0), group, dim, by_sign, block
     )
     return out
 

@@ -4,7 +4,7 @@ Inputs may be views with any row stride; within a row they are contiguous. Arith
 rounded once. An operator that reads step tables leaves the rows outside every chunk undefined.
 """
 
-from s1_kernels.twins.attention import full_attention, paged_attention, store_pages
+from s1_kernels.twins.attention import full_attention, mean_queries, paged_attention, store_pages
 from s1_kernels.twins.deltanet import causal_conv, delta_rule
 from s1_kernels.twins.indexer import (
     mm_bpr,
@@ -25,6 +25,7 @@ __all__ = [
     "full_attention",
     "gated_norm",
     "head_logits",
+    "mean_queries",
     "mm_bpr",
     "mm_rpr",
     "mm_rrr",

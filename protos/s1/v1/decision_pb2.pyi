@@ -7,6 +7,12 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class PageScorer(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PAGE_SCORER_UNSPECIFIED: _ClassVar[PageScorer]
+    PAGE_SCORER_MEAN_KEY: _ClassVar[PageScorer]
+    PAGE_SCORER_QUEST: _ClassVar[PageScorer]
+
 class ExecutionMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     EXECUTION_MODE_UNSPECIFIED: _ClassVar[ExecutionMode]
@@ -25,6 +31,7 @@ class EagerReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     EAGER_REASON_MEMORY_BUDGET: _ClassVar[EagerReason]
     EAGER_REASON_CAPTURE_FAILED: _ClassVar[EagerReason]
     EAGER_REASON_GATE_FAILED: _ClassVar[EagerReason]
+    EAGER_REASON_SPARSE_ATTENTION: _ClassVar[EagerReason]
 
 class RecordKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -35,6 +42,7 @@ class RecordKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     RECORD_KIND_LAYER_STATS: _ClassVar[RecordKind]
     RECORD_KIND_LOGIT_LENS: _ClassVar[RecordKind]
     RECORD_KIND_GAP: _ClassVar[RecordKind]
+    RECORD_KIND_ATTENTION_MAP: _ClassVar[RecordKind]
 
 class Rows(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -55,6 +63,9 @@ class GapReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     GAP_REASON_QUEUE_FULL: _ClassVar[GapReason]
     GAP_REASON_RING_FULL: _ClassVar[GapReason]
     GAP_REASON_STEP_FAILED: _ClassVar[GapReason]
+PAGE_SCORER_UNSPECIFIED: PageScorer
+PAGE_SCORER_MEAN_KEY: PageScorer
+PAGE_SCORER_QUEST: PageScorer
 EXECUTION_MODE_UNSPECIFIED: ExecutionMode
 EXECUTION_MODE_EAGER: ExecutionMode
 EXECUTION_MODE_SEGMENTED: ExecutionMode
@@ -68,6 +79,7 @@ EAGER_REASON_CACHE_FULL: EagerReason
 EAGER_REASON_MEMORY_BUDGET: EagerReason
 EAGER_REASON_CAPTURE_FAILED: EagerReason
 EAGER_REASON_GATE_FAILED: EagerReason
+EAGER_REASON_SPARSE_ATTENTION: EagerReason
 RECORD_KIND_UNSPECIFIED: RecordKind
 RECORD_KIND_STEP: RecordKind
 RECORD_KIND_DECISION: RecordKind
@@ -75,6 +87,7 @@ RECORD_KIND_HIDDEN_STATE: RecordKind
 RECORD_KIND_LAYER_STATS: RecordKind
 RECORD_KIND_LOGIT_LENS: RecordKind
 RECORD_KIND_GAP: RecordKind
+RECORD_KIND_ATTENTION_MAP: RecordKind
 ROWS_UNSPECIFIED: Rows
 ROWS_ANSWER: Rows
 ROWS_QUESTION: Rows
@@ -88,7 +101,7 @@ GAP_REASON_RING_FULL: GapReason
 GAP_REASON_STEP_FAILED: GapReason
 
 class PredictRequest(_message.Message):
-    __slots__ = ("request_id", "image", "text", "questions", "app", "task_family", "skip_cache", "capture")
+    __slots__ = ("request_id", "image", "text", "questions", "app", "task_family", "skip_cache", "capture", "page_budget", "page_scorer", "dense_questions")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +110,9 @@ class PredictRequest(_message.Message):
     TASK_FAMILY_FIELD_NUMBER: _ClassVar[int]
     SKIP_CACHE_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SCORER_FIELD_NUMBER: _ClassVar[int]
+    DENSE_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     image: bytes
     text: str
@@ -105,7 +121,22 @@ class PredictRequest(_message.Message):
     task_family: str
     skip_cache: bool
     capture: Capture
-    def __init__(self, request_id: _Optional[str] = ..., image: _Optional[bytes] = ..., text: _Optional[str] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., app: _Optional[str] = ..., task_family: _Optional[str] = ..., skip_cache: _Optional[bool] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ...) -> None: ...
+    page_budget: int
+    page_scorer: PageScorer
+    dense_questions: bool
+    def __init__(self, request_id: _Optional[str] = ..., image: _Optional[bytes] = ..., text: _Optional[str] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., app: _Optional[str] = ..., task_family: _Optional[str] = ..., skip_cache: _Optional[bool] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., page_budget: _Optional[int] = ..., page_scorer: _Optional[_Union[PageScorer, str]] = ..., dense_questions: _Optional[bool] = ...) -> None: ...
+
+class SparseAttention(_message.Message):
+    __slots__ = ("page_budget", "page_scorer", "dense_questions", "exact_page_budget")
+    PAGE_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SCORER_FIELD_NUMBER: _ClassVar[int]
+    DENSE_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    EXACT_PAGE_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    page_budget: int
+    page_scorer: PageScorer
+    dense_questions: bool
+    exact_page_budget: int
+    def __init__(self, page_budget: _Optional[int] = ..., page_scorer: _Optional[_Union[PageScorer, str]] = ..., dense_questions: _Optional[bool] = ..., exact_page_budget: _Optional[int] = ...) -> None: ...
 
 class Question(_message.Message):
     __slots__ = ("id", "goal", "options")
@@ -132,7 +163,7 @@ class Option(_message.Message):
     def __init__(self, id: _Optional[str] = ..., label: _Optional[str] = ..., role: _Optional[str] = ..., action: _Optional[str] = ..., entity_id: _Optional[str] = ...) -> None: ...
 
 class PredictResponse(_message.Message):
-    __slots__ = ("request_id", "model", "answers", "usage", "image_sent", "image_seen", "timing", "executions", "records")
+    __slots__ = ("request_id", "model", "answers", "usage", "image_sent", "image_seen", "timing", "executions", "records", "sparse_attention")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +173,7 @@ class PredictResponse(_message.Message):
     TIMING_FIELD_NUMBER: _ClassVar[int]
     EXECUTIONS_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_ATTENTION_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     model: str
     answers: _containers.RepeatedCompositeFieldContainer[Answer]
@@ -151,7 +183,8 @@ class PredictResponse(_message.Message):
     timing: Timing
     executions: _containers.RepeatedCompositeFieldContainer[Execution]
     records: _containers.RepeatedCompositeFieldContainer[Record]
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., image_sent: _Optional[_Union[ImageSize, _Mapping]] = ..., image_seen: _Optional[_Union[ImageSize, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., executions: _Optional[_Iterable[_Union[Execution, _Mapping]]] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
+    sparse_attention: SparseAttention
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., image_sent: _Optional[_Union[ImageSize, _Mapping]] = ..., image_seen: _Optional[_Union[ImageSize, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., executions: _Optional[_Iterable[_Union[Execution, _Mapping]]] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., sparse_attention: _Optional[_Union[SparseAttention, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("question_id", "choice", "probabilities", "logits", "confidence")
@@ -257,7 +290,7 @@ class GetServerInfoResponse(_message.Message):
     def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ..., layer_types: _Optional[_Iterable[_Union[LayerType, str]]] = ..., hidden_size: _Optional[int] = ..., telemetry: _Optional[_Union[TelemetryInfo, _Mapping]] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_message_bytes", "max_questions", "max_options", "max_prompt_tokens", "max_text_bytes", "max_sent_pixels", "max_pixels", "max_queued_requests", "max_expanded_text_bytes", "max_capture_bytes")
+    __slots__ = ("max_message_bytes", "max_questions", "max_options", "max_prompt_tokens", "max_text_bytes", "max_sent_pixels", "max_pixels", "max_queued_requests", "max_expanded_text_bytes", "max_capture_bytes", "min_page_budget")
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
     MAX_OPTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -268,6 +301,7 @@ class Limits(_message.Message):
     MAX_QUEUED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     MAX_EXPANDED_TEXT_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_CAPTURE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MIN_PAGE_BUDGET_FIELD_NUMBER: _ClassVar[int]
     max_message_bytes: int
     max_questions: int
     max_options: int
@@ -278,7 +312,8 @@ class Limits(_message.Message):
     max_queued_requests: int
     max_expanded_text_bytes: int
     max_capture_bytes: int
-    def __init__(self, max_message_bytes: _Optional[int] = ..., max_questions: _Optional[int] = ..., max_options: _Optional[int] = ..., max_prompt_tokens: _Optional[int] = ..., max_text_bytes: _Optional[int] = ..., max_sent_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., max_expanded_text_bytes: _Optional[int] = ..., max_capture_bytes: _Optional[int] = ...) -> None: ...
+    min_page_budget: int
+    def __init__(self, max_message_bytes: _Optional[int] = ..., max_questions: _Optional[int] = ..., max_options: _Optional[int] = ..., max_prompt_tokens: _Optional[int] = ..., max_text_bytes: _Optional[int] = ..., max_sent_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., max_expanded_text_bytes: _Optional[int] = ..., max_capture_bytes: _Optional[int] = ..., min_page_budget: _Optional[int] = ...) -> None: ...
 
 class GraphInfo(_message.Message):
     __slots__ = ("mode", "max_shapes", "max_memory_mib", "max_tokens", "min_uses", "layouts", "memory_bytes", "captures", "capture_seconds", "evictions", "gate_failures", "replays", "eager_runs")
@@ -348,7 +383,7 @@ class StreamRecordsResponse(_message.Message):
     def __init__(self, records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("sequence", "step", "kind", "request_id", "question_id", "layer", "token_start", "token_end", "unix_micros", "tensor", "step_report", "decision", "layer_stats", "logit_lens", "gap")
+    __slots__ = ("sequence", "step", "kind", "request_id", "question_id", "layer", "token_start", "token_end", "unix_micros", "tensor", "step_report", "decision", "layer_stats", "logit_lens", "gap", "char_starts", "char_ends")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -364,6 +399,8 @@ class Record(_message.Message):
     LAYER_STATS_FIELD_NUMBER: _ClassVar[int]
     LOGIT_LENS_FIELD_NUMBER: _ClassVar[int]
     GAP_FIELD_NUMBER: _ClassVar[int]
+    CHAR_STARTS_FIELD_NUMBER: _ClassVar[int]
+    CHAR_ENDS_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     step: int
     kind: RecordKind
@@ -379,7 +416,9 @@ class Record(_message.Message):
     layer_stats: LayerStats
     logit_lens: LogitLens
     gap: Gap
-    def __init__(self, sequence: _Optional[int] = ..., step: _Optional[int] = ..., kind: _Optional[_Union[RecordKind, str]] = ..., request_id: _Optional[str] = ..., question_id: _Optional[str] = ..., layer: _Optional[int] = ..., token_start: _Optional[int] = ..., token_end: _Optional[int] = ..., unix_micros: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., step_report: _Optional[_Union[StepReport, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., layer_stats: _Optional[_Union[LayerStats, _Mapping]] = ..., logit_lens: _Optional[_Union[LogitLens, _Mapping]] = ..., gap: _Optional[_Union[Gap, _Mapping]] = ...) -> None: ...
+    char_starts: _containers.RepeatedScalarFieldContainer[int]
+    char_ends: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, sequence: _Optional[int] = ..., step: _Optional[int] = ..., kind: _Optional[_Union[RecordKind, str]] = ..., request_id: _Optional[str] = ..., question_id: _Optional[str] = ..., layer: _Optional[int] = ..., token_start: _Optional[int] = ..., token_end: _Optional[int] = ..., unix_micros: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., step_report: _Optional[_Union[StepReport, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., layer_stats: _Optional[_Union[LayerStats, _Mapping]] = ..., logit_lens: _Optional[_Union[LogitLens, _Mapping]] = ..., gap: _Optional[_Union[Gap, _Mapping]] = ..., char_starts: _Optional[_Iterable[int]] = ..., char_ends: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data", "offset", "total_bytes")
@@ -412,16 +451,18 @@ class StepReport(_message.Message):
     def __init__(self, rows: _Optional[int] = ..., request_ids: _Optional[_Iterable[str]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., vision: _Optional[_Iterable[_Union[Execution, _Mapping]]] = ..., gpu_ms: _Optional[float] = ..., vision_ms: _Optional[float] = ...) -> None: ...
 
 class Decision(_message.Message):
-    __slots__ = ("answers", "model", "usage", "timing")
+    __slots__ = ("answers", "model", "usage", "timing", "sparse_attention")
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_ATTENTION_FIELD_NUMBER: _ClassVar[int]
     answers: _containers.RepeatedCompositeFieldContainer[Answer]
     model: str
     usage: Usage
     timing: Timing
-    def __init__(self, answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., model: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+    sparse_attention: SparseAttention
+    def __init__(self, answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., model: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., sparse_attention: _Optional[_Union[SparseAttention, _Mapping]] = ...) -> None: ...
 
 class LayerStats(_message.Message):
     __slots__ = ("layer_type", "norm", "max_abs", "non_finite")

@@ -72,7 +72,8 @@ class DecisionServiceServicer:
         holds the key "s1-subscribed". Reading slowly costs records, which a gap reports, and never
         holds up the model. The stream ends with OK when the server stops.
 
-        INVALID_ARGUMENT: an unknown kind, layer or choice of rows, or a rate out of range.
+        INVALID_ARGUMENT: an unknown kind, layer or choice of rows, the attention map of a DeltaNet
+        layer, or a rate out of range.
         FAILED_PRECONDITION: telemetry is off. INTERNAL: telemetry failed; subscribing again may work.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from s1.v1 import decision_pb2 as pb
+from s1_client import to_numpy
 from s1_client.enums import short_name
 from s1_server.commands.terminal import explain_gap, printable, sparkline
 
@@ -56,6 +57,7 @@ class Dashboard:
                 *self._decisions(),
                 *self._lens(),
                 *self._norms(),
+                *self._attention(),
             ]
 
     def _add_layer(self, record: pb.Record) -> None:
@@ -121,6 +123,13 @@ class Dashboard:
         largest = max(record.layer_stats.max_abs for record in records)
         line = sparkline(norm / top for norm in norms)
         yield _line(f"  {line} up to {max(norms):.4g}; largest value {largest:.4g}")
+
+    def _attention(self) -> Iterator[Text]:
+        if not (records := self._in_order(pb.RECORD_KIND_ATTENTION_MAP)):
+            return
+        yield from _heading("Attention", records)
+        shares = [min(float(to_numpy(record.tensor).sum()), 1) for record in records]
+        yield _line(f"  {sparkline(shares)} up to {max(shares):.1%} of it goes to the screen")
 
     def _in_order(self, kind: int) -> list[pb.Record]:
         layers = self._by_layer.get(kind, {})

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -44,9 +45,8 @@ class RollingFiles:
                 self._timer = threading.Timer(self._max_seconds, self._on_timer)
                 self._timer.start()
             self._rows.append(row)
-            self._bytes += _ROW_BYTES + (
-                row["values"].nbytes if "values" in row else record.ByteSize()
-            )
+            arrays = (value.nbytes for value in row.values() if isinstance(value, np.ndarray))
+            self._bytes += _ROW_BYTES + (sum(arrays) or record.ByteSize())
             if self._bytes >= self._max_bytes:
                 self._finish_file()
 

@@ -1,11 +1,13 @@
 """The stored form of a record: one row, whose columns for the other kinds are null.
 
 Users keep these files, so a column never changes its name, type or meaning within a version.
+New columns go last.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from s1.v1 import decision_pb2 as pb
@@ -36,7 +38,7 @@ SCHEMA = pa.schema(
         "layer": pa.int32(),
         "token_start": pa.int32(),
         "token_end": pa.int32(),
-        # hidden_state
+        # hidden_state and attention_map
         "dtype": pa.string(),
         "shape": pa.list_(pa.int32()),
         "values": pa.list_(pa.float32()),
@@ -71,6 +73,14 @@ SCHEMA = pa.schema(
         "first_step": pa.int64(),
         "last_step": pa.int64(),
         "reasons": pa.list_(pa.string()),
+        # attention_map
+        "char_starts": pa.list_(pa.int32()),
+        "char_ends": pa.list_(pa.int32()),
+        # decision
+        "page_budget": pa.int32(),
+        "page_scorer": pa.string(),
+        "dense_questions": pa.bool_(),
+        "exact_page_budget": pa.int32(),
     },
     metadata={"s1.format_version": str(_FORMAT_VERSION)},
 )
@@ -82,6 +92,14 @@ def to_row(record: pb.Record, run: str) -> dict[str, Any]:
     row["request_id"] = record.request_id or None
     if record.HasField("layer"):
         row |= _fields(record, "question_id", "layer", "token_start", "token_end")
+    if record.char_ends:
+        row |= {
+            name: np.array(getattr(record, name), np.int32) for name in ("char_starts", "char_ends")
+        }
+    if record.decision.HasField("sparse_attention"):
+        sparse = record.decision.sparse_attention
+        row |= _fields(sparse, "page_budget", "dense_questions", "exact_page_budget")
+        row["page_scorer"] = short_name(pb.PageScorer, sparse.page_scorer)
     return row
 
 
