@@ -9,8 +9,12 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from PIL import Image
 
+from s1_engine import Settings
+from s1_server import LocalServer
 from support.samples import ROOT
 from support.waiting import PATIENCE, until
 
@@ -59,6 +63,27 @@ def test_the_readmes_predict_commands(address):
     for command in commands:
         program = f"{sys.executable} -P -m s1_server predict --address {address}"
         assert "confidence" in run_as_typed(command.replace("s1 predict", program), address)
+
+
+@pytest.mark.slow
+def test_the_readmes_explain_command_draws_the_readmes_picture(tmp_path):
+    [command] = re.findall(r"^s1 explain (?:.*\\\n)*.*", README, re.M)
+    with LocalServer(Settings(model="smolvlm", modality="image", device="cpu")) as server:
+        program = f"{sys.executable} -P -m s1_server explain --address {server.address}"
+        run_as_typed(
+            f"{command.replace('s1 explain', program)} --output {tmp_path}/new.png", server.address
+        )
+    new, committed = (
+        np.array(Image.open(path).convert("RGB").resize((12, 6), Image.Resampling.BOX), int)
+        for path in (tmp_path / "new.png", ROOT / "docs/explanation.png")
+    )
+    assert np.abs(new - committed).max() < 30  # Coarsely, since text and margins vary by release.
+
+
+def test_the_kernels_page(capsys):
+    [code] = blocks("python", "docs/kernels.md")
+    exec(code, {})
+    assert capsys.readouterr().out == "[[0, 4, 9], [10, 11, -1]]\n"
 
 
 @pytest.mark.slow

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 import grpc
 
 from s1_engine.errors import LoadError
-from s1_server.commands import bench, demo, predict, record, serve, verify, watch
+from s1_server.commands import bench, demo, explain, predict, record, serve, verify, watch
 from s1_server.commands.terminal import CommandError, printable
 
 _COMMANDS = {
     "serve": serve,
     "predict": predict,
+    "explain": explain,
     "watch": watch,
     "record": record,
     "demo": demo,

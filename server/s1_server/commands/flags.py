@@ -22,6 +22,13 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def int32(text: str) -> int:
+    """One that the protocol can carry. The server judges the rest."""
+    if not text.isdecimal() or int(text) >= 1 << 31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number below 2^31")
+    return int(text)
+
+
 def unicode_text(text: str) -> str:
     try:
         text.encode()
@@ -35,6 +42,17 @@ def positive_float(text: str) -> float:
         if 0 < float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive, finite number")
+
+
+def add_layer_flag(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument(
+        "--layer",
+        action="append",
+        default=[],
+        type=int32,
+        metavar="N",
+        help=f"{meaning}, from 0; may be repeated (default: all)",
+    )
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:

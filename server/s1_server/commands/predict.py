@@ -1,100 +1,23 @@
 """Ask a running server about a screen."""
 
 import argparse
-import codecs
-import json
-from pathlib import Path
 
-from google.protobuf import json_format
-
-from s1.v1.decision_pb2 import Option, PredictRequest, Question
-from s1_client.clients import DEFAULT_ADDRESS, Client
-from s1_server.commands.flags import positive_float, unicode_text
-from s1_server.commands.terminal import CommandError, as_json, print_answers
+from s1_client import Client
+from s1_server.commands import asking
+from s1_server.commands.terminal import as_json, print_answers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    screen = parser.add_mutually_exclusive_group(required=True)
-    screen.add_argument("--image", type=Path, metavar="FILE", help="a screenshot")
-    screen.add_argument("--text", type=unicode_text, help="an accessibility tree")
-    screen.add_argument("--text-file", type=Path, metavar="FILE", help="the same, from a file")
-    asked = parser.add_mutually_exclusive_group(required=True)
-    asked.add_argument(
-        "--option",
-        type=unicode_text,
-        action="append",
-        metavar="LABEL",
-        help="repeat it for each option",
-    )
-    asked.add_argument(
-        "--questions",
-        type=Path,
-        metavar="FILE",
-        help='JSON: [{"id": ..., "goal": ..., "options": [{"id": ..., "label": ...}]}]',
-    )
-    parser.add_argument(
-        "--goal", type=unicode_text, default="", help="what the --option list should achieve"
-    )
-    parser.add_argument(
-        "--app", type=unicode_text, default="", help="the application on the screen"
-    )
-    parser.add_argument("--task-family", type=unicode_text, default="", help="the kind of task")
-    parser.add_argument("--address", default=DEFAULT_ADDRESS, help="default: %(default)s")
-    parser.add_argument(
-        "--timeout",
-        type=positive_float,
-        metavar="SECONDS",
-        help="the call's deadline (default: none)",
-    )
+    asking.add_flags(parser)
     parser.add_argument("--json", action="store_true", help="print the whole response as JSON")
 
 
 def run(parsed: argparse.Namespace) -> int:
-    if parsed.questions and parsed.goal:
-        raise CommandError("--goal goes with --option; each question of a file has its own")
-    if parsed.questions:
-        questions = _read_questions(parsed.questions)
-    else:
-        options = [Option(id=label) for label in parsed.option]
-        questions = [Question(id="question", goal=parsed.goal, options=options)]
+    questions, fields = asking.read_request(parsed)
     with Client(parsed.address) as client:
-        response = client.predict(
-            questions,
-            image=parsed.image,
-            text=_read_text(parsed.text_file) if parsed.text_file else parsed.text or "",
-            app=parsed.app,
-            task_family=parsed.task_family,
-            timeout=parsed.timeout,
-        )
+        response = client.predict(questions, **fields)
     if parsed.json:
         print(as_json(response, indent=2))
     else:
         print_answers(questions, response)
     return 0
-
-
-def _read_text(path: Path) -> str:
-    """UTF-8, or what a byte-order mark says, with any line ending."""
-    data = path.read_bytes()
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    try:
-        text = data.decode(encoding)
-    except UnicodeError as error:
-        raise CommandError(f"{path} is not UTF-8 or UTF-16 text: {error}") from None
-    if "\0" in text:
-        raise CommandError(f"{path} holds NUL bytes; if it is UTF-16, it needs a byte-order mark")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _read_questions(path: Path) -> list[Question]:
-    try:
-        listed = json.loads(_read_text(path))
-        if not isinstance(listed, list):
-            raise ValueError("it must hold a JSON list of questions")
-        return list(json_format.ParseDict({"questions": listed}, PredictRequest()).questions)
-    except (ValueError, json_format.ParseError) as error:
-        raise CommandError(f"{path}: {' '.join(str(error).split())}") from None

@@ -28,14 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         choices=[name for name in by_short_name(pb.RecordKind) if name != "gap"],
         help="may be repeated (default: step and decision)",
     )
-    parser.add_argument(
-        "--layer",
-        action="append",
-        default=[],
-        type=_layer,
-        metavar="N",
-        help="from 0; may be repeated (default: all)",
-    )
+    flags.add_layer_flag(parser, "a layer to watch")
     parser.add_argument(
         "--rows",
         choices=list(by_short_name(pb.Rows)),
@@ -113,9 +106,3 @@ class Subscription:
     def _restore_handlers(self) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
-
-
-def _layer(text: str) -> int:
-    if not text.isdecimal() or int(text) >= 1 << 31:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a layer's number")
-    return int(text)

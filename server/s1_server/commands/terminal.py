@@ -82,3 +82,6 @@ def print_answers(questions: Sequence[Question], response: PredictResponse) -> N
         f"{printable(response.model)} computed {usage.computed_tokens} of "
         f"{usage.prompt_tokens} prompt tokens in {response.timing.total_ms:.1f} ms"
     )
+    if (sparse := response.sparse_attention).page_budget:
+        pages = f"{sparse.page_budget} of {sparse.exact_page_budget} pages"
+        print(f"The answers are approximate: the budget was {pages}")

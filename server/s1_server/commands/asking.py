@@ -1,0 +1,109 @@
+"""What `s1 predict` and `s1 explain` share: a request from flags and files."""
+
+import argparse
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format
+
+from s1.v1.decision_pb2 import Option, PageScorer, PredictRequest, Question
+from s1_client.clients import DEFAULT_ADDRESS
+from s1_client.enums import by_short_name
+from s1_server.commands.flags import int32, positive_float, unicode_text
+from s1_server.commands.terminal import CommandError
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    screen = parser.add_mutually_exclusive_group(required=True)
+    screen.add_argument("--image", type=Path, metavar="FILE", help="a screenshot")
+    screen.add_argument("--text", type=unicode_text, help="an accessibility tree")
+    screen.add_argument("--text-file", type=Path, metavar="FILE", help="the same, from a file")
+    asked = parser.add_mutually_exclusive_group(required=True)
+    asked.add_argument(
+        "--option",
+        type=unicode_text,
+        action="append",
+        metavar="LABEL",
+        help="repeat it for each option",
+    )
+    asked.add_argument(
+        "--questions",
+        type=Path,
+        metavar="FILE",
+        help='JSON: [{"id": ..., "goal": ..., "options": [{"id": ..., "label": ...}]}]',
+    )
+    parser.add_argument(
+        "--goal", type=unicode_text, default="", help="what the --option list should achieve"
+    )
+    parser.add_argument(
+        "--app", type=unicode_text, default="", help="the application on the screen"
+    )
+    parser.add_argument("--task-family", type=unicode_text, default="", help="the kind of task")
+    parser.add_argument("--address", default=DEFAULT_ADDRESS, help="default: %(default)s")
+    parser.add_argument(
+        "--timeout",
+        type=positive_float,
+        metavar="SECONDS",
+        help="the call's deadline (default: none)",
+    )
+    parser.add_argument(
+        "--page-budget",
+        type=int32,
+        metavar="N",
+        help="use sparse attention over this many pages of 64 tokens; approximate",
+    )
+    parser.add_argument(
+        "--page-scorer",
+        choices=list(by_short_name(PageScorer)),
+        help="how those pages are chosen (default: mean_key)",
+    )
+    parser.add_argument(
+        "--dense-questions",
+        action="store_true",
+        help="hold only the screen to that budget, which is far more accurate and nearly as fast",
+    )
+
+
+def read_request(parsed: argparse.Namespace) -> tuple[list[Question], dict[str, Any]]:
+    """The questions, and the other arguments of `Client.predict`."""
+    if parsed.questions and parsed.goal:
+        raise CommandError("--goal goes with --option; each question of a file has its own")
+    if parsed.questions:
+        questions = _read_questions(parsed.questions)
+    else:
+        options = [Option(id=label) for label in parsed.option]
+        questions = [Question(id="question", goal=parsed.goal, options=options)]
+    as_given = ("app", "task_family", "page_budget", "page_scorer", "dense_questions", "timeout")
+    return questions, {name: getattr(parsed, name) for name in as_given} | {
+        "image": parsed.image.read_bytes() if parsed.image else None,
+        "text": _read_text(parsed.text_file) if parsed.text_file else parsed.text or "",
+    }
+
+
+def _read_text(path: Path) -> str:
+    """UTF-8, or what a byte-order mark says, with any line ending."""
+    data = path.read_bytes()
+    encoding = "utf-8-sig"
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    try:
+        text = data.decode(encoding)
+    except UnicodeError as error:
+        raise CommandError(f"{path} is not UTF-8 or UTF-16 text: {error}") from None
+    if "\0" in text:
+        raise CommandError(f"{path} holds NUL bytes; if it is UTF-16, it needs a byte-order mark")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_questions(path: Path) -> list[Question]:
+    try:
+        listed = json.loads(_read_text(path))
+        if not isinstance(listed, list):
+            raise ValueError("it must hold a JSON list of questions")
+        return list(json_format.ParseDict({"questions": listed}, PredictRequest()).questions)
+    except (ValueError, json_format.ParseError) as error:
+        raise CommandError(f"{path}: {' '.join(str(error).split())}") from None
