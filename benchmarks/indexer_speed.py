@@ -1,0 +1,121 @@
+"""The indexer on a GPU at the 4B's shape in bf16: scoring beside a copy, and sparse beside dense.
+
+It needs no weights. Times are medians from CUDA events, after a warm-up.
+"""
+
+import functools
+import statistics
+from collections.abc import Callable
+
+import torch
+
+from s1_engine.messages import PageScorer, Sparsity
+from s1_engine.steps import shapes
+from s1_engine.steps.packing import pack
+from s1_engine.steps.page_chooser import PageChooser
+from s1_engine.steps.scheduler import Scheduler, Segment
+from s1_engine.steps.staging import to_device
+from s1_kernels import mm_bpr, ops
+from s1_kernels.tables import PAGE, StepTables
+from s1_server.commands.terminal import print_table
+
+HEADS, KV_HEADS, DIM, LAYERS = 16, 4, 256, 8
+PREAMBLE_TOKENS = 78
+SCORED_KEYS, ATTENDED_TOKENS, ONE_PAGE_IN = 65_536, 32_768, 8
+DEVICE = torch.device("cuda")
+LAUNCHES = 20  # In a graph, so that the host's time to launch is left out.
+POOLS = 4  # Taken in turn, so that none is read from the card's cache.
+
+
+def randn(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
+
+
+def medians_ms(calls: dict[object, Callable[[], object]], rounds: int) -> dict[object, float]:
+    """The calls take turns, so that a drifting clock affects all alike."""
+    samples: dict[object, list[float]] = {name: [] for name in calls}
+    for _ in range(1 + rounds):
+        for name, call in calls.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            call()
+            end.record()
+            end.synchronize()
+            samples[name].append(start.elapsed_time(end))
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def graphed(launch: Callable[[torch.Tensor], object], pools: torch.Tensor) -> torch.cuda.CUDAGraph:
+    launch(pools[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for number in range(LAUNCHES):
+            launch(pools[number % POOLS])
+    return graph
+
+
+def time_scoring() -> None:
+    pools, spare = randn(POOLS, KV_HEADS * SCORED_KEYS, DIM), randn(KV_HEADS * SCORED_KEYS, DIM)
+    launches: dict[object, Callable[[torch.Tensor], object]] = {"copy": spare.copy_}
+
+    def scoring(keys_a_page: int, group: int) -> Callable[[torch.Tensor], object]:
+        num_pages, queries = len(spare) // keys_a_page, randn(KV_HEADS, group, DIM)
+        indices = torch.randperm(num_pages, device=DEVICE, dtype=torch.int32)
+        offsets = torch.arange(KV_HEADS + 1, device=DEVICE) * (num_pages // KV_HEADS)
+        out = torch.empty(num_pages, keys_a_page, group, device=DEVICE)
+        return lambda pool: mm_bpr(
+            queries, pool.view(num_pages, keys_a_page, DIM), indices, offsets, out=out
+        )
+
+    launches |= {(keys, group): scoring(keys, group) for keys in (PAGE, 1) for group in range(4, 9)}
+    replays = {name: graphed(launch, pools).replay for name, launch in launches.items()}
+    micros = {name: 1000 * ms / LAUNCHES for name, ms in medians_ms(replays, 30).items()}
+    copy_rate = 2 * spare.nbytes / micros.pop("copy") / 1000  # Read and written.
+    print(f"mm_bpr over {SCORED_KEYS} keys of each KV head. A copy moves {copy_rate:.0f} GB/s.")
+    rows = []
+    for (keys, group), taken in micros.items():
+        rate, beside_8 = spare.nbytes / taken / 1000, taken / micros[keys, 8]
+        figures = f"{taken:.1f}", f"{rate:.0f}", f"{rate / copy_rate:.0%}", f"{beside_8:.3f}"
+        rows.append((str(keys), str(group), *figures))
+    print_table(("keys a page", "group", "µs", "keys, GB/s", "of a copy", "over group 8"), rows)
+
+
+def time_attention() -> None:
+    """Every step of one long state, with all that a sparse step adds on the host and the card."""
+    num_pages = shapes.pages_for(ATTENDED_TOKENS) + shapes.pages_for(PREAMBLE_TOKENS)
+    keys, values = randn(2, num_pages, KV_HEADS, PAGE, DIM)
+    summaries = randn(num_pages, KV_HEADS, 2 * DIM)
+    q, gate = randn(2, shapes.MAX_STEP_ROWS, HEADS, DIM)
+    scheduler, preamble = Scheduler(range(num_pages), range(1, 4)), Segment([0] * PREAMBLE_TOKENS)
+    scheduler.add([preamble])
+    scheduler.next_step()
+    scheduler.keep(preamble)
+    scheduler.add([state := Segment([0] * ATTENDED_TOKENS, preamble)])
+    steps = []
+    while step := scheduler.next_step():
+        packed = pack(step, shapes.MAX_STEP_ROWS, False)
+        steps.append((step, packed, StepTables(*to_device(packed[-3:], DEVICE))))
+
+    def attend(scorer: PageScorer | None) -> None:
+        state.sparsity = scorer and Sparsity(ATTENDED_TOKENS // PAGE // ONE_PAGE_IN, scorer)
+        for step, packed, tables in steps:
+            chooser = scorer and PageChooser(step, packed, tables, KV_HEADS)
+            for layer in range(LAYERS):
+                chosen = chooser.choose(layer, q, keys, summaries) if chooser else tables
+                ops.paged_attention(q, gate, keys, values, chosen)
+
+    times = medians_ms({way: functools.partial(attend, way) for way in (None, *PageScorer)}, 10)
+    print(f"Attention over {ATTENDED_TOKENS} tokens, with one page in {ONE_PAGE_IN} kept")
+    print_table(
+        ("attention", "ms a layer", "speed-up"),
+        (
+            (str(way or "dense"), f"{ms / LAYERS:.2f}", f"{times[None] / ms:.2f}x")
+            for way, ms in times.items()
+        ),
+    )
+
+
+if __name__ == "__main__":
+    print(torch.cuda.get_device_name())
+    time_scoring()
+    time_attention()
