@@ -22,7 +22,7 @@ ROUNDS = 5  # After one that warms up.
 
 
 def tree_of(client: Client, tokens: int) -> PredictRequest:
-    """The longest bundled tree, repeated or cut to a prompt of just under that many tokens."""
+    """The longest bundled tree, repeated or cut to a prompt of about that many tokens."""
     case = cases.load()["text-15446"]
     whole = client.predict(case.questions, text=case.text).usage.prompt_tokens
     length = int(0.997 * len(case.text) * tokens / whole)

@@ -25,14 +25,15 @@ from s1_server.commands.process import server_process
 from s1_server.commands.terminal import print_table
 from s1_server.translation import to_request
 
-KINDS = ("step", "decision", "hidden_state", "layer_stats", "logit_lens")
+KINDS = ["step", "decision", "hidden_state", "layer_stats", "logit_lens"]
+MAP_KINDS = ["decision", "attention_map"]
 OFF, UNWATCHED, STREAMING, STALLED = "--no-telemetry", "nobody watching", "streaming", "never reads"
 WARM_UP_CALLS, TIMED_CALLS = 2, 10
 
 
-def read(address: str) -> int:
+def read(address: str, kinds: list[str]) -> int:
     """Runs in a process of its own, and reads one burst's records. Gives their number."""
-    with Client(address) as client, client.stream_records(KINDS) as stream:
+    with Client(address) as client, client.stream_records(kinds) as stream:
         decisions = 0
         for record in stream:
             assert record.kind != RecordKind.RECORD_KIND_GAP, "the reader fell behind"
@@ -44,7 +45,7 @@ def read(address: str) -> int:
 
 @contextlib.contextmanager
 def under(
-    condition: str, address: str, client: Client, pool: ProcessPoolExecutor
+    condition: str, kinds: list[str], address: str, client: Client, pool: ProcessPoolExecutor
 ) -> Iterator[None]:
     def await_subscribers(count: int) -> None:
         while client.server_info().telemetry.subscribers != count:
@@ -52,12 +53,12 @@ def under(
 
     await_subscribers(0)
     if condition == STREAMING:
-        reading = pool.submit(read, address)
+        reading = pool.submit(read, address, kinds)
         await_subscribers(1)
         yield
         reading.result()
     elif condition == STALLED:
-        with Client(address) as other, other.stream_records(KINDS):
+        with Client(address) as other, other.stream_records(kinds):
             yield
     else:
         yield
@@ -79,9 +80,10 @@ def main() -> None:
         default=Settings.telemetry_queue_mib,
         help="a small one overflows within each burst that nobody reads",
     )
+    parser.add_argument("--maps", action="store_true", help="watch attention maps and decisions")
     flags.add_model_flags(parser)
     parsed = parser.parse_args()
-    case = cases.load()[parsed.case]
+    case, kinds = cases.load()[parsed.case], MAP_KINDS if parsed.maps else KINDS
     on = dataclasses.replace(flags.settings_from(parsed), modality=to_request(case).modality)
     all_settings = [dataclasses.replace(on, telemetry=False), on] * parsed.pairs
     screens = [cases.variant(case, number) for number in range(WARM_UP_CALLS + TIMED_CALLS)]
@@ -101,7 +103,7 @@ def main() -> None:
             for condition in draw.sample([OFF, UNWATCHED, STREAMING, STALLED], 4):
                 server = number % parsed.pairs * 2 + (condition != OFF)
                 client, samples = clients[server], []
-                with under(condition, addresses[server], client, pool):
+                with under(condition, kinds, addresses[server], client, pool):
                     for screen in screens:
                         started = time.perf_counter()
                         reply = client.predict(case.questions, image=screen.image, text=screen.text)
