@@ -106,10 +106,19 @@ def test_users_text_stays_text_and_each_question_gets_a_picture(explain, tmp_pat
     assert "<b>" not in (tmp_path / "w-1.svg").read_text()
 
 
-def test_a_sparse_answer_is_called_approximate(explain):
+def test_long_labels_keep_their_ends_and_a_long_line_is_cut(explain, tmp_path):
+    options = (f"--option=Open the details of order #{number}" for number in (4100, 4107))
+    status, out, _ = explain(f"--text={tree(900)}", *options, "--output=out.svg")
+    assert status == 0 and max(map(len, out.splitlines())) < 200
+    assert all(end in (tmp_path / "out.svg").read_text() for end in ("#4100", "#4107"))
+
+
+def test_a_sparse_answer_is_called_approximate(explain, tmp_path):
     flags = "--page-budget=9", "--page-scorer=quest", "--dense-questions"
-    status, out, _ = explain(f"--text={tree(900)}", *ASKED, *flags)
-    assert status == 0 and re.search(r"approximate: the budget was 9 of \d+ pages", out)
+    status, out, _ = explain(f"--text={tree(900)}", *ASKED, *flags, "--output=out.svg")
+    assert status == 0
+    for shown in (out, (tmp_path / "out.svg").read_text()):
+        assert re.search(r"approximate: the budget was 9 of \d+ pages", shown)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +129,7 @@ def test_a_sparse_answer_is_called_approximate(explain):
         ("--output=out.txt", "must end in one of .png"),
         ("--output=missing/out.png", "there is no folder missing"),
         ("--page-scorer=quest", "page_budget is not"),
+        ("--dense-questions", "page_budget is not"),
     ],
 )
 def test_a_refusal_is_one_line_and_writes_nothing(explain, tmp_path, flag, message):

@@ -2,13 +2,20 @@
 
 import argparse
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from s1.v1 import decision_pb2 as pb
-from s1_client import Client
+from s1_client import Client, RecordStream
 from s1_server.commands import asking, flags
-from s1_server.commands.terminal import CommandError, explain_gap, print_answers, printable
+from s1_server.commands.terminal import (
+    CommandError,
+    explain_gap,
+    print_answers,
+    printable,
+    shortened,
+)
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".svg", ".pdf")
 
@@ -31,15 +38,15 @@ def run(parsed: argparse.Namespace) -> int:
     questions, fields = asking.read_request(parsed)
     paths = _paths(parsed, len(questions))
     with Client(parsed.address) as client:
-        response, maps = _ask(client, questions, fields, parsed.layer)
+        response, records = _ask(client, questions, fields, parsed.layer)
     print_answers(questions, response)
     screen = explanations.screen_of(fields["image"], fields["text"])
     for question, answer, path in zip(questions, response.answers, paths, strict=True):
-        explanation = explanations.explain(question, answer, response, maps)
+        explanation = explanations.explain(question, answer, response, records)
         print(f"\n{printable(question.goal or question.id)}")
         if isinstance(screen, str):
             for line in explanation.top_lines(screen):
-                print(f"  {line.share:6.2%}  line {line.number}: {printable(line.text)}")
+                print(f"  {line.share:6.2%}  line {line.number}: {shortened(line.text, 160)}")
         pictures.draw(explanation, screen, path)
         print(f"  Wrote {printable(str(path))}")
     print(f"\n{explanations.CAVEAT}")
@@ -55,6 +62,8 @@ def _paths(parsed: argparse.Namespace, num_questions: int) -> list[Path]:
     numbered = [output.with_stem(f"{output.stem}-{n + 1}") for n in range(num_questions)]
     paths = [output] if num_questions == 1 else numbered
     for path in paths:
+        if path.is_dir():
+            raise CommandError(f"{path} is a folder; choose another --output")
         if parsed.image and path.exists() and path.samefile(parsed.image):
             raise CommandError(f"{path} is the screenshot itself; choose another --output")
     return paths
@@ -63,20 +72,24 @@ def _paths(parsed: argparse.Namespace, num_questions: int) -> list[Path]:
 def _ask(
     client: Client, questions: list[pb.Question], fields: dict[str, Any], layers: list[int]
 ) -> tuple[pb.PredictResponse, list[pb.Record]]:
-    """The maps come by stream, since a long tree's would not fit in a response."""
+    """The records come by stream, since a long tree's would not fit in a response."""
     request_id = f"explain-{uuid.uuid4().hex}"
-    maps: list[pb.Record] = []
-    kinds, lenses = ["attention_map", "decision"], {"kinds": ["logit_lens"]}
-    with client.stream_records(
-        kinds, layers=layers, request_id_prefix=request_id, timeout=fields["timeout"]
-    ) as stream:
-        response = client.predict(questions, request_id=request_id, capture=lenses, **fields)
-        for record in stream:
-            if record.kind == pb.RECORD_KIND_GAP:
-                raise CommandError(f"{explain_gap(record.gap)}; try fewer questions or layers")
-            if record.kind == pb.RECORD_KIND_DECISION and maps:
-                return response, maps
-            if record.kind == pb.RECORD_KIND_DECISION:
-                raise CommandError("the model has no attention layer")
-            maps.append(record)
-    raise CommandError("the server stopped before it had sent the attention maps")
+    own = {"request_id_prefix": request_id, "timeout": fields["timeout"]}
+    with (
+        client.stream_records(["attention_map", "decision"], layers=layers, **own) as maps,
+        client.stream_records(["logit_lens", "decision"], **own) as lenses,
+    ):
+        response = client.predict(questions, request_id=request_id, **fields)
+        if not (records := list(_before_decision(maps))):
+            raise CommandError("the model has no attention layer")
+        return response, [*records, *_before_decision(lenses)]
+
+
+def _before_decision(stream: RecordStream) -> Iterator[pb.Record]:
+    for record in stream:
+        if record.kind == pb.RECORD_KIND_GAP:
+            raise CommandError(f"{explain_gap(record.gap)}; try fewer questions or layers")
+        if record.kind == pb.RECORD_KIND_DECISION:
+            return
+        yield record
+    raise CommandError("the server stopped before it had sent every record")

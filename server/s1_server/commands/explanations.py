@@ -9,9 +9,10 @@ from s1.v1 import decision_pb2 as pb
 from s1_client import to_numpy
 from s1_engine.inputs import images
 from s1_engine.settings import Limits
+from s1_server.commands.terminal import approximation, shortened
 
 CAVEAT = "Attention shows where the model looked. It does not prove why it answered."
-_TOP_LINES = 10
+TOP_LINES = 10
 
 
 class Line(NamedTuple):
@@ -21,7 +22,7 @@ class Line(NamedTuple):
 
 
 class Explanation(NamedTuple):
-    model: str
+    source: str  # The model, and whether it approximated.
     question: pb.Question
     answer: pb.Answer
     by_layer: np.ndarray  # [layers, options]: the lens's probabilities
@@ -42,7 +43,7 @@ class Explanation(NamedTuple):
                 shares[np.searchsorted(line_starts, anchor, "right") - 1] += weight
         ranked = (n for n in np.argsort(-shares, kind="stable").tolist() if shares[n] > 0)
         listed = [Line(n + 1, lines[n].strip(), shares[n]) for n in ranked if lines[n].strip()]
-        return listed[:_TOP_LINES]
+        return listed[:TOP_LINES]
 
 
 def screen_of(image: bytes | None, text: str) -> np.ndarray | str:
@@ -51,15 +52,16 @@ def screen_of(image: bytes | None, text: str) -> np.ndarray | str:
 
 
 def explain(
-    question: pb.Question, answer: pb.Answer, response: pb.PredictResponse, maps: list[pb.Record]
+    question: pb.Question, answer: pb.Answer, response: pb.PredictResponse, records: list[pb.Record]
 ) -> Explanation:
-    lenses = (r.logit_lens.probabilities for r in response.records if r.question_id == question.id)
-    own = [record for record in maps if record.question_id == question.id]
+    own = [record for record in records if record.question_id == question.id]
+    lenses = (record.logit_lens.probabilities for record in own if record.HasField("logit_lens"))
+    maps = [record for record in own if record.HasField("tensor")]
     return Explanation(
-        response.model,
+        f"{shortened(response.model, 100)}. {approximation(response)}".strip(),
         question,
         answer,
         np.array([[lens[option.id] for option in question.options] for lens in lenses]),
-        {record.layer: to_numpy(record.tensor) for record in own},
-        np.array([own[0].char_starts, own[0].char_ends]),
+        {record.layer: to_numpy(record.tensor) for record in maps},
+        np.array([maps[0].char_starts, maps[0].char_ends]),
     )

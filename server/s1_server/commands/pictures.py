@@ -11,8 +11,9 @@ from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 
-from s1_server.commands.explanations import CAVEAT, Explanation
-from s1_server.commands.terminal import printable
+from s1_engine.settings import LETTERS
+from s1_server.commands.explanations import CAVEAT, TOP_LINES, Explanation
+from s1_server.commands.terminal import shortened
 
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 _WIDTH_INCHES, _MAIN_INCHES, _STRIP_INCHES = 12, 6.2, 0.8
@@ -27,18 +28,17 @@ def draw(explanation: Explanation, screen: np.ndarray | str, path: Path) -> None
     # The default style keeps out the user's own settings, of which `usetex` would run their text.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # It is drawn as a box.
-        has_strips = not isinstance(screen, str) and len(explanation.maps) > 1
-        strips_inches = _STRIP_INCHES * math.ceil(len(explanation.maps) / _IN_A_STRIP) * has_strips
-        figure = Figure((_WIDTH_INCHES, _MAIN_INCHES + strips_inches), 110, layout="constrained")
+        figure = Figure((_WIDTH_INCHES, _MAIN_INCHES), 110, layout="constrained")
         main: FigureBase = figure
-        if has_strips:
-            heights = [_MAIN_INCHES, strips_inches]
+        if not isinstance(screen, str) and len(explanation.maps) > 1:
+            heights = [_MAIN_INCHES, _STRIP_INCHES * math.ceil(len(explanation.maps) / _IN_A_STRIP)]
+            figure.set_figheight(sum(heights))
             main, strips = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
-            _draw_layers(strips, explanation.maps)
+            _draw_layers(strips, explanation.maps, screen)
         axes = main.subplot_mosaic([["screen", "bars"], ["screen", "lens"]], width_ratios=[2, 1])
         question = explanation.question
-        figure.suptitle(_cut(question.goal or question.id, 110), weight="bold")
-        figure.supxlabel(f"{_cut(explanation.model, 70)}.  {CAVEAT}", size="small", color="dimgray")
+        figure.suptitle(shortened(question.goal or question.id, 110), weight="bold")
+        figure.supxlabel(f"{explanation.source}\n{CAVEAT}", size="small", color="dimgray")
         if isinstance(screen, str):
             _draw_lines(axes["screen"], explanation, screen)
         else:
@@ -56,16 +56,17 @@ def _draw_heat(axes: Axes, explanation: Explanation, pixels: np.ndarray) -> None
     heat = axes.imshow(weights, cmap=_HEAT, vmin=0, vmax=top, alpha=opacity, extent=edges)
     axes.figure.colorbar(heat, ax=axes, format=PercentFormatter(1), shrink=0.6, pad=0.01)
     axes.set_axis_off()
-    axes.set_title(f"The screen draws {weights.sum():.1%} of {_whose(explanation)}")
+    axes.set_anchor("C")  # The colour bar would pull a narrow screen, and its title, to the right.
+    axes.set_title(f"{_whose(explanation)}: {weights.sum():.1%} goes to the screen")
 
 
-def _draw_layers(strips: FigureBase, maps: dict[int, np.ndarray]) -> None:
+def _draw_layers(strips: FigureBase, maps: dict[int, np.ndarray], pixels: np.ndarray) -> None:
     """Each on a scale of its own: a few tokens that many layers favour often rule the mean."""
     cells = strips.subplots(math.ceil(len(maps) / _IN_A_STRIP), _IN_A_STRIP).ravel()
     for cell in cells:
         cell.set_axis_off()
     for cell, (layer, weights) in zip(cells, maps.items(), strict=False):
-        cell.imshow(weights, cmap=_HEAT, vmin=0, aspect="auto")
+        cell.imshow(weights, cmap=_HEAT, vmin=0, extent=(0, pixels.shape[1], pixels.shape[0], 0))
         cell.set_title(f"layer {layer}", size="x-small", pad=2)
 
 
@@ -73,11 +74,11 @@ def _draw_lines(axes: Axes, explanation: Explanation, text: str) -> None:
     lines = explanation.top_lines(text)
     axes.barh(range(len(lines)), [line.share for line in lines], color="navajowhite")
     for place, line in enumerate(lines):
-        axes.text(0, place, f" {_cut(line.text, 85)}", va="center", family="monospace", size=9)
+        axes.text(0, place, f" {shortened(line.text, 85)}", va="center", family="monospace", size=9)
     axes.set_yticks(range(len(lines)), [f"line {line.number}" for line in lines])
-    axes.invert_yaxis()
+    axes.set(xlim=(0, None), ylim=(TOP_LINES - 0.5, -0.5))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_title(f"The lines that draw most of {_whose(explanation)}")
+    axes.set_title(f"{_whose(explanation)}: {'the top lines' if lines else 'every line is blank'}")
 
 
 def _draw_options(bars: Axes, lens: Axes, explanation: Explanation) -> None:
@@ -88,7 +89,7 @@ def _draw_options(bars: Axes, lens: Axes, explanation: Explanation) -> None:
     for place, index in enumerate(shown):
         bars.bar_label(bars.barh(place, final[index], 0.7), [f"{final[index]:.0%}"], padding=3)
         lens.plot(explanation.by_layer[:, index])
-    labels = [_cut(options[index].label or options[index].id, 24) for index in shown]
+    labels = [f"{LETTERS[n]}. {shortened(options[n].label or options[n].id, 24)}" for n in shown]
     bars.set_yticks(range(len(shown)), labels)
     bars.set(xlim=(0, 1.15), xticks=[], ylim=(len(shown) - 0.5, -0.5))
     bars.spines["bottom"].set_visible(False)
@@ -101,10 +102,5 @@ def _draw_options(bars: Axes, lens: Axes, explanation: Explanation) -> None:
 
 def _whose(explanation: Explanation) -> str:
     first, *others = explanation.maps
-    layers = f"averaged over {1 + len(others)} layers" if others else f"in layer {first}"
-    return f"the answer's attention, {layers}"
-
-
-def _cut(text: str, width: int) -> str:
-    shown = printable(text[: width + 1])
-    return shown if len(shown) <= width else f"{shown[: width - 1]}…"
+    layers = f"over {1 + len(others)} layers" if others else f"in layer {first}"
+    return f"The answer's attention {layers}"

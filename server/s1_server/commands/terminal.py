@@ -32,6 +32,20 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def shortened(text: str, width: int) -> str:
+    """Printable, and cut in the middle, since like labels often differ only in how they end."""
+    shown = printable(text if len(text) <= 2 * width else text[:width] + text[-width:])
+    head = 2 * (width - 1) // 3
+    return shown if len(shown) <= width else f"{shown[:head]}…{shown[head + 1 - width :]}"
+
+
+def approximation(response: PredictResponse) -> str:
+    """Empty for exact answers."""
+    sparse = response.sparse_attention
+    pages = f"{sparse.page_budget} of {sparse.exact_page_budget} pages"
+    return f"The answers are approximate: the budget was {pages}." if sparse.page_budget else ""
+
+
 def as_json(message: Message, indent: int | None) -> str:
     return MessageToJson(
         message,
@@ -82,6 +96,5 @@ def print_answers(questions: Sequence[Question], response: PredictResponse) -> N
         f"{printable(response.model)} computed {usage.computed_tokens} of "
         f"{usage.prompt_tokens} prompt tokens in {response.timing.total_ms:.1f} ms"
     )
-    if (sparse := response.sparse_attention).page_budget:
-        pages = f"{sparse.page_budget} of {sparse.exact_page_budget} pages"
-        print(f"The answers are approximate: the budget was {pages}")
+    if warning := approximation(response):
+        print(warning)
