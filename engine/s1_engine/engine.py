@@ -122,7 +122,7 @@ class Engine:
             watchers.append(capture)
         audience = Audience(request, job, watchers) if watchers else None
         if audience and request.text and audience.wanting(RecordKind.ATTENTION_MAP):
-            audience.characters = self._workers.submit(runtime.jobs.characters, request, job)
+            audience.characters = self._workers.submit(runtime.jobs.characters, request)
         prepared = time.perf_counter()
 
         def execute() -> tuple[float, "Outcome", float]:

@@ -25,8 +25,8 @@ def whole_number(name: str, value: int, least: int) -> int:
 class Arguments(contextlib.ExitStack):
     """One call's tensors, whose axes are named as in "B G D". The first to have an axis sets it.
 
-    While it is entered, the first tensor's device is the current one, where Triton launches. What
-    integer tensors hold is checked on a CPU only, since elsewhere that would wait for the device.
+    Make the call while it is entered. What integer tensors hold is checked on a CPU only, since
+    elsewhere that would wait for the device.
     """
 
     def __init__(self, **extents: int) -> None:
@@ -103,12 +103,18 @@ class Arguments(contextlib.ExitStack):
         if not (tensor.is_contiguous() or (is_view and 1 in (tensor.stride(-1), tensor.shape[-1]))):
             part = "its last axis" if is_view else "it"
             raise ValueError(f"{name} has strides {tensor.stride()}; {part} must be contiguous")
-        if not self._tensors and tensor.is_cuda:
-            self.enter_context(torch.cuda.device(tensor.device))
+        if not self._tensors:
+            self._work_on(tensor.device)
         self._tensors[name] = tensor
         first_name, first = next(iter(self._tensors.items()))
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device}, but {first_name} on {first.device}")
+
+    def _work_on(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            self.enter_context(torch.cuda.device(device))  # Triton launches on the current one.
+        elif torch.amp.is_autocast_available(device.type):
+            self.enter_context(torch.autocast(device.type, enabled=False))  # Twins keep to fp32.
 
     def _check_shape(self, name: str, shape: list[int], axes: list[str]) -> None:
         def wrong(cause: str) -> ValueError:

@@ -6,6 +6,7 @@ Entries outside every sequence are neither read nor written. In a paged tensor, 
 `indices[s]`. `docs/kernels.md` gives the rules that all operators share.
 """
 
+import numbers
 from typing import Literal, get_args
 
 from torch import Tensor
@@ -56,14 +57,14 @@ def reduce_rr(
     x: Tensor, offsets: Tensor, axis: int, reduction: Reduction, *, out: Tensor | None = None
 ) -> Tensor:
     """Reduces `x` [S, D0, D1] over axis 1, which gives [S, D1], or axis 2, which gives [S, D0]."""
-    if axis not in (1, 2, -2, -1):
+    if not isinstance(axis, numbers.Integral) or axis not in (1, 2, -2, -1):
         raise ValueError(f"axis is {axis!r}; it must be 1 or 2, the axes of an entry's tile")
     _check_reduction(reduction, get_args(Reduction))
     with Arguments() as given:
         given.values("x", x, "S D0 D1")
         given.offsets(offsets)
         out = given.out(out, "S D1" if axis % 3 == 1 else "S D0")
-        return ops.reduce_rr(x, offsets, axis % 3, reduction, out)
+        return ops.reduce_rr(x, offsets, int(axis) % 3, reduction, out)
 
 
 def softmax_inplace_r(
@@ -78,7 +79,7 @@ def softmax_inplace_r(
 
     A sequence's reserved first and last entries take no part, and stay as they are. Gives `x`.
     """
-    if not isinstance(scale, int | float):
+    if not isinstance(scale, numbers.Real):
         raise TypeError(f"scale must be a number, not {type(scale).__name__}")
     reserved = _reserved(reserved_first, reserved_last)
     with Arguments() as given:

@@ -55,8 +55,9 @@ def _sparsity(message: pb.PredictRequest) -> Sparsity | None:
         raise InvalidRequest("page_scorer", f"{message.page_scorer} is not a scorer")
     if message.page_budget:
         return Sparsity(message.page_budget, _SCORERS[message.page_scorer], message.dense_questions)
-    if message.page_scorer:
-        raise InvalidRequest("page_scorer", "is set, but page_budget is not")
+    for field in ("page_scorer", "dense_questions"):
+        if getattr(message, field):
+            raise InvalidRequest(field, "is set, but page_budget is not")
     return None
 
 

@@ -145,7 +145,8 @@ def test_without_out_the_result_has_the_inputs_dtype_and_zeros_outside_every_seq
 def test_sums_are_kept_in_fp32(dtype):
     """Summed in either half type, ones would stall at 2,048 or before."""
     ones, offsets, out = torch.ones(1, 1, 3001, dtype=dtype), ints([0, 1]), torch.empty(1, 1, 1)
-    assert mm_rrr(ones, ones, offsets, out=out).item() == 3001
+    with torch.autocast(ones.device.type):
+        assert mm_rrr(ones, ones, offsets, out=out).item() == 3001
     assert reduce_rr(ones, offsets, 2, "sum", out=out[0].zero_()).item() == 3001
 
 
@@ -346,6 +347,7 @@ GOOD = {
         (mm_rpr, "indices", -INDICES, "holds -4"),
         (reduce_rr, "x", X.mT, "it must be contiguous"),
         (reduce_rr, "axis", 0, "must be 1 or 2"),
+        (reduce_rr, "axis", 1.0, "must be 1 or 2"),
         (reduce_rr, "reduction", "median", "one of mean, max, min, l2, sum"),
         (reduce_rr, "out", torch.ones(3, 4), "where D1 is 2 from x"),
         (softmax_inplace_r, "x", X[0], r"must be \[S, D0, D1\]"),

@@ -1,6 +1,7 @@
 """Attention maps, through a real server, against Transformers' eager attention."""
 
 import dataclasses
+import threading
 
 import grpc
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from s1_client import to_numpy
 from s1_engine import Settings
+from s1_engine.inputs.jobs import JobBuilder
 from s1_server import cases
 from support import checkpoints
 from support.checkpoints import FULL, LINEAR
@@ -15,6 +17,7 @@ from support.records import assert_numbered, kind, of_kind, subscribed, through_
 from support.samples import QUESTIONS, TREE, launches, logits, png, question, serve, tree
 from support.stock import StockCua, StockSmol, cua_prompt, smol_prompt
 from support.taped import TapedCapturer
+from support.waiting import PATIENCE
 
 TOLERANCE = 1e-3
 MAPS = {"kinds": ["attention_map"]}
@@ -81,9 +84,13 @@ def assert_true_offsets(record, tokenizer, prompt, text):
     offsets = np.array(tokenizer(prompt, return_offsets_mapping=True).offset_mapping)
     in_text = (offsets - prompt.index(text)).clip(0, len(text))
     own = in_text[record.token_start : record.token_end]
-    assert [record.char_starts, record.char_ends] == own.T.tolist()
+    ranges = list(map(range, record.char_starts, record.char_ends))
+    assert record.char_starts == own[:, 0].tolist()
+    assert set().union(*ranges) == set(range(len(text)))
+    # The tokenizer leaves out the marks that it composes with the letter before.
+    beyond = "".join(text[end : ours.stop] for end, ours in zip(own[:, 1], ranges, strict=True))
+    assert (own[:, 1] <= record.char_ends).all() and set(beyond) <= {"\u0301"}
     assert record.tensor.shape == [len(own)]
-    assert (own[0, 0], own[-1, 1]) == (0, len(text))
 
 
 @pytest.mark.parametrize("text", [TREE, AWKWARD, "%"], ids=["plain", "awkward", "short"])
@@ -147,6 +154,28 @@ def test_maps_larger_than_the_ring_reach_a_capture_and_are_a_gap_to_a_subscriber
     assert dict(records[0].gap.missed_by_kind) == {"attention_map": 40}  # The layer not captured.
     assert [r.tensor for r in records[1:-1]] == [r.tensor for r in on_host]
     np.testing.assert_allclose(to_numpy(on_host[-1].tensor), to_numpy(in_ring.tensor), TOLERANCE)
+
+
+def test_slow_offsets_hold_up_only_their_own_maps(client, monkeypatch):
+    release, characters = threading.Event(), JobBuilder.characters
+    monkeypatch.setattr(JobBuilder, "characters", lambda *a: release.wait() and characters(*a))
+    with subscribed(client, ["attention_map", "decision"], request_id_prefix="slow") as stream:
+        try:
+            client.predict(QUESTIONS[:1], text=TREE, request_id="slow", timeout=PATIENCE)
+            lenses = {"kinds": ["logit_lens"]}
+            assert client.predict(QUESTIONS, text=TREE, capture=lenses, timeout=PATIENCE).records
+        finally:
+            release.set()
+        assert [bool(record.char_ends) for record in through_decisions(stream)] == [1, 1, 0]
+
+
+def test_failed_offsets_cost_only_their_own_maps(client, monkeypatch):
+    monkeypatch.setattr(JobBuilder, "characters", lambda *_: 1 / 0)
+    with subscribed(client, ["attention_map", "decision"]) as stream:
+        client.predict(QUESTIONS[:1], text=TREE)
+        client.predict(QUESTIONS[:1], image=png(64, 64))
+        kinds = list(map(kind, through_decisions(stream, 2)))
+    assert kinds == ["gap", "decision", "attention_map", "attention_map", "decision"]
 
 
 def test_a_deltanet_layer_has_no_map(client):

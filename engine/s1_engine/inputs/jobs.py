@@ -74,17 +74,16 @@ class JobBuilder:
         ids = dict(zip(distinct, map(tuple, self._tokenizer.encode(distinct)), strict=True))
         return [PromptIds(ids[s], ids[q]) for s, q in zip(pieces[::2], pieces[1::2], strict=True)]
 
-    def characters(self, request: Request, job: Job) -> dict[Segment, np.ndarray]:
-        """For each state, the part of `request.text` that each of its tokens holds: [tokens, 2]."""
+    def characters(self, request: Request) -> dict[str, np.ndarray]:
+        """By question id, the part of `request.text` in each token of its state: [tokens, 2]."""
         prompt, length = self._family.prompt, len(request.text)
-        askers = zip(job.answer_segments, request.questions, strict=True)
-        question_of = {segment.state: question for segment, question in askers}
-        texts = [spell(prompt.text_state(request, question)) for question in question_of.values()]
-        located = zip(question_of, texts, self._tokenizer.offsets(texts), strict=True)
-        return {
-            state: (offsets - (len(text) - len(prompt.after_text) - length)).clip(0, length)
-            for state, text, offsets in located
+        states = {q.id: spell(prompt.text_state(request, q)) for q in request.questions}
+        distinct = list(set(states.values()))
+        in_text = {
+            state: (offsets - (len(state) - len(prompt.after_text) - length)).clip(0, length)
+            for state, offsets in zip(distinct, self._tokenizer.offsets(distinct), strict=True)
         }
+        return {question_id: in_text[state] for question_id, state in states.items()}
 
     def build(
         self, prompts: list[PromptIds], image: Patches | None, sparsity: Sparsity | None = None

@@ -49,7 +49,12 @@ class PlainTokenizer:
     def offsets(self, texts: list[str]) -> list[np.ndarray]:
         """For each text, where its tokens start and end, in code points: [tokens, 2]."""
         encodings = self._plain.encode_batch(texts, add_special_tokens=False)
-        return [np.array(encoding.offsets, np.int32) for encoding in encodings]
+        all_offsets = [np.array(encoding.offsets, np.int32) for encoding in encodings]
+        for text, (starts, ends) in zip(texts, map(np.transpose, all_offsets), strict=True):
+            # Where normalising has composed several characters, the tokenizer names only the first.
+            next_starts = np.append(starts, len(text))[np.searchsorted(starts, starts, "right")]
+            ends[:] = np.maximum(ends, next_starts)
+        return all_offsets
 
     def single_ids(self, texts: Iterable[str]) -> list[int]:
         """The id of each text, which must be one token."""

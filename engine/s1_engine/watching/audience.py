@@ -21,15 +21,11 @@ if TYPE_CHECKING:
 _BYTES_PER_ID = 256  # About what Python's objects around one id take, in a queued parcel.
 
 
-def _characters_of(state: Segment, by_state: Future[dict[Segment, np.ndarray]]) -> np.ndarray:
-    return by_state.result()[state]
-
-
 class Audience:
     def __init__(self, request: Request, job: "Job", watchers: list[Watcher]) -> None:
         self._request, self._job, self.watchers = request, job, watchers
         # Set for a text whose attention maps are wanted. It is worked out while the model runs.
-        self.characters: Future[dict[Segment, np.ndarray]] | None = None
+        self.characters: Future[dict[str, np.ndarray]] | None = None
 
     def wanting(self, kind: RecordKind) -> list[Watcher]:
         return [watcher for watcher in self.watchers if kind in watcher.selection.kinds]
@@ -70,10 +66,7 @@ class Audience:
             state, count = question.state, math.prod(question.state.screen_shape)
             first = state.prompt_tokens - len(state.tokens)
             extent = range(first, first + count), slice(place, place + count), state.screen_shape
-            characters = None
-            if self.characters:
-                characters = functools.partial(_characters_of, state, self.characters)
-            spans += (Span(ids, *extent, characters) for ids in self._ids[question])
+            spans += (Span(ids, *extent) for ids in self._ids[question])
             place += count
         return spans
 

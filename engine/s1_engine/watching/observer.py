@@ -88,8 +88,12 @@ class Observer:
 
 def _deliver(record: Record) -> None:
     parcel, takers = record.metadata
+
+    def release() -> None:
+        parcel.is_ready = True
+        for watcher in takers:
+            watcher.wake()
+
     if not parcel.is_void:
         parcel.fill(record.tensor.numpy())
-    parcel.is_ready = True
-    for watcher in takers:
-        watcher.wake()
+    parcel.when_whole(release)

@@ -3,8 +3,10 @@
 A parcel is queued when its step is planned, so that order and losses are settled by then.
 """
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,8 @@ from s1_engine.watching.records import (
     StepReport,
 )
 
+logger = logging.getLogger(__name__)
+
 
 class QuestionIds(NamedTuple):
     question: str
@@ -37,9 +41,7 @@ class Span(NamedTuple):
     ids: QuestionIds
     tokens: range
     places: slice
-    # Of an attention map: how its tokens lie, and for a text a call that waits for their offsets.
-    shape: tuple[int, ...] = ()
-    characters: Callable[[], np.ndarray] | None = None
+    shape: tuple[int, ...] = ()  # Of an attention map.
 
 
 class Parcel:
@@ -56,6 +58,10 @@ class Parcel:
 
     def fill(self, data: np.ndarray) -> None:
         """The drain thread calls it with the ring's bytes, once the step has run."""
+
+    def when_whole(self, release: Callable[[], None]) -> None:
+        """Calls `release` once it lacks nothing. Comes after `fill`, and never waits."""
+        release()
 
     def records(self, first_sequence: int) -> Iterator[Records]:
         yield Record(first_sequence, self.kind, self.origin, self.body)
@@ -97,27 +103,45 @@ class LayerParcel(Parcel):
         layers: list[int],
         spans: list[Span],
         shape: ModelShape,
+        characters: Future[dict[str, np.ndarray]] | None,
     ) -> None:
+        """`characters` is for the attention maps of a text, and gives offsets by question id."""
         super().__init__(kind, origin, nbytes)
         self.count = len(layers) * len(spans)
         self._layers, self._spans, self._shape = layers, spans, shape
+        self._coming_characters = characters
+        self._characters: dict[str, np.ndarray] = {}
 
     def fill(self, data: np.ndarray) -> None:
         self._data = data  # uint8 [layers, places, bytes]
-        self._characters = [span.characters() if span.characters else None for span in self._spans]
+
+    def when_whole(self, release: Callable[[], None]) -> None:
+        def keep_own(done: Future[dict[str, np.ndarray]]) -> None:
+            if error := done.exception():
+                logger.error("attention maps are lost, for want of offsets: %s", repr(error))
+                self.is_void = True
+            else:
+                questions = (span.ids.question for span in self._spans)
+                self._characters = {question: done.result()[question] for question in questions}
+            release()
+
+        coming, self._coming_characters = self._coming_characters, None
+        if coming:
+            coming.add_done_callback(keep_own)
+        else:
+            release()
 
     def records(self, first_sequence: int) -> Iterator[Records]:
-        for number, (ids, tokens, *_) in enumerate(self._spans):
-            sequence, body = first_sequence + number * len(self._layers), self._body(number)
+        for number, span in enumerate(self._spans):
+            sequence, body = first_sequence + number * len(self._layers), self._body(span)
             yield LayerRecords(
-                sequence, self.kind, self.origin, body, ids.question, tokens, self._layers
+                sequence, self.kind, self.origin, body, span.ids.question, span.tokens, self._layers
             )
 
-    def _body(self, number: int) -> LayerBody:
-        span, shape = self._spans[number], self._shape
-        data, ids = self._data[:, span.places], span.ids
+    def _body(self, span: Span) -> LayerBody:
+        data, ids, shape = self._data[:, span.places], span.ids, self._shape
         if self.kind is RecordKind.ATTENTION_MAP:
-            characters = self._characters[number]
+            characters = self._characters.get(ids.question)
             return AttentionWeights(span.shape, data.reshape(len(data), -1), characters)
         if self.kind is RecordKind.HIDDEN_STATE:
             return HiddenStates(

@@ -190,16 +190,22 @@ class WatchedStep:
             return
         kind, shape = demand.kind, self._decoder.shape
         in_a_layer = spans[-1].places.stop, self._row_bytes(kind)
-        beside_data = self._audience.id_bytes
-        if spans[0].characters:
-            beside_data += _OFFSETS_BYTES * in_a_layer[0]
+        characters = self._audience.characters if kind is RecordKind.ATTENTION_MAP else None
+        beside_data = self._audience.id_bytes + (
+            _OFFSETS_BYTES * in_a_layer[0] if characters else 0
+        )
         max_layers = max(1, self._observer.ring_bytes // _PARCELS_IN_RING // math.prod(in_a_layer))
         for first in range(0, len(demand.layers), max_layers):
             layers = demand.layers[first : first + max_layers]
             extents = len(layers), *in_a_layer
-            nbytes = math.prod(extents) + beside_data
             parcel = LayerParcel(
-                kind, self._origin, nbytes, layers=layers, spans=spans, shape=shape
+                kind,
+                self._origin,
+                math.prod(extents) + beside_data,
+                layers=layers,
+                spans=spans,
+                shape=shape,
+                characters=characters,
             )
             if (target := self._post(parcel, demand.watchers, extents)) is not None:
                 yield layers, target
