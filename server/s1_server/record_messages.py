@@ -7,14 +7,13 @@ from typing import Any
 from s1.v1 import decision_pb2 as pb
 from s1_engine.messages import Prediction
 from s1_engine.watching.records import (
-    AttentionWeights,
     Gap,
-    HiddenStates,
     LayerRecords,
     LayerStats,
     LogitLenses,
     Records,
     StepReport,
+    Tensors,
 )
 from s1_server import translation
 
@@ -67,21 +66,14 @@ def _add(
         return record
 
     match records.body:
-        case HiddenStates(dtype, shape, data):
+        case Tensors(dtype, shape, data, characters):
             total, length = data.shape[1], max_data_bytes or data.shape[1]
             common.tensor.CopyFrom(pb.Tensor(dtype=dtype, shape=shape, total_bytes=total))
+            if characters is not None:
+                common.char_starts[:], common.char_ends[:] = characters.T.tolist()
             for index, offset in itertools.product(range(len(data)), range(0, total, length)):
                 tensor = (record := begin(index)).tensor
                 tensor.data, tensor.offset = data[index, offset : offset + length].tobytes(), offset
-                yield record
-        case AttentionWeights(shape, data, characters):  # Never large enough to need splitting.
-            common.tensor.CopyFrom(
-                pb.Tensor(dtype="float32", shape=shape, total_bytes=len(data[0]))
-            )
-            if characters is not None:
-                common.char_starts[:], common.char_ends[:] = characters.T.tolist()
-            for index, weights in enumerate(data):
-                (record := begin(index)).tensor.data = weights.tobytes()
                 yield record
         case LayerStats(layer_types, norms, max_abs, non_finite):
             for index, values in enumerate(zip(norms, max_abs, non_finite, strict=True)):

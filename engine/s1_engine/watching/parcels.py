@@ -13,10 +13,8 @@ import numpy as np
 
 from s1_engine.messages import ModelShape, Prediction, RecordKind
 from s1_engine.watching.records import (
-    AttentionWeights,
     Gap,
     GapReason,
-    HiddenStates,
     LayerBody,
     LayerRecords,
     LayerStats,
@@ -25,6 +23,7 @@ from s1_engine.watching.records import (
     Record,
     Records,
     StepReport,
+    Tensors,
 )
 
 logger = logging.getLogger(__name__)
@@ -142,11 +141,9 @@ class LayerParcel(Parcel):
         data, ids, shape = self._data[:, span.places], span.ids, self._shape
         if self.kind is RecordKind.ATTENTION_MAP:
             characters = self._characters.get(ids.question)
-            return AttentionWeights(span.shape, data.reshape(len(data), -1), characters)
+            return Tensors("float32", span.shape, data.reshape(len(data), -1), characters)
         if self.kind is RecordKind.HIDDEN_STATE:
-            return HiddenStates(
-                shape.dtype, (data.shape[1], shape.width), data.reshape(len(data), -1)
-            )
+            return Tensors(shape.dtype, (data.shape[1], shape.width), data.reshape(len(data), -1))
         values = data.view(np.float32).astype(float)
         if self.kind is RecordKind.LAYER_STATS:
             squares, _, non_finite = values.sum(1).T

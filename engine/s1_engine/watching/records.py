@@ -43,10 +43,13 @@ class Record(NamedTuple):
     body: StepReport | Prediction | Gap
 
 
-class HiddenStates(NamedTuple):
+class Tensors(NamedTuple):
+    """Hidden states or attention maps."""
+
     dtype: str
-    shape: tuple[int, int]  # Of each layer's.
+    shape: tuple[int, ...]  # Of each layer's.
     data: np.ndarray  # uint8 [layers, bytes]
+    characters: np.ndarray | None = None  # [tokens, 2], for the attention map of a text
 
 
 class LayerStats(NamedTuple):
@@ -61,13 +64,7 @@ class LogitLenses(NamedTuple):
     probabilities: list[list[float]]  # [layers, options]
 
 
-class AttentionWeights(NamedTuple):
-    shape: tuple[int, ...]  # Of each layer's.
-    data: np.ndarray  # uint8 [layers, bytes], of float32
-    characters: np.ndarray | None  # [tokens, 2] for a text
-
-
-LayerBody = HiddenStates | LayerStats | LogitLenses | AttentionWeights
+LayerBody = Tensors | LayerStats | LogitLenses
 
 
 class LayerRecords(NamedTuple):
