@@ -48,10 +48,6 @@ class Engine:
         return self._runtime is not None
 
     @property
-    def is_idle(self) -> bool:
-        return not self._num_accepted
-
-    @property
     def has_subscribers(self) -> bool:
         return bool(self._hub.subscribers)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
 
 import grpc
@@ -12,12 +13,12 @@ from s1.v1 import decision_pb2, decision_pb2_grpc
 from s1_engine.engine import Engine
 from s1_engine.errors import LoadError
 from s1_engine.settings import Settings
+from s1_server.deliveries import Deliveries
 from s1_server.health import Health
 from s1_server.service import MAX_MESSAGE_BYTES, DecisionService
 
 _SERVICE_NAME = decision_pb2.DESCRIPTOR.services_by_name["DecisionService"].full_name
 _GRACE_SECONDS = 10
-_STALLED_SECONDS = 1  # While stopping, streams that send nothing for this long are cut off.
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),  # Otherwise a second server would share the port unnoticed.
@@ -51,17 +52,16 @@ async def serving(settings: Settings, host: str, port: int) -> AsyncIterator[str
         yield f"{host}:{port}"
     finally:
         await health_service.report_stopping()
-        await _stop(server, service, engine)
+        await _stop(server, service.deliveries, engine)
         await engine.close()
 
 
-async def _stop(server: grpc.aio.Server, service: DecisionService, engine: Engine) -> None:
+async def _stop(server: grpc.aio.Server, deliveries: Deliveries, engine: Engine) -> None:
     """Takes no new call, answers those in hand, and lets subscribers read what is theirs."""
-    stopped = asyncio.create_task(server.stop(_GRACE_SECONDS))
-    await engine.end_subscriptions()  # At the latest, the end of the grace cancels the requests.
-    while not stopped.done():
-        streamed, was_idle = service.messages_streamed, engine.is_idle
-        await asyncio.wait([stopped], timeout=_STALLED_SECONDS)
-        is_stalled = engine.has_subscribers and service.messages_streamed == streamed
-        if is_stalled and was_idle and engine.is_idle:
-            await server.stop(None)  # gRPC cannot end just one call whose write is held up.
+    deadline = time.monotonic() + _GRACE_SECONDS
+    ended = asyncio.create_task(engine.end_subscriptions())
+    if await deliveries.finish(deadline, lambda: ended.done() and engine.has_subscribers):
+        await server.stop(deadline - time.monotonic())
+    else:
+        await server.stop(None)  # gRPC cannot end just one call whose write is held up.
+    await ended

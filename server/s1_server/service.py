@@ -14,6 +14,7 @@ from s1_engine.engine import Engine
 from s1_engine.errors import InvalidRequest, Overloaded, TelemetryFailed, TelemetryOff
 from s1_engine.inputs.validation import check_counts
 from s1_server import record_messages, translation
+from s1_server.deliveries import Deliveries
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +30,15 @@ _STATUS_OF = {
 class DecisionService(DecisionServiceServicer):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.messages_streamed = 0
+        self.deliveries = Deliveries()
 
     async def Predict(
         self, request: pb.PredictRequest, context: grpc.aio.ServicerContext
     ) -> pb.PredictResponse:
         arrived = time.perf_counter()
         async with self._handling(context):
+            if request.HasField("capture"):
+                self.deliveries.add(context)
             # Translating costs time for each option, so their number is bounded first.
             check_counts(request.questions, self._engine.limits)
             prediction, records = await self._engine.predict(translation.to_request(request))
@@ -50,6 +53,7 @@ class DecisionService(DecisionServiceServicer):
         engine = self._engine
         rate = request.sample_rate if request.HasField("sample_rate") else 1
         async with self._handling(context):
+            self.deliveries.add(context)
             selection = translation.to_selection(request)
             with engine.subscription(selection, request.request_id_prefix, rate) as watcher:
                 await context.send_initial_metadata([(SUBSCRIBED_KEY, "true")])
@@ -57,7 +61,7 @@ class DecisionService(DecisionServiceServicer):
                     await engine.lulls.wait()
                     for message in record_messages.to_stream(watcher.take()):
                         await context.write(message)  # Waits while the subscriber does not read.
-                        self.messages_streamed += 1
+                        self.deliveries.messages_streamed += 1
                         await engine.lulls.wait()
 
     async def GetServerInfo(
@@ -72,6 +76,8 @@ class DecisionService(DecisionServiceServicer):
         """Ends the call with the status that fits whatever goes wrong inside."""
         if not self._engine.is_ready:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the model is still loading")
+        if self.deliveries.is_finishing:  # Otherwise a stopping server's GOAWAY turns calls away.
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
         try:
             yield
         except grpc.aio.InternalError:

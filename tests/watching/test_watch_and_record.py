@@ -233,7 +233,7 @@ def test_record_finishes_its_file_however_it_is_ended(tiny, tmp_path, ending):
             if ending != "the server stops":
                 process.send_signal(ending)  # The records are still on their way.
                 process.wait(PATIENCE)
-        assert process.wait(PATIENCE) == 0
+        assert process.wait(PATIENCE) == 0, process.stderr.read()
         assert process.stderr.read().splitlines() == [
             "Records were missed: they passed the server's --telemetry-ring-mib",
             "Wrote 10 records in 1 files; missed 2",

@@ -60,8 +60,8 @@ class DecisionServiceServicer:
         """Gives each option of each question a probability.
 
         INVALID_ARGUMENT: the message starts with the field at fault. UNAVAILABLE: the model is still
-        loading. RESOURCE_EXHAUSTED: the queue is full. FAILED_PRECONDITION: `capture` is set, and
-        telemetry is off. INTERNAL: the model failed on this request.
+        loading, or the server is stopping. RESOURCE_EXHAUSTED: the queue is full. FAILED_PRECONDITION:
+        `capture` is set, and telemetry is off. INTERNAL: the model failed on this request.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

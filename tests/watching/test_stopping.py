@@ -1,0 +1,113 @@
+"""A server that stops still delivers its last records, whole, to whoever reads them."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+from s1_client import Client
+from s1_engine.executor import Executor
+from s1_engine.watching.lulls import Lulls
+from s1_server import LocalServer
+from support.samples import QUESTIONS, tree
+from support.slow_link import slow_link
+from support.waiting import PATIENCE, a_while, blocked
+
+ONE = QUESTIONS[:1]
+EVERY_ROW = {"kinds": "hidden_state", "rows": "all"}
+NUM_RECORDS = 10  # The state's and the question's, in five layers.
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor() as pool:
+        yield pool
+
+
+@pytest.fixture
+def server(tiny, pool, monkeypatch):
+    """Inside `server.stopping_during(call)` it has begun to stop, with that call's step held."""
+    monkeypatch.setattr("s1_server.server._GRACE_SECONDS", PATIENCE)
+    with contextlib.ExitStack() as running:
+        server = running.enter_context(LocalServer(dataclasses.replace(tiny, modality="text")))
+
+        @contextlib.contextmanager
+        def stopping_during(call, **arguments):
+            entered, release = blocked(monkeypatch, Executor, "run")
+            answer = pool.submit(call, ONE, text=tree(1500), **arguments)
+            try:
+                assert entered.wait(PATIENCE)
+                with grpc.insecure_channel(server.address) as channel:
+                    statuses = HealthStub(channel).Watch(HealthCheckRequest(), timeout=PATIENCE)
+                    next(statuses)
+                    stopped = pool.submit(running.close)
+                    assert [s.status for s in statuses] == [HealthCheckResponse.NOT_SERVING]
+                a_while()
+                yield answer
+            finally:
+                release.set()
+            stopped.result(PATIENCE)
+
+        server.stopping_during = stopping_during
+        yield server
+
+
+def test_a_stream_over_a_slow_network_ends_whole(server, pool):
+    with slow_link(server.address) as address, Client(address) as client:
+        records = pool.submit(list, client.stream_records(**EVERY_ROW))
+        with server.stopping_during(client.predict):
+            pass
+        assert len(records.result(PATIENCE)) == NUM_RECORDS
+
+
+def test_a_capture_over_a_slow_network_arrives_whole(server):
+    with slow_link(server.address) as address, Client(address) as client:
+        with server.stopping_during(client.predict, capture=EVERY_ROW) as answer:
+            pass
+        assert len(answer.result(PATIENCE).records) == NUM_RECORDS
+
+
+def test_a_pause_of_the_server_is_not_held_against_a_subscriber(server, pool, monkeypatch):
+    wait = Lulls.wait
+
+    async def pause(lulls):
+        monkeypatch.setattr(Lulls, "wait", wait)
+        await asyncio.sleep(0.2)
+        time.sleep(2.5)  # Holds the event loop, as a long garbage collection would.
+        await asyncio.sleep(0.2)
+
+    monkeypatch.setattr(Lulls, "wait", pause)
+    with Client(server.address) as client:
+        records = pool.submit(list, client.stream_records(**EVERY_ROW))
+        with server.stopping_during(client.predict):
+            pass
+        assert len(records.result(PATIENCE)) == NUM_RECORDS
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_new_calls_are_refused_and_the_one_in_hand_is_answered(server, is_watched):
+    with Client(server.address) as client:
+        stream = client.stream_records("decision") if is_watched else ()
+        with server.stopping_during(client.predict) as answer:
+            for call in (client.stream_records, lambda: client.predict(ONE, text="x")):
+                with pytest.raises(grpc.RpcError) as refusal:
+                    call()
+                assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
+        assert len(answer.result(PATIENCE).answers) == 1
+        assert len(list(stream)) == is_watched
+
+
+def test_the_grace_period_bounds_the_wait_for_records(server, monkeypatch):
+    monkeypatch.setattr("s1_server.server._GRACE_SECONDS", 2)
+    with Client(server.address) as client:
+        stream = client.stream_records("decision")
+        with server.stopping_during(client.predict) as answer:
+            assert isinstance(answer.exception(PATIENCE), grpc.RpcError)
+        with contextlib.suppress(grpc.RpcError):
+            assert not list(stream)
