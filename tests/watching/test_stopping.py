@@ -33,7 +33,7 @@ def pool():
 @pytest.fixture
 def server(tiny, pool, monkeypatch):
     """Inside `server.stopping_during(call)` it has begun to stop, with that call's step held."""
-    monkeypatch.setattr("s1_server.server._GRACE_SECONDS", PATIENCE)
+    monkeypatch.setattr("s1_server.server._GRACE_SECONDS", 2 * PATIENCE)
     with contextlib.ExitStack() as running:
         server = running.enter_context(LocalServer(dataclasses.replace(tiny, modality="text")))
 
@@ -101,6 +101,23 @@ def test_new_calls_are_refused_and_the_one_in_hand_is_answered(server, is_watche
                 assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
         assert len(answer.result(PATIENCE).answers) == 1
         assert len(list(stream)) == is_watched
+
+
+def test_calls_that_ended_badly_do_not_hold_up_the_stop(server):
+    with Client(server.address) as gone:
+        gone.stream_records().close()
+        with pytest.raises(grpc.RpcError, match="no layer 99"):
+            gone.stream_records("hidden_state", layers=[99])
+        with pytest.raises(grpc.RpcError, match="questions"):
+            gone.predict([], text="x", capture=EVERY_ROW)
+        with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+            list(gone.stream_records(timeout=0.2))
+        left_open = gone.stream_records()
+    with pytest.raises(grpc.RpcError):
+        next(left_open)
+    with Client(server.address) as client, server.stopping_during(client.predict) as answer:
+        pass
+    assert len(answer.result(PATIENCE).answers) == 1
 
 
 def test_the_grace_period_bounds_the_wait_for_records(server, monkeypatch):
