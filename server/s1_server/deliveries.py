@@ -29,9 +29,9 @@ class Deliveries:
 
     async def finish(self, deadline: float, awaits_readers: Callable[[], bool]) -> bool:
         """False if some are open at the monotonic `deadline`, or their readers have stalled."""
-        quiet_polls = 0
+        self.is_finishing, quiet_polls = True, 0
         while self._num_open and quiet_polls < _STALLED_POLLS and time.monotonic() < deadline:
-            self.is_finishing, streamed = True, self.messages_streamed
+            streamed = self.messages_streamed
             await asyncio.sleep(_POLL_SECONDS)
             is_quiet = self.messages_streamed == streamed and awaits_readers()
             quiet_polls = quiet_polls + 1 if is_quiet else 0

@@ -44,10 +44,11 @@ def run(parsed: argparse.Namespace) -> int:
     for question, answer, path in zip(questions, response.answers, paths, strict=True):
         explanation = explanations.explain(question, answer, response, records)
         print(f"\n{printable(question.goal or question.id)}")
-        if isinstance(screen, str):
-            for line in explanation.top_lines(screen):
+        shown = explanation.top_lines(screen) if isinstance(screen, str) else screen
+        if isinstance(shown, list):
+            for line in shown:
                 print(f"  {line.share:6.2%}  line {line.number}: {shortened(line.text, 160)}")
-        pictures.draw(explanation, screen, path)
+        pictures.draw(explanation, shown, path)
         print(f"  Wrote {printable(str(path))}")
     print(f"\n{explanations.CAVEAT}")
     return 0

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 
 from s1_engine.settings import LETTERS
-from s1_server.commands.explanations import CAVEAT, TOP_LINES, Explanation
+from s1_server.commands.explanations import CAVEAT, TOP_LINES, Explanation, Line
 from s1_server.commands.terminal import shortened
 
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
@@ -24,13 +24,14 @@ _HEAT = "YlOrRd"
 _MAX_OPACITY = 0.55
 
 
-def draw(explanation: Explanation, screen: np.ndarray | str, path: Path) -> None:
+def draw(explanation: Explanation, screen: np.ndarray | list[Line], path: Path) -> None:
+    """`screen` is an image's pixels, or a text's top lines."""
     # The default style keeps out the user's own settings, of which `usetex` would run their text.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # It is drawn as a box.
         figure = Figure((_WIDTH_INCHES, _MAIN_INCHES), 110, layout="constrained")
         main: FigureBase = figure
-        if not isinstance(screen, str) and len(explanation.maps) > 1:
+        if not isinstance(screen, list) and len(explanation.maps) > 1:
             heights = [_MAIN_INCHES, _STRIP_INCHES * math.ceil(len(explanation.maps) / _IN_A_STRIP)]
             figure.set_figheight(sum(heights))
             main, strips = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
@@ -39,7 +40,7 @@ def draw(explanation: Explanation, screen: np.ndarray | str, path: Path) -> None
         question = explanation.question
         figure.suptitle(shortened(question.goal or question.id, 110), weight="bold")
         figure.supxlabel(f"{explanation.source}\n{CAVEAT}", size="small", color="dimgray")
-        if isinstance(screen, str):
+        if isinstance(screen, list):
             _draw_lines(axes["screen"], explanation, screen)
         else:
             _draw_heat(axes["screen"], explanation, screen)
@@ -70,8 +71,7 @@ def _draw_layers(strips: FigureBase, maps: dict[int, np.ndarray], pixels: np.nda
         cell.set_title(f"layer {layer}", size="x-small", pad=2)
 
 
-def _draw_lines(axes: Axes, explanation: Explanation, text: str) -> None:
-    lines = explanation.top_lines(text)
+def _draw_lines(axes: Axes, explanation: Explanation, lines: list[Line]) -> None:
     axes.barh(range(len(lines)), [line.share for line in lines], color="navajowhite")
     for place, line in enumerate(lines):
         axes.text(0, place, f" {shortened(line.text, 85)}", va="center", family="monospace", size=9)
