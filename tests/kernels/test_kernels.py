@@ -1,28 +1,25 @@
 """Each Triton kernel against its twin: on the card if there is one, else in the interpreter."""
 
-import functools
-
 import pytest
 import torch
 import torch.nn.functional as F
 
-from s1_engine.steps import shapes
-from s1_engine.steps.packing import pack
-from s1_engine.steps.scheduler import Scheduler, Segment
+from s1_engine.steps.scheduler import Segment
 from s1_kernels import twins
-from s1_kernels.tables import NO_PLACE, ROW_SETS, StepTables, Tap, TapOutputs
+from support.kernels import (
+    DEVICE,
+    HALF,
+    NAN,
+    ON_CARD,
+    PAGES,
+    SLOTS,
+    each_dtype,
+    each_implementation,
+    gpu,
+    steps,
+)
 
-gpu = pytest.importorskip("s1_kernels.gpu")
-
-ON_CARD = torch.cuda.is_available()
-DEVICE = "cuda" if ON_CARD else "cpu"
-HALF = torch.bfloat16 if ON_CARD else torch.float16  # The interpreter gets bf16 wrong.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-PAGES, SLOTS = 24, 8
-NAN = float("nan")
-
-each_dtype = pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=["fp32", "half"])
-each_implementation = pytest.mark.parametrize("ops", [twins, gpu], ids=["twin", "kernel"])
 
 
 @pytest.fixture(autouse=True)
@@ -54,17 +51,6 @@ def assert_near(ours, expected, dtype):
     assert error <= TOLERANCE[dtype]
 
 
-def steps(segments, max_rows=512, pages=range(PAGES), slots=range(1, SLOTS)):
-    """For each step: its tables, its real rows, and its padded rows."""
-    scheduler = Scheduler(pages, slots, max_rows)
-    scheduler.add(segments)
-    while step := scheduler.next_step():
-        rows = sum(piece.length for piece in step)
-        padded = shapes.step_bucket(rows, len(step))
-        tables = pack(step, padded, False)[-3:]
-        yield StepTables(*(torch.from_numpy(t).to(DEVICE) for t in tables)), rows, padded
-
-
 def family_tree():
     """Two steps: a preamble and a state; then questions and another state with its own."""
     preamble = Segment([0] * 70)
@@ -91,56 +77,6 @@ def test_add_norm(dtype, width, centred):
         ops.add_norm(update, summed, weight, bias, 1e-6, out, variances, None)
     for ours, expected in zip(*results, strict=True):
         assert_near(ours, expected, expected.dtype)
-
-
-@each_implementation
-@each_dtype
-@pytest.mark.parametrize("width", [88, 2560])
-@pytest.mark.parametrize("step_rows", [None, [4, 0, 2, 1, 3]], ids=["in order", "gathered"])
-def test_a_tap_writes_what_is_asked_of_it_and_changes_nothing(ops, dtype, width, step_rows):
-    device = DEVICE if ops is gpu else "cpu"  # The twin writes to the host's addresses.
-    update, residual = torch.randn(2, 5, width, device=device)
-    update, weight = update.to(dtype), torch.randn(width, device=device)
-    residual[3, 1:4], residual[1, -1] = torch.tensor([NAN, float("inf"), -float("inf")]), -50
-    order = step_rows or list(range(5))
-    summed = torch.empty_like(residual)
-    summed[order] = residual + update  # By row of the step.
-    chosen, places = ([3], [2, 3], [0, 1, 3, 4]), torch.full((5, ROW_SETS), NO_PLACE).int()
-    for row_set, rows in enumerate(chosen):
-        places[rows, row_set] = torch.arange(len(rows)).int()
-
-    def guarded(rows, columns, dtype=torch.float32):
-        return torch.full((len(rows) + 2, columns), 7, dtype=dtype, device=device)
-
-    sets = [TapOutputs(guarded(r, width, dtype), guarded(r, width), guarded(r, 3)) for r in chosen]
-    off = [(0, 0), (1, 1), (1, 2)]
-    addresses = [
-        0 if (row_set, index) in off else output[1:].data_ptr()
-        for row_set, outputs in enumerate(sets)
-        for index, output in enumerate(outputs)
-    ]
-
-    def run(is_watched):
-        site = torch.tensor([bool(is_watched), *addresses], device=device)
-        rows = step_rows and torch.tensor(step_rows, dtype=torch.int32, device=device)
-        tap = None if is_watched is None else Tap(site, places.to(device), rows)
-        results = residual.clone(), torch.empty_like(update), torch.empty(5, device=device)
-        ops.add_norm(update, results[0], weight, None, 1e-6, *results[1:], tap)
-        return results
-
-    same = functools.partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
-    same(run(False), run(None))
-    assert all((output == 7).all() for outputs in sets for output in outputs)
-    same(run(True), run(None))
-    for row_set, (rows, outputs) in enumerate(zip(chosen, sets, strict=True)):
-        x = summed[rows]
-        finite = torch.where(x.isfinite(), x, 0)
-        statistics = finite.square().sum(1), finite.abs().amax(1), (~x.isfinite()).sum(1)
-        for index, expected in enumerate((x.to(dtype), x, torch.stack(statistics, 1))):
-            is_off, output = (row_set, index) in off, outputs[index]
-            assert (output[slice(None) if is_off else [0, -1]] == 7).all()
-            if not is_off:
-                same(output[1:-1], expected, rtol=1e-5 if index == 2 else 0)
 
 
 @each_dtype

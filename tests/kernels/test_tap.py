@@ -1,0 +1,60 @@
+"""The tap inside `add_norm`, as a kernel and as its twin."""
+
+import functools
+
+import pytest
+import torch
+
+from s1_kernels.tables import NO_PLACE, ROW_SETS, Tap, TapOutputs
+from support.kernels import DEVICE, NAN, each_dtype, each_implementation, gpu
+
+
+@each_implementation
+@each_dtype
+@pytest.mark.parametrize("width", [88, 2560])
+@pytest.mark.parametrize("step_rows", [None, [4, 0, 2, 1, 3]], ids=["in order", "gathered"])
+def test_a_tap_writes_what_is_asked_of_it_and_changes_nothing(ops, dtype, width, step_rows):
+    torch.manual_seed(0)
+    device = DEVICE if ops is gpu else "cpu"  # The twin writes to the host's addresses.
+    update, residual = torch.randn(2, 5, width, device=device)
+    update, weight = update.to(dtype), torch.randn(width, device=device)
+    residual[3, 1:4], residual[1, -1] = torch.tensor([NAN, float("inf"), -float("inf")]), -50
+    order = step_rows or list(range(5))
+    summed = torch.empty_like(residual)
+    summed[order] = residual + update  # By row of the step.
+    chosen, places = ([3], [2, 3], [0, 1, 3, 4]), torch.full((5, ROW_SETS), NO_PLACE).int()
+    for row_set, rows in enumerate(chosen):
+        places[rows, row_set] = torch.arange(len(rows)).int()
+
+    def guarded(rows, columns, dtype=torch.float32):
+        return torch.full((len(rows) + 2, columns), 7, dtype=dtype, device=device)
+
+    sets = [TapOutputs(guarded(r, width, dtype), guarded(r, width), guarded(r, 3)) for r in chosen]
+    off = [(0, 0), (1, 1), (1, 2)]
+    addresses = [
+        0 if (row_set, index) in off else output[1:].data_ptr()
+        for row_set, outputs in enumerate(sets)
+        for index, output in enumerate(outputs)
+    ]
+
+    def run(is_watched):
+        site = torch.tensor([bool(is_watched), *addresses], device=device)
+        rows = step_rows and torch.tensor(step_rows, dtype=torch.int32, device=device)
+        tap = None if is_watched is None else Tap(site, places.to(device), rows)
+        results = residual.clone(), torch.empty_like(update), torch.empty(5, device=device)
+        ops.add_norm(update, results[0], weight, None, 1e-6, *results[1:], tap)
+        return results
+
+    same = functools.partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
+    same(run(False), run(None))
+    assert all((output == 7).all() for outputs in sets for output in outputs)
+    same(run(True), run(None))
+    for row_set, (rows, outputs) in enumerate(zip(chosen, sets, strict=True)):
+        x = summed[rows]
+        finite = torch.where(x.isfinite(), x, 0)
+        statistics = finite.square().sum(1), finite.abs().amax(1), (~x.isfinite()).sum(1)
+        for index, expected in enumerate((x.to(dtype), x, torch.stack(statistics, 1))):
+            is_off, output = (row_set, index) in off, outputs[index]
+            assert (output[slice(None) if is_off else [0, -1]] == 7).all()
+            if not is_off:
+                same(output[1:-1], expected, rtol=1e-5 if index == 2 else 0)
