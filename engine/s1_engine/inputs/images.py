@@ -2,26 +2,41 @@
 
 import io
 import re
+from collections.abc import Callable
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from s1_engine.errors import InvalidRequest
+from s1_engine.inputs import codecs
+from s1_engine.messages import Size
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF")
+_FASTER_CODECS: dict[tuple[str | None, str], Callable[[bytes], np.ndarray | None]] = {
+    ("PNG", "RGB"): codecs.png,
+    ("PNG", "RGBA"): codecs.png,
+    ("JPEG", "RGB"): codecs.jpeg,
+}
 MAX_ASPECT_RATIO = 200
 _BASE64 = re.compile(rb"data:image/|iVBORw0KGg|/9j/|UklGR|R0lGOD")
 _PATH = re.compile(rb"[^\0\n]{1,4096}\.(png|jpe?g|webp|bmp|gif|tiff?)\s*", re.IGNORECASE)
 
 
-def decode(data: bytes, max_pixels: int) -> np.ndarray:
-    """The picture as uint8 [height, width, 3], with any transparency flattened on white."""
+def decode(data: bytes, max_pixels: int, rgb_size: Size | None = None) -> np.ndarray:
+    """The picture as uint8 [height, width, 3], with any transparency flattened on white.
+
+    With an `rgb_size`, `data` is those pixels already. The result may be read-only.
+    """
+    if rgb_size:
+        return _bare_pixels(data, rgb_size, max_pixels)
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             _check_header(image, max_pixels)
+            if (pixels := _by_faster_codec(image, data)) is not None:
+                return pixels
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
-            return np.array(_to_rgb(image))
+            return np.asarray(_to_rgb(image))
     except InvalidRequest:
         raise
     except UnidentifiedImageError:
@@ -32,14 +47,46 @@ def decode(data: bytes, max_pixels: int) -> np.ndarray:
         raise InvalidRequest("image", f"is damaged or cut short ({error})") from error
 
 
-def _check_header(image: Image.Image, max_pixels: int) -> None:
-    width, height = image.size
+def _bare_pixels(data: bytes, size: Size, max_pixels: int) -> np.ndarray:
+    width, height = size
+    if min(size) < 1:
+        raise InvalidRequest("rgb_size", f"is {width}x{height}; each side must be at least 1")
+    _check_size(width, height, max_pixels)
+    if len(data) != (expected := width * height * 3):
+        raise InvalidRequest(
+            "image, rgb_size", f"{width}x{height} RGB pixels are {expected} bytes, not {len(data)}"
+        )
+    return np.frombuffer(data, np.uint8).reshape(height, width, 3)
+
+
+def _by_faster_codec(image: Image.Image, data: bytes) -> np.ndarray | None:
+    codec = _FASTER_CODECS.get((image.format, image.mode))
+    if not codec or "transparency" in image.info:
+        return None
+    header = Image.Image()  # Asked for its EXIF data, a PNG itself would decode its pixels.
+    header.info = image.info
+    if header.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        return None
+    pixels = codec(data)
+    if pixels is None or pixels.shape[2] == 3:
+        return pixels
+    colours = Image.fromarray(pixels)
+    if pixels.view("<u4").min() >> 24 < 255:
+        return np.asarray(_to_rgb(colours))
+    return np.frombuffer(colours.tobytes("raw", "RGB"), np.uint8).reshape(*pixels.shape[:2], 3)
+
+
+def _check_size(width: int, height: int, max_pixels: int) -> None:
     if width * height > max_pixels:
         raise InvalidRequest("image", f"is {width}x{height} pixels; the limit is {max_pixels}")
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
         raise InvalidRequest(
             "image", f"is {width}x{height}; the limit on aspect ratio is {MAX_ASPECT_RATIO}"
         )
+
+
+def _check_header(image: Image.Image, max_pixels: int) -> None:
+    _check_size(*image.size, max_pixels)
     # A camera's JPEG may carry previews as further frames. The first is the picture.
     if getattr(image, "is_animated", False) and image.format != "MPO":
         raise InvalidRequest("image", "has several frames; send one")

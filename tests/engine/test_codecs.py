@@ -1,0 +1,89 @@
+"""The faster decoders give Pillow's pixels, or leave the file to it."""
+
+import io
+import random
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from s1_engine.errors import InvalidRequest
+from s1_engine.inputs import codecs, images
+from s1_server import cases
+from support.samples import encode, noise
+
+SCREEN = Image.open(cases.FOLDER / "delivery-640x480.png")
+
+
+def pillows(data):
+    return np.asarray(Image.open(io.BytesIO(data)))
+
+
+def chunk(kind, body):
+    return len(body).to_bytes(4) + kind + body + zlib.crc32(kind + body).to_bytes(4)
+
+
+def filtered_png(width, height, channels, after=b""):
+    """Random bytes under random filters, in several chunks."""
+    draw = np.random.default_rng(width)
+    rows = draw.integers(256, size=(height, 1 + width * channels), dtype=np.uint8)
+    rows[:, 0] %= 5
+    header = struct.pack(">IIBBBBB", width, height, 8, {3: 2, 4: 6}[channels], 0, 0, 0)
+    packed = zlib.compress(rows.tobytes(), 1)
+    parts = (chunk(b"IDAT", packed[i : i + 8192]) for i in range(0, len(packed), 8192))
+    chunks = chunk(b"IHDR", header), *parts, after, chunk(b"IEND", b"")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+@pytest.mark.parametrize(
+    "size", [(1, 1), (7, 2), (333, 700), (1000, 88), (1000, 89), (1000, 175), (90_000, 3)], ids=str
+)
+def test_png_with_every_filter_across_strips(size, channels):
+    data = filtered_png(*size, channels)
+    assert np.array_equal(codecs.png(data), pillows(data))
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0"])
+def test_jpeg(subsampling, progressive):
+    for picture in (SCREEN, noise(71, 53), noise(1, 1)):
+        data = encode(picture, "JPEG", subsampling=subsampling, progressive=progressive)
+        assert np.array_equal(codecs.jpeg(data), pillows(data))
+
+
+@pytest.mark.parametrize(("mode", "format"), [("RGB", "PNG"), ("RGBA", "PNG"), ("RGB", "JPEG")])
+def test_ordinary_screenshots_take_the_faster_way(monkeypatch, mode, format):
+    exif = Image.Exif()
+    exif[0x0112] = 1
+    data = encode(SCREEN.convert(mode), format, exif=exif, dpi=(144, 144))
+    expected = pillows(data)[..., :3]
+    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", None)
+    assert np.array_equal(images.decode(data, 1 << 20), expected)
+
+
+def test_an_orientation_after_the_pixels_counts():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = filtered_png(20, 10, 3, after=chunk(b"eXIf", exif.tobytes()[6:]))
+    assert np.array_equal(images.decode(data, 1 << 20), np.rot90(pillows(data), -1))
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG"])
+def test_a_damaged_file_fares_as_it_does_with_pillow_alone(monkeypatch, format):
+    draw, whole = random.Random(0), encode(SCREEN.resize((64, 48)), format)
+    files = [whole[:end] for end in draw.sample(range(len(whole)), 100)]
+    for place in draw.choices(range(len(whole)), k=400):
+        files.append(whole[:place] + draw.randbytes(1) + whole[place + 1 :])
+
+    def outcome(data):
+        try:
+            return images.decode(data, 1 << 20).tobytes()
+        except InvalidRequest as error:
+            return str(error)
+
+    ours = list(map(outcome, files))
+    monkeypatch.setattr(images, "_FASTER_CODECS", {})
+    assert [i for i, data in enumerate(files) if outcome(data) != ours[i]] == []
