@@ -1,13 +1,14 @@
 """Tokenizes prompts so that text stays text, even where it spells a control token."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from s1_engine.errors import LoadError
+from s1_engine.inputs.words import WordTokenizer
 
 
 class Control(NamedTuple):
@@ -31,19 +32,17 @@ class PlainTokenizer:
         # A post-processor could trim blanks off a token's offsets.
         plain = definition | dict.fromkeys(("truncation", "padding", "post_processor"))
         self._plain = Tokenizer.from_str(json.dumps(plain | {"added_tokens": []}))
+        self._words = WordTokenizer.like(self._plain, definition)
 
-    def encode(self, prompts: Iterable[Parts]) -> list[list[int]]:
+    def encode(self, prompts: Sequence[Parts]) -> list[tuple[int, ...]]:
         """Each prompt's ids. A text that several prompts hold is tokenized once."""
-        prompts = list(prompts)
-        texts = list({part for parts in prompts for part in parts if isinstance(part, str)})
-        encodings = self._plain.encode_batch_fast(texts, add_special_tokens=False)
-        text_ids = {text: encoding.ids for text, encoding in zip(texts, encodings, strict=True)}
+        text_ids = self._ids({part for parts in prompts for part in parts if isinstance(part, str)})
         encoded = []
         for parts in prompts:
             ids: list[int] = []
             for part in parts:
                 ids += text_ids[part] if isinstance(part, str) else [self._control_id(part)]
-            encoded.append(ids)
+            encoded.append(tuple(ids))
         return encoded
 
     def offsets(self, texts: list[str]) -> list[np.ndarray]:
@@ -58,10 +57,18 @@ class PlainTokenizer:
 
     def single_ids(self, texts: Iterable[str]) -> list[int]:
         """The id of each text, which must be one token."""
-        encoded = self.encode((text,) for text in texts)
+        encoded = self.encode([(text,) for text in texts])
         if any(len(ids) != 1 for ids in encoded):
             raise LoadError("the tokenizer does not have one token for each option letter")
         return [ids[0] for ids in encoded]
+
+    def _ids(self, texts: set[str]) -> dict[str, list[int]]:
+        words = self._words
+        found = {text: ids for text in texts if words and (ids := words.encode(text))}
+        if others := list(texts.difference(found)):
+            encodings = self._plain.encode_batch_fast(others, add_special_tokens=False)
+            found.update(zip(others, [encoding.ids for encoding in encodings], strict=True))
+        return found
 
     def _control_id(self, control: Control) -> int:
         if control.spelling not in self._control_ids:

@@ -1,0 +1,68 @@
+"""A faster way to Qwen3.5's token ids, for ordinary text. Any thread may use it.
+
+Its tokenizer cuts a text into words by a pattern, and merges each word's bytes by themselves.
+Nearly all of its time goes to the cutting, which keeps track of offsets that ids do not need.
+"""
+
+import itertools
+import re
+import unicodedata
+from typing import Any, Self
+
+from tokenizers import Tokenizer, pre_tokenizers
+
+# Latin letters and punctuation. NFC leaves them alone, and every Unicode release agrees on them.
+ORDINARY = "\t\n\r" + "".join(map(chr, [*range(32, 127), *range(160, 383), *range(0x2010, 0x2028)]))
+_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_MAX_TEXT_CHARACTERS = 1 << 18  # `re` holds the interpreter's lock, for about 15 ms on this many.
+_MAX_KNOWN_CHARACTERS = 1 << 18
+
+
+def _members(category: re.Match[str]) -> str:
+    """Of a Unicode category, which `re` cannot name."""
+    return "".join(c for c in ORDINARY if unicodedata.category(c).startswith(category[1]))
+
+
+_IS_ORDINARY = re.compile(f"[{re.escape(ORDINARY)}]*")
+_WORD = re.compile(re.sub(r"\\p\{(.)\}", _members, _PATTERN.replace(r"|\p{N}|", r"|[\p{N}]|")))
+
+
+class WordTokenizer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._merger = Tokenizer(tokenizer.model)
+        self._merger.pre_tokenizer = pre_tokenizers.ByteLevel(False, use_regex=False)
+        self._known: dict[str, list[int]] = {}
+        self._known_characters = 0
+
+    @classmethod
+    def like(cls, tokenizer: Tokenizer, definition: dict[str, Any]) -> Self | None:
+        """None for a tokenizer of any other kind."""
+        match definition:
+            case {
+                "normalizer": None | {"type": "NFC"},
+                "pre_tokenizer": {
+                    "pretokenizers": [
+                        {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
+                        {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+                    ]
+                },
+                "model": {"type": "BPE", "dropout": None},
+            } if pattern == _PATTERN:
+                return cls(tokenizer)
+        return None
+
+    def encode(self, text: str) -> list[int] | None:
+        """None for a text that is not ordinary."""
+        if len(text) > _MAX_TEXT_CHARACTERS or not _IS_ORDINARY.fullmatch(text):
+            return None
+        if self._known_characters > _MAX_KNOWN_CHARACTERS:
+            self._known, self._known_characters = {}, 0
+        words, known = _WORD.findall(text), self._known
+        if new := list(set(words).difference(known)):
+            merged = self._merger.encode_batch_fast(new, add_special_tokens=False)
+            known.update(zip(new, [encoding.ids for encoding in merged], strict=True))
+            self._known_characters += sum(map(len, new))
+        return list(itertools.chain.from_iterable(map(known.__getitem__, words)))
