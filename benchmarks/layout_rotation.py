@@ -21,7 +21,7 @@ TEXTS = ["7" * digits for digits in (*range(1, 512, 64), *range(513, 1024, 128))
 def measure(name: str, settings: Settings) -> None:
     with LocalServer(settings) as server, Client(server.address) as client:
         started = time.perf_counter()
-        responses = [client.predict(QUESTIONS, text=text) for text in TEXTS * ROUNDS]
+        responses = [client.predict(QUESTIONS, text=t, skip_cache=True) for t in TEXTS * ROUNDS]
         mean_ms = 1000 * (time.perf_counter() - started) / len(responses)
         layouts = {response.executions[0].layout for response in responses}
         info = client.server_info()

@@ -26,7 +26,9 @@ def main() -> None:
             client.predict(case.questions, image=case.image, text=case.text)
             with profile(activities=[ProfilerActivity.CUDA]) as profiler:
                 for _ in range(CALLS):
-                    client.predict(case.questions, image=case.image, text=case.text)
+                    client.predict(
+                        case.questions, image=case.image, text=case.text, skip_cache=True
+                    )
             kernels = sorted(
                 (event.self_device_time_total / CALLS / 1000, event.count // CALLS, event.key[:60])
                 for event in profiler.key_averages()

@@ -106,7 +106,9 @@ def main() -> None:
                 with under(condition, kinds, addresses[server], client, pool):
                     for screen in screens:
                         started = time.perf_counter()
-                        reply = client.predict(case.questions, image=screen.image, text=screen.text)
+                        reply = client.predict(
+                            case.questions, image=screen.image, text=screen.text, skip_cache=True
+                        )
                         ms = 1000 * (time.perf_counter() - started)
                         samples.append((ms, reply.timing.model_ms))
                 if number >= parsed.pairs:  # Each server's first round warms it up.

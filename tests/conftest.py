@@ -21,9 +21,12 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """Settings for a small random Qwen3.5 with both adapters, on the CPU."""
+    """Settings for a small random Qwen3.5 with both adapters, on the CPU.
+
+    It has no state cache, so that what one test computes does not depend on those before it.
+    """
     base, adapters = checkpoints.write(tmp_path_factory.mktemp("tiny"), checkpoints.tiny_config())
-    return Settings(model=str(base), adapter=str(adapters), device="cpu")
+    return Settings(model=str(base), adapter=str(adapters), device="cpu", cache_mib=0)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""One request's way through the engine: worker threads, the queue, the engine thread, answers.
+"""One request's way through the engine: its job, the engine thread's steps, its answers.
 
 Its coroutines run on the caller's event loop, and hand everything heavy to a thread.
 """
@@ -24,8 +24,6 @@ from s1_engine.watching.records import Records
 from s1_engine.watching.watchers import Watcher
 
 if TYPE_CHECKING:
-    from s1_engine.executor import Outcome
-    from s1_engine.inputs.jobs import Job, Screenshot
     from s1_engine.runtime import Runtime
 
 _WORKERS = 8
@@ -57,7 +55,8 @@ class Engine:
         return self._runtime.limits
 
     async def start(self) -> None:
-        self._runtime = await asyncio.wrap_future(self._engine_thread.submit(self._load))
+        loop = asyncio.get_running_loop()
+        self._runtime = await loop.run_in_executor(self._engine_thread, self._load, loop)
 
     async def close(self) -> None:
         """Waits for the work in hand, then lets go of the model."""
@@ -108,9 +107,15 @@ class Engine:
     async def _predict(self, request: Request, capture: Watcher | None) -> Prediction:
         arrived, runtime = time.perf_counter(), self._runtime
         assert runtime
-        on_thread = asyncio.get_running_loop().run_in_executor
-        job, screenshot = await on_thread(self._workers, self._prepare, runtime, request)
-        request = dataclasses.replace(request, id=request.id or uuid.uuid4().hex)
+        validate(request, runtime.limits, self.settings.modalities)
+        request = dataclasses.replace(
+            request,
+            id=request.id or uuid.uuid4().hex,
+            sparsity=request.sparsity if runtime.shape.attention_layers else None,
+            # A capture misses nothing, and only computing a screen gives its rows.
+            skip_cache=request.skip_cache or bool(capture and capture.selection.has_screen_rows),
+        )
+        job, size_sent = await runtime.jobs.build(request)
         watchers = self._hub.subscribers_of(request.id)
         if capture:
             limit = runtime.limits.max_capture_bytes
@@ -119,16 +124,9 @@ class Engine:
         audience = Audience(request, job, watchers) if watchers else None
         if audience and request.text and audience.wanting(RecordKind.ATTENTION_MAP):
             audience.characters = self._workers.submit(runtime.jobs.characters, request)
-        prepared = time.perf_counter()
-
-        def execute() -> tuple[float, "Outcome", float]:
-            return time.perf_counter(), runtime.executor.run(job, audience), time.perf_counter()
-
-        try:
-            started, outcome, finished = await on_thread(self._engine_thread, execute)
-        except asyncio.CancelledError:
-            job.abandoned.set()  # A queued job never starts, and a running one ends with its step.
-            raise
+        job.is_watched, prepared = bool(audience), time.perf_counter()
+        outcome = await runtime.runner.run(job, audience)
+        image, sparsity = job.segments[0].image, job.sparsity
         prediction = Prediction(
             request_id=request.id,
             model=runtime.names[job.modality],
@@ -137,38 +135,25 @@ class Engine:
                 for question, segment in zip(request.questions, job.answer_segments, strict=True)
             ],
             prompt_tokens=sum(segment.prompt_tokens for segment in job.answer_segments),
-            computed_tokens=sum(len(segment.tokens) for segment in job.segments),
-            image_sent=screenshot.size_sent if screenshot else None,
-            image_seen=screenshot.patches.size if screenshot else None,
+            computed_tokens=outcome.computed_tokens,
+            image_sent=size_sent,
+            image_seen=image.size if image else None,
             executions=outcome.executions,
-            sparsity=(sparsity := job.segments[0].sparsity),
+            sparsity=sparsity,
             exact_page_budget=job.exact_page_budget(sparsity) if sparsity else 0,
             prepare_ms=1000 * (prepared - arrived),
-            queue_ms=1000 * (started - prepared),
-            model_ms=1000 * (finished - started),
+            queue_ms=1000 * (outcome.started - prepared),
+            model_ms=1000 * (outcome.finished - outcome.started),
             total_ms=1000 * (time.perf_counter() - arrived),
         )
         if audience:
             audience.announce(prediction, outcome.last_step)
         return prediction
 
-    def _prepare(self, runtime: "Runtime", request: Request) -> tuple["Job", "Screenshot | None"]:
-        validate(request, runtime.limits, self.settings.modalities)
-        jobs = runtime.jobs
-        sparsity = request.sparsity if runtime.shape.attention_layers else None
-        if not request.image:
-            return jobs.build(jobs.tokenize(request), None, sparsity), None
-        tokenizing = self._workers.submit(jobs.tokenize, request)
-        try:
-            screenshot = jobs.read_image(request.image)
-        finally:
-            # If no worker was free to start it, waiting for one could deadlock the pool.
-            is_ours = tokenizing.cancel()
-        prompts = jobs.tokenize(request) if is_ours else tokenizing.result()
-        return jobs.build(prompts, screenshot.patches, sparsity), screenshot
-
-    def _load(self) -> "Runtime":
+    def _load(self, loop: asyncio.AbstractEventLoop) -> "Runtime":
         # Importing torch takes seconds, during which the server already answers health checks.
         from s1_engine.runtime import Runtime
 
-        return Runtime(self.settings, self._hub, self.lulls)
+        return Runtime(
+            self.settings, self._hub, self.lulls, self._workers, self._engine_thread, loop
+        )

@@ -1,27 +1,29 @@
-"""Runs a job's steps on the device. Only the engine thread may use it."""
+"""Launches steps on the device. Only the engine thread may use it."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from s1_engine.graphs.cache import GraphCache
 from s1_engine.graphs.cuda import capturer_for
 from s1_engine.graphs.program import Program
-from s1_engine.inputs.jobs import Job
-from s1_engine.inputs.patches import Patches
+from s1_engine.inputs.pictures import Picture
 from s1_engine.loading.model import Model
 from s1_engine.messages import Execution, PageScorer, Sparsity
-from s1_engine.models.decoder import Decoder
 from s1_engine.settings import Modality, Settings
 from s1_engine.steps import shapes
+from s1_engine.steps.carries import Carries
 from s1_engine.steps.decoder_passes import DecoderPasses
 from s1_engine.steps.invariance import pin_varying_products
+from s1_engine.steps.packing import image_tokens
 from s1_engine.steps.page_chooser import min_page_budget
-from s1_engine.steps.scheduler import Segment, Step
+from s1_engine.steps.scheduler import Batch
+from s1_engine.steps.segments import Piece, Segment
 from s1_engine.steps.vision_passes import VisionPasses
 from s1_engine.watching.attention_maps import AttentionMaps
 from s1_engine.watching.audience import Audience
@@ -33,10 +35,10 @@ from s1_kernels import ops
 _CROSS_CHECK_ROWS = 256  # Enough for a state of several chunks, and questions after it.
 
 
-class Outcome(NamedTuple):
-    letter_logits: dict[Segment, list[float]]
-    executions: list[Execution]
-    last_step: int
+class Launched(NamedTuple):
+    number: int
+    by_share: list[list[Execution]]
+    wait: Callable[[], dict[Segment, list[float]]]  # For each answer's logits, on any thread.
 
 
 class Executor:
@@ -44,45 +46,44 @@ class Executor:
         self,
         model: Model,
         settings: Settings,
+        preambles: dict[Modality, Segment],
         max_prompt_tokens: int,
         observer: Observer | None,
         lulls: Lulls,
     ) -> None:
-        self._observer, self._lulls = observer, lulls
+        self._preambles, self._observer, self._lulls = preambles, observer, lulls
         self._num_steps = 0
         self._decoders = model.decoders
         self._distinct = list(
             {decoder.name: decoder for decoder in self._decoders.values()}.values()
         )
-        embedding = self._distinct[0].embedding
-        self._device = embedding.device
-        # A CPU computes as it launches, and that is when torch leaves the interpreter free.
-        self._while_launching: Callable[[], contextlib.AbstractContextManager] = (
-            contextlib.nullcontext if embedding.is_cuda else lulls.awaiting_device
-        )
+        first = self._distinct[0]
+        self._device = first.embedding.device
         self._max_image_rows = shapes.bucket(model.max_image_tokens)
-        features = embedding.new_zeros(self._max_image_rows, embedding.shape[1])
+        features = first.embedding.new_zeros(self._max_image_rows, first.embedding.shape[1])
         self._vision = VisionPasses(model.vision_tower, features) if model.vision_tower else None
+        self._cut_image: dict[Picture, Tensor] = {}  # The features of one that spans steps.
         max_probe_rows = max(_CROSS_CHECK_ROWS, settings.graph_max_tokens)
-        taps = observer.taps if observer else [None] * len(self._distinct[0].layers)
-        self._passes = DecoderPasses(
-            self._distinct[0], features, taps, max_prompt_tokens, max_probe_rows
+        carries = Carries(
+            first, preambles.values(), max_prompt_tokens, max_probe_rows, settings.cache_mib << 20
         )
-        self._scheduler = self._passes.scheduler
+        self.pool = carries.pool
+        taps = observer.taps if observer else [None] * len(first.layers)
+        self._passes = DecoderPasses(first, carries, taps, max_prompt_tokens)
         self.graphs = GraphCache(settings, capturer_for(self._device))
         self.pinned_products: list[str] = []
 
-    def start(self, preambles: dict[Modality, Segment]) -> None:
+    def start(self) -> None:
         """Does all the one-time work, so that no request pays for it."""
         on_gpu = self._device.type == "cuda"
         if on_gpu:
             linears = (linear for decoder in self._distinct for linear in decoder.linears())
             self.pinned_products = pin_varying_products(linears)
-        for modality, preamble in preambles.items():
+        for modality, preamble in self._preambles.items():
             self._passes.compute_preamble(self._decoders[modality], preamble)
         if on_gpu:
             self._cross_check_kernels()
-            self._cross_check_indexer(min_page_budget(preambles.values()))
+            self._cross_check_indexer(min_page_budget(self._preambles.values()))
             torch.cuda.empty_cache()  # What loading and these checks left behind.
         if programs := self.graphs.wanted_at_start(list(self._programs())):
             for program in tqdm(programs, desc="Capturing graphs", unit=" layouts", mininterval=1):
@@ -90,32 +91,40 @@ class Executor:
         if on_gpu:
             self._run_largest()
 
-    def run(self, job: Job, audience: Audience | None = None) -> Outcome:
-        letter_logits: dict[Segment, list[float]] = {}
-        executions = []
-        self._scheduler.add(job.segments)
-        try:
-            while not job.abandoned.is_set() and (step := self._scheduler.next_step()):
-                with self._while_launching():
-                    executions += self._launch(self._decoders[job.modality], step, audience)
-                if answered := [piece.segment for piece in step if piece.gives_answer]:
-                    with self._lulls.awaiting_device():  # The only wait.
-                        logits = self._passes.logits[: len(answered)].tolist()
-                    letter_logits.update(zip(answered, logits, strict=True))
-        finally:
-            self._scheduler.clear()
-        return Outcome(letter_logits, executions, self._num_steps)
-
-    def _launch(self, decoder: Decoder, step: Step, audience: Audience | None) -> list[Execution]:
+    def run(self, batch: Batch, audiences: Sequence[Audience | None]) -> Launched:
+        """`audiences` has an entry for each of the batch's shares. Never waits for a GPU."""
         self._num_steps += 1
-        rows = shapes.step_bucket(sum(piece.length for piece in step), len(step))
+        on_gpu = self._device.type == "cuda"
+        # A CPU computes as it launches, and that is when torch leaves the interpreter free.
+        with contextlib.nullcontext() if on_gpu else self._lulls.awaiting_device():
+            by_share = self._launch(batch, audiences)
+        answered = [piece.segment for piece in batch.step if piece.gives_answer]
+        logits = self._passes.logits[: len(answered)].to("cpu", non_blocking=True, copy=True)
+        done = torch.cuda.current_stream().record_event() if on_gpu else None
+
+        def wait() -> dict[Segment, list[float]]:
+            if done:
+                with self._lulls.awaiting_device():
+                    done.synchronize()
+            return dict(zip(answered, logits.tolist(), strict=True))
+
+        return Launched(self._num_steps, by_share, wait)
+
+    def wait_until_nearly_done(self) -> None:
+        if self._passes.nearly_done:
+            self._passes.nearly_done.synchronize()
+
+    def _launch(self, batch: Batch, audiences: Sequence[Audience | None]) -> list[list[Execution]]:
+        step, shares = batch
+        decoder = self._decoders[shares[0].job.modality]
+        rows = shapes.step_bucket(step[-1].first_row + step[-1].length, len(step))
         watched = None
-        if audience and self._observer:
-            watched = WatchedStep(self._observer, audience, step, self._num_steps, decoder)
+        if self._observer and any(audiences):
+            parts = [(a, share.pieces) for a, share in zip(audiences, shares, strict=True) if a]
+            watched = WatchedStep(self._observer, parts, self._num_steps, decoder)
 
         with watched or contextlib.nullcontext():
-            images = (piece.segment.image for piece in step if piece.start == 0)
-            vision = [self._see(image) for image in images if image]
+            vision = [[run for p in share.pieces if (run := self._see(p))] for share in shares]
             if watched:
                 watched.note_time()
             planned = self._passes.plan(decoder, step, rows)
@@ -127,19 +136,30 @@ class Executor:
 
             execution = self.graphs.run(planned.program, load)
             if watched:
-                watched.finish(planned, vision, execution)
-        return [*vision, execution]
+                watched.finish(planned, [run for own in vision for run in own], execution)
+        return [[*own, execution] for own in vision]
 
-    def _see(self, image: Patches) -> Execution:
+    def _see(self, piece: Piece) -> Execution | None:
+        """Puts a piece's image features in its rows of the step. Gives the tower's pass, if any."""
+        image, tokens, execution = piece.segment.image, image_tokens(piece), None
+        if not (image and tokens):
+            return None
         assert self._vision
-        rows = shapes.bucket(image.num_tokens)
-        load = functools.partial(self._vision.load, image, rows)
-        return self.graphs.run(self._vision.program(rows), load)
+        if (features := self._cut_image.get(image) if piece.start else None) is None:
+            rows, features = shapes.bucket(image.num_tokens), self._vision.features
+            load = functools.partial(self._vision.load, image, rows)
+            execution = self.graphs.run(self._vision.program(rows), load)
+            if tokens.stop < image.num_tokens:  # Other images may come before its next piece.
+                self._cut_image = {image: features[: image.num_tokens].clone()}
+        own = self._passes.image_features[piece.first_row :][: len(tokens)]
+        own.copy_(features[tokens.start : tokens.stop])
+        return execution
 
     def _programs(self) -> Iterator[Program]:
         """Every layout, largest first."""
-        for rows in shapes.buckets_through(shapes.MAX_STEP_ROWS):
-            yield from (self._passes.program(decoder, rows) for decoder in self._distinct)
+        for rows in shapes.buckets_through(max(shapes.MAX_STEP_ROWS, self._max_image_rows)):
+            if rows <= shapes.MAX_STEP_ROWS:
+                yield from (self._passes.program(decoder, rows) for decoder in self._distinct)
             if self._vision and rows <= self._max_image_rows:
                 yield self._vision.program(rows)
 
@@ -162,7 +182,7 @@ class Executor:
             with ops.cross_checking():
                 finished = self._passes.run_eagerly(decoder, step, rows)
         if self._observer:
-            maps = AttentionMaps(finished, decoder.kv_heads)
+            maps = AttentionMaps(finished, step, decoder.kv_heads)
             with ops.cross_checking():
                 maps.compute(layers[0], torch.empty(maps.num_values, device=self._device))
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from s1_engine.settings import Limits, Modality
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     id: str
     label: str = ""
     role: str = ""
@@ -17,8 +16,7 @@ class Option:
     entity_id: str = ""
 
 
-@dataclass(frozen=True)
-class Question:
+class Question(NamedTuple):
     id: str
     goal: str
     options: tuple[Option, ...]
@@ -50,6 +48,11 @@ class Selection:
     layers: frozenset[int]
     rows: Rows
 
+    @property
+    def has_screen_rows(self) -> bool:
+        by_row = {RecordKind.HIDDEN_STATE, RecordKind.LAYER_STATS}
+        return self.rows is Rows.ALL and bool(self.kinds & by_row)
+
     def rows_of(self, kind: RecordKind) -> Rows:
         is_about_answer = kind in (RecordKind.LOGIT_LENS, RecordKind.ATTENTION_MAP)
         return Rows.ANSWER if is_about_answer else self.rows
@@ -70,6 +73,11 @@ class Sparsity(NamedTuple):
     dense_questions: bool = False
 
 
+class Size(NamedTuple):
+    width: int
+    height: int
+
+
 @dataclass(frozen=True)
 class Request:
     questions: tuple[Question, ...]
@@ -80,15 +88,12 @@ class Request:
     id: str = ""
     capture: Selection | None = None
     sparsity: Sparsity | None = None
+    skip_cache: bool = False
+    rgb_size: Size | None = None
 
     @property
     def modality(self) -> Modality:
         return "image" if self.image else "text"
-
-
-class Size(NamedTuple):
-    width: int
-    height: int
 
 
 class EagerReason(StrEnum):
@@ -149,6 +154,14 @@ class GraphStats:
     eager_runs: dict[str, int]
 
 
+class CacheStats(NamedTuple):
+    states: int
+    bytes: int
+    hits: int
+    misses: int
+    evictions: int
+
+
 class LayerType(StrEnum):
     ATTENTION = auto()
     DELTANET = auto()
@@ -184,4 +197,6 @@ class EngineInfo:
     limits: Limits
     pinned_products: list[str]
     graphs: GraphStats
+    cache: CacheStats
     telemetry: TelemetryStats
+    warm_up_seconds: float

@@ -72,7 +72,7 @@ class Reference:
         texts = [
             spell(
                 prompt.preamble(request.modality)
-                + (image_state or prompt.text_state(request, question))
+                + (image_state or (prompt.text_state(request, question),))
                 + prompt.question(request, question)
             )
             for question in questions

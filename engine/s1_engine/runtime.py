@@ -1,6 +1,9 @@
 """A loaded model with all that serves it. Built on the engine thread."""
 
+import asyncio
 import gc
+import time
+from concurrent import futures
 
 import torch
 
@@ -11,10 +14,11 @@ from s1_engine.inputs.tokens import PlainTokenizer
 from s1_engine.loading.checkpoint import open_checkpoint, pick_device
 from s1_engine.loading.model import load_model
 from s1_engine.messages import EngineInfo, TelemetryStats
+from s1_engine.runner import Runner
 from s1_engine.settings import Limits, Settings
 from s1_engine.steps.invariance import configure_blas
 from s1_engine.steps.page_chooser import min_page_budget
-from s1_engine.steps.scheduler import Segment
+from s1_engine.steps.segments import Segment
 from s1_engine.watching.hub import Hub
 from s1_engine.watching.lulls import Lulls
 from s1_engine.watching.observer import Observer
@@ -22,7 +26,15 @@ from s1_kernels.ops import KernelMismatch
 
 
 class Runtime:
-    def __init__(self, settings: Settings, hub: Hub, lulls: Lulls) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        hub: Hub,
+        lulls: Lulls,
+        workers: futures.Executor,
+        engine_thread: futures.Executor,
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
         self._hub = hub
         self._device, dtype = pick_device(settings)
         self._device_name = "CPU"
@@ -43,9 +55,10 @@ class Runtime:
             for modality in settings.modalities
         }
         self.limits = Limits(min_page_budget(preambles.values()), max_prompt_tokens=longest)
-        self.jobs = JobBuilder(family, tokenizer, preambles, self.limits)
+        self.jobs = JobBuilder(family, tokenizer, preambles, self.limits, workers)
         try:
             model = load_model(checkpoint, letter_ids, self._device, dtype)
+            loaded = time.perf_counter()
             self.shape = next(iter(model.decoders.values())).shape
             self._observer = None
             if settings.telemetry:
@@ -54,22 +67,25 @@ class Runtime:
                     settings.telemetry_ring_mib << 20,
                 )
                 self._observer = Observer(num_layers, self._device, ring_bytes, hub.fail)
-            self.executor = Executor(model, settings, longest, self._observer, lulls)
-            self.executor.start(preambles)
+            self.executor = Executor(model, settings, preambles, longest, self._observer, lulls)
+            self.executor.start()
+            self.runner = Runner(self.executor, engine_thread, loop)
+            self._warm_up_seconds = time.perf_counter() - loaded
         except torch.OutOfMemoryError as error:
             raise LoadError(
                 f"the {self._device_name} has too little free memory for this model; "
-                "one modality, or bfloat16, needs less"
+                "a smaller --cache-mib, one modality, or bfloat16 needs less"
             ) from error
         except KernelMismatch as error:
             raise LoadError(f"{error} on the {self._device_name}; try another Triton") from error
 
     def close(self) -> None:
         """Gives the device's memory back, to the next server in this process or to another."""
+        self.runner.close()
         self.executor.graphs.close()
         if self._observer:
             self._observer.close()
-        del self.executor, self._observer
+        del self.runner, self.executor, self._observer
         gc.collect()  # Programs and the buffers' owners refer to each other.
         torch.cuda.empty_cache()
 
@@ -83,6 +99,8 @@ class Runtime:
             limits=self.limits,
             pinned_products=self.executor.pinned_products,
             graphs=self.executor.graphs.stats(),
+            warm_up_seconds=self._warm_up_seconds,
+            cache=self.executor.pool.stats,
             telemetry=TelemetryStats(
                 subscribers=len(subscribers),
                 ring_bytes=observer.recorder.held_bytes if observer else 0,

@@ -16,7 +16,7 @@ LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """One field for each model, graph and telemetry flag of `s1 serve`."""
+    """One field for each model, cache, graph and telemetry flag of `s1 serve`."""
 
     model: str | Path = "cua-s1"
     adapter: str | Path | None = None
@@ -25,6 +25,7 @@ class Settings:
     device: str | None = None  # None takes a GPU if there is one.
     dtype: DType | None = None  # None is bfloat16 on a GPU and float32 on a CPU.
     max_pixels: int = 2_097_152
+    cache_mib: int = 2048
     graph: bool = True
     graph_mode: GraphMode = "whole"
     graph_max_shapes: int = 64
@@ -47,8 +48,8 @@ class Settings:
         for name, value in vars(self).items():
             if value == "":  # An unset shell variable must not pass for "no adapter".
                 raise LoadError(f"{name} is empty")
-            if type(value) is int and value < 1:
-                raise LoadError(f"{name} must be at least 1, not {value}")
+            if type(value) is int and value < (least := 0 if name == "cache_mib" else 1):
+                raise LoadError(f"{name} must be at least {least}, not {value}")
 
     @property
     def modalities(self) -> tuple[Modality, ...]:

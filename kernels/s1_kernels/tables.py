@@ -17,7 +17,9 @@ CONV_TAPS = 4
 CONV_HISTORY = CONV_TAPS - 1
 WAVES = 2  # Generations that one step can scan: states, then their questions.
 NO_SLOT = -1
-ROW_SETS = 3  # Sets of rows that one layer's tap can serve at once.
+READERS = 64  # That one tap can serve at once. A row belongs to one of them at most.
+ROW_SETS = 3  # Of each reader.
+PLACE_FIELDS = ROW_SETS + 1
 NO_PLACE = -1
 
 
@@ -73,15 +75,16 @@ class RowStatistics(NamedTuple):
     num_non_finite: float
 
 
-SITE_FIELDS = 1 + ROW_SETS * len(TapOutputs._fields)
+SITE_FIELDS = 1 + READERS * ROW_SETS * len(TapOutputs._fields)
 
 
 @dataclass(frozen=True)
 class Tap:
     """Which rows of a layer's output to copy, and where. Addresses can change between replays."""
 
-    site: Tensor  # int64 [SITE_FIELDS]: 0 if nobody watches; then each set's TapOutputs
-    places: Tensor  # [rows of the step, ROW_SETS]: a row's place in each set, or NO_PLACE
+    site: Tensor  # int64 [SITE_FIELDS]: 0 if nobody watches; then TapOutputs, by reader and set
+    # [rows of the step, PLACE_FIELDS]: a row's place in each set, or NO_PLACE; then its reader
+    places: Tensor
     rows: Tensor | None = None  # Which rows of the step are being computed, if not all.
 
 

@@ -18,6 +18,7 @@ from s1_engine.messages import (
     Request,
     Rows,
     Selection,
+    Size,
     Sparsity,
 )
 from s1_engine.settings import Settings
@@ -38,6 +39,7 @@ def to_request(message: pb.PredictRequest) -> Request:
         )
         for question in message.questions
     )
+    size = message.rgb_size
     return Request(
         questions,
         message.image,
@@ -47,6 +49,8 @@ def to_request(message: pb.PredictRequest) -> Request:
         message.request_id,
         to_selection(message.capture, "capture.") if message.HasField("capture") else None,
         _sparsity(message),
+        message.skip_cache,
+        Size(size.width, size.height) if message.HasField("rgb_size") else None,
     )
 
 
@@ -136,6 +140,8 @@ def to_server_info(
             min_uses=settings.graph_min_uses,
             **dataclasses.asdict(info.graphs),
         ),
+        cache=pb.CacheInfo(max_mib=settings.cache_mib, **info.cache._asdict()),
+        warm_up_seconds=info.warm_up_seconds,
         pinned_products=info.pinned_products,
         layer_types=[WIRE_LAYER_TYPES[kind] for kind in info.shape.layer_types],
         hidden_size=info.shape.width,

@@ -9,7 +9,7 @@ from PIL import Image
 from s1_client import Option, Question
 from s1_engine import Settings
 from s1_engine.steps import packing
-from s1_engine.steps.scheduler import BLANK_SLOT
+from s1_engine.steps.segments import BLANK_SLOT
 from s1_kernels.tables import Scan, saved_row
 from s1_server import cases
 from support import checkpoints

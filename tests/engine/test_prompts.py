@@ -1,8 +1,10 @@
 """Token ids and pixels, against stock tokenizers and the published ones."""
 
+import asyncio
 import hashlib
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,11 +14,13 @@ from transformers import AutoTokenizer
 
 from s1.v1.decision_pb2 import PredictRequest
 from s1_engine import Settings
+from s1_engine.inputs import words
 from s1_engine.inputs.jobs import JobBuilder
+from s1_engine.inputs.pictures import patch_lines, patch_places
 from s1_engine.inputs.tokens import PlainTokenizer
 from s1_engine.loading.checkpoint import open_checkpoint
 from s1_engine.settings import MODALITIES, Limits
-from s1_engine.steps.scheduler import Segment
+from s1_engine.steps.segments import Segment
 from s1_server import cases
 from s1_server.translation import to_request
 from support.samples import SHARED, encode, needs_shared, png, question
@@ -53,12 +57,12 @@ class Prompter:
             modality: Segment(tokenizer.encode([self.family.prompt.preamble(modality)])[0])
             for modality in MODALITIES
         }
-        self.jobs = JobBuilder(self.family, tokenizer, preambles, Limits(min_page_budget=5))
+        limits, workers = Limits(min_page_budget=5), ThreadPoolExecutor(1)
+        self.jobs = JobBuilder(self.family, tokenizer, preambles, limits, workers)
 
     def job(self, **fields):
-        request = to_request(PredictRequest(**fields))
-        image = self.jobs.read_image(request.image).patches if request.image else None
-        return self.jobs.build(self.jobs.tokenize(request), image)
+        job, _ = asyncio.run(self.jobs.build(to_request(PredictRequest(**fields))))
+        return job
 
     def ids(self, question, **screen):
         [last] = self.job(questions=[question], **screen).answer_segments
@@ -90,6 +94,23 @@ def test_qwen_pieces_give_the_whole_prompts_ids(qwen):
         assert qwen.ids(asked, text=text) == qwen.stock.encode(cua_prompt(asked, text=text))
         if index < 100:
             assert qwen.ids(asked, image=image) == qwen.stock.encode(cua_prompt(asked, 64))
+
+
+def test_the_faster_way_gives_the_tokenizers_own_words_and_ids(qwen, monkeypatch):
+    monkeypatch.setattr(words, "_MAX_KNOWN_CHARACTERS", 5000)
+    backend, draw = qwen.stock.backend_tokenizer, random.Random(0)
+    faster = words.WordTokenizer.like(backend, json.loads(backend.to_str()))
+    common = [*" \t\r\n\xa0'sStTlLdD1.", "re", "VE", "the", "  "]
+    texts = [f"{before}{c}{after}" for c in words.ORDINARY for before in "a' 1" for after in "a \n"]
+    texts += (
+        "".join(draw.choices(common, k=12) + draw.choices(words.ORDINARY, k=3)) for _ in range(3000)
+    )
+    texts += ("".join(draw.sample(text, len(text))) for text in texts[-3000:])
+    for text in texts:
+        cuts = backend.pre_tokenizer.pre_tokenize_str(backend.normalizer.normalize_str(text))
+        assert words._WORD.findall(text) == [text[start:end] for _, (start, end) in cuts]
+        assert faster.encode(text) == backend.encode(text, add_special_tokens=False).ids
+    assert len(faster._known) < 5000 and faster.encode("e\u0301") is None
 
 
 @pytest.mark.slow
@@ -156,9 +177,12 @@ def test_pixels_are_the_published_ones(published):
     for case in hashes:
         picture = pattern(case)
         assert hashlib.sha256(picture).hexdigest() == case["input_sha256"]
-        patches = published.jobs.read_image(encode(Image.fromarray(picture))).patches
-        assert patches.num_tokens == case["image_tokens"]
+        job = published.job(questions=[question("", "a")], image=encode(Image.fromarray(picture)))
+        image = job.segments[0].image
+        assert image.num_tokens == case["image_tokens"]
+        lines = patch_lines(patch_places(image.grid, merge=2), patch=16)
+        patches = image.pixels.reshape(-1, 16 * 3)[lines].reshape(len(lines), -1)
         # The published order is (colour, frame, pixel), with the picture in both frames.
-        ours = ((torch.from_numpy(patches.pixels) - mean) / std).unflatten(1, (256, 3)).mT
+        ours = ((torch.from_numpy(patches) - mean) / std).unflatten(1, (256, 3)).mT
         values = ours[:, :, None].repeat(1, 1, 2, 1).contiguous().numpy()
         assert hashlib.sha256(values).hexdigest() == case["output_sha256"], case["name"]

@@ -16,7 +16,7 @@ from transformers import AttentionInterface
 
 from s1.v1.decision_pb2 import PageScorer
 from s1_client import to_numpy
-from s1_engine.inputs.jobs import Job
+from s1_engine.steps.segments import Job
 from support.records import subscribed, through_decisions
 from support.samples import QUESTIONS, TREE, launches, logits, png, question, serve, tree
 from support.stock import attending_with, cua_prompt
@@ -143,8 +143,8 @@ def test_an_answer_depends_on_no_other_question_and_no_earlier_request(fp32, cho
     tolerance = 1e-5 if fp32.server_info().device == "cpu" else 0
     [dense], [alone] = ask([asked]), ask([asked], **sparsity)
     same_goal = question(asked.goal, "x" * 300, id="same goal")
-    # Six other states fill a step, so that this one's is cut in two.
-    for before in ([same_goal], [question(f"Goal {n}", "y") for n in range(6)]):
+    # The other states fill a step, so that this one's is cut in two.
+    for before in ([same_goal], [question(f"Goal {n}", "y") for n in range(5)]):
         *_, packed, _ = ask([*before, asked, question(asked.goal, "z", id="last")], **sparsity)
         assert packed == pytest.approx(alone, abs=tolerance, rel=0)
     assert ask([asked]) == [dense] != [alone] == ask([asked], **sparsity)
@@ -153,7 +153,7 @@ def test_an_answer_depends_on_no_other_question_and_no_earlier_request(fp32, cho
 def test_the_response_and_the_decision_say_what_was_used(client, stock):
     with subscribed(client) as stream:
         response = client.predict(QUESTIONS, text=TEXT, page_budget=10)
-        step, decision = through_decisions(stream)
+        step, *_, decision = through_decisions(stream)
     used = response.sparse_attention
     assert (used.page_budget, used.page_scorer) == (10, PageScorer.PAGE_SCORER_MEAN_KEY)
     pages, _, in_question = pages_of(stock, QUESTIONS[2], TEXT)

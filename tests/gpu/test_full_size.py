@@ -8,11 +8,12 @@ import torch
 
 from s1_client import to_numpy
 from s1_engine import Settings
-from s1_engine.inputs.jobs import Job
+from s1_engine.steps.segments import Job
 from s1_engine.steps.shapes import bucket
 from s1_server import cases
 from s1_server.cli import main
 from support import checkpoints
+from support.mixed import assert_served_alike
 from support.records import EVERYTHING, assert_numbered, of_kind, subscribed, through_decisions
 from support.samples import launches, logits, plant_fault, question, serve, tree
 
@@ -41,7 +42,8 @@ def requests():
 
 
 def ask(client, request, questions=None):
-    return client.predict(questions or request.questions, image=request.image, text=request.text)
+    screen = {"image": request.image, "text": request.text}
+    return client.predict(questions or request.questions, **screen, skip_cache=True)
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +63,7 @@ def assert_equal_to_eager(client, requests, eager):
 
 @pytest.mark.parametrize("mode", ["whole", "segmented"])
 def test_graphs_equal_eager_on_every_case(settings, requests, eager, mode):
-    bounds = {"graph_max_tokens": 8192, "graph_max_memory_mib": 4096, "graph_min_uses": 1}
+    bounds = {"graph_max_tokens": 4096, "graph_max_memory_mib": 2048, "graph_min_uses": 1}
     with serve(settings, graph_mode=mode, **bounds) as client:
         assert assert_equal_to_eager(client, requests, eager) == {mode}
 
@@ -139,7 +141,7 @@ def test_sparse_attention_and_its_maps(settings, requests, eager, monkeypatch):
     with serve(settings) as client:
 
         def predict(questions=case.questions, text=case.text, **fields):
-            return client.predict(questions, text=text, **fields)
+            return client.predict(questions, text=text, skip_cache=True, **fields)
 
         watched = predict(capture=maps)
         assert logits(watched) == dense and len(watched.records) == 8
@@ -180,6 +182,10 @@ def test_the_gate_catches_a_planted_fault(settings, requests, eager, monkeypatch
     with serve(settings, modality="text", graph_max_tokens=rows) as client:
         assert assert_equal_to_eager(client, texts, eager) == {"gate_failed"}
     assert "first in layer 19" in caplog.text
+
+
+def test_1000_mixed_requests_keep_their_bits_however_they_are_served(settings):
+    assert_served_alike(settings, count=1000, longest=16_000, tolerance=0)
 
 
 def test_verify_passes(settings):

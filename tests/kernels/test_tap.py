@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from s1_kernels.tables import NO_PLACE, ROW_SETS, Tap, TapOutputs
+from s1_kernels.tables import NO_PLACE, PLACE_FIELDS, ROW_SETS, SITE_FIELDS, Tap, TapOutputs
 from support.kernels import DEVICE, NAN, each_dtype, each_implementation, gpu
 
 
@@ -22,9 +22,11 @@ def test_a_tap_writes_what_is_asked_of_it_and_changes_nothing(ops, dtype, width,
     order = step_rows or list(range(5))
     summed = torch.empty_like(residual)
     summed[order] = residual + update  # By row of the step.
-    chosen, places = ([3], [2, 3], [0, 1, 3, 4]), torch.full((5, ROW_SETS), NO_PLACE).int()
-    for row_set, rows in enumerate(chosen):
-        places[rows, row_set] = torch.arange(len(rows)).int()
+    chosen = [3], [2, 3], [0, 3], [], [1], [1, 4]  # The first reader's sets, then the second's.
+    places = torch.full((5, PLACE_FIELDS), NO_PLACE).int()
+    for index, rows in enumerate(chosen):
+        reader, row_set = divmod(index, ROW_SETS)
+        places[rows, row_set], places[rows, ROW_SETS] = torch.arange(len(rows)).int(), reader
 
     def guarded(rows, columns, dtype=torch.float32):
         return torch.full((len(rows) + 2, columns), 7, dtype=dtype, device=device)
@@ -38,7 +40,8 @@ def test_a_tap_writes_what_is_asked_of_it_and_changes_nothing(ops, dtype, width,
     ]
 
     def run(is_watched):
-        site = torch.tensor([bool(is_watched), *addresses], device=device)
+        unused = [0] * (SITE_FIELDS - 1 - len(addresses))
+        site = torch.tensor([bool(is_watched), *addresses, *unused], device=device)
         rows = step_rows and torch.tensor(step_rows, dtype=torch.int32, device=device)
         tap = None if is_watched is None else Tap(site, places.to(device), rows)
         results = residual.clone(), torch.empty_like(update), torch.empty(5, device=device)

@@ -1,9 +1,12 @@
 """However a picture is stored, it gets the answer of its plain RGB twin."""
 
+import grpc
 import numpy as np
 import pytest
 from PIL import Image
 
+from s1.v1.decision_pb2 import PredictRequest
+from s1.v1.decision_pb2_grpc import DecisionServiceStub
 from support.samples import QUESTIONS, encode, logits, noise
 
 PICTURE = noise(70, 50)
@@ -74,6 +77,27 @@ def test_exif_orientations(assert_twins, format, orientation, stored):
     exif = Image.Exif()
     exif[0x0112] = orientation
     assert_twins(encode(PICTURE.transpose(Image.Transpose[stored]), format, exif=exif), PICTURE)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"image": bytes(11), "rgb_size": (2, 2)}, "image, rgb_size: 2x2 RGB pixels are 12 bytes"),
+        ({"image": bytes(3), "rgb_size": (-1, -1)}, "rgb_size: is -1x-1"),
+        ({"image": bytes(3), "rgb_size": (0, 0)}, "rgb_size: is 0x0"),
+        ({"image": bytes(603), "rgb_size": (201, 1)}, "image: is 201x1; the limit on aspect"),
+        ({"image": bytes(3), "rgb_size": (9000, 9000)}, "image: is 9000x9000 pixels"),
+        ({"text": "x", "rgb_size": (1, 1)}, "rgb_size: is set, but image is not"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bare_pixels_must_fit_their_size(address, fields, cause):
+    width, height = fields["rgb_size"]
+    size = {"rgb_size": {"width": width, "height": height}}
+    with grpc.insecure_channel(address) as channel, pytest.raises(grpc.RpcError) as raised:
+        DecisionServiceStub(channel).Predict(PredictRequest(questions=QUESTIONS, **fields | size))
+    assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert raised.value.details().startswith(cause)
 
 
 def test_a_4k_screenshot_of_10_mib_is_scaled_down_and_says_so(client):

@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -218,22 +219,6 @@ def test_a_full_queue_refuses_and_a_cancelled_call_harms_nothing(address, monkey
     assert code == grpc.StatusCode.RESOURCE_EXHAUSTED and response.answers
 
 
-def test_an_abandoned_request_ends_with_its_step(client, monkeypatch):
-    jobs, run = [], Executor.run
-    monkeypatch.setattr(Executor, "run", lambda *a: jobs.append(a[1]) or run(*a))
-    entered, release = blocked(monkeypatch, DecoderPasses, "load")
-    questions = [question(str(n), "a") for n in range(100)]  # Several steps' worth of states.
-    steps_before = client.server_info().graphs.eager_runs["no_cuda"]
-    try:
-        code, _ = refusal(client, questions, text=TREE, timeout=3)
-        assert code == grpc.StatusCode.DEADLINE_EXCEEDED
-        assert entered.wait(60) and jobs[0].abandoned.wait(60)
-    finally:
-        release.set()
-    assert client.predict(ONE, text=TREE).answers
-    assert client.server_info().graphs.eager_runs["no_cuda"] == steps_before + 2
-
-
 def test_leaving_the_local_server_finishes_requests_and_frees_the_port(tiny, monkeypatch):
     entered, release = blocked(monkeypatch, Executor, "run")
     with ThreadPoolExecutor() as pool:
@@ -257,10 +242,11 @@ def test_server_info(client):
     )
 
 
-def test_both_clients_take_bytes_a_path_or_a_pil_image(client, address, tmp_path):
+def test_both_clients_take_bytes_a_path_a_pil_image_or_an_array(client, address, tmp_path):
     path = tmp_path / "screen.png"
     path.write_bytes(IMAGE)
     images = [bytearray(IMAGE), path, str(path), Image.open(path), noise(320, 240).convert("CMYK")]
+    images += [np.asarray(noise(320, 240)), np.asfortranarray(noise(320, 240))]
     as_dict = [{"id": "q", "goal": "Go", "options": [{"id": "Back"}, {"id": "Next"}]}]
     expected = [logits(client.predict(as_dict, image=IMAGE))] * len(images)
 
@@ -271,6 +257,9 @@ def test_both_clients_take_bytes_a_path_or_a_pil_image(client, address, tmp_path
 
     assert [logits(client.predict(as_dict, image=image)) for image in images] == expected
     assert list(map(logits, asyncio.run(ask_all()))) == expected
+    for array in (np.zeros((9, 9, 4), np.uint8), np.zeros((9, 9, 3)), np.zeros((9, 9), np.uint8)):
+        with pytest.raises(ValueError, match=r"must be uint8 \[height, width, 3\]"):
+            client.predict(as_dict, image=array)
     with pytest.raises(TypeError, match="not int"):
         client.predict(as_dict, image=3)
     with pytest.raises(ValueError, match="mode I,"):

@@ -1,7 +1,14 @@
 """Waiting for another thread, in tests whose outcome must not depend on its speed."""
 
+import contextlib
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from s1_engine.executor import Executor
+from s1_engine.runner import Runner
 
 PATIENCE = 60  # Seconds. Only a test that is failing waits this long.
 
@@ -29,3 +36,27 @@ def blocked(monkeypatch, owner, name):
 
     monkeypatch.setattr(owner, name, waiting)
     return entered, release
+
+
+@contextlib.contextmanager
+def held_engine(client):
+    """Gives a function that sends a request, waits until it is queued, and returns its future.
+
+    The engine is held up in another request's step meanwhile, so on leaving it finds them all.
+    """
+    queued, order = threading.Semaphore(0), Runner._order
+
+    def send(questions, **fields):
+        future = senders.submit(client.predict, questions, **fields)
+        assert queued.acquire(timeout=PATIENCE)
+        return future
+
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(100) as senders:
+        patch.setattr(Runner, "_order", lambda *a: order(*a) or queued.release())
+        entered, release = blocked(patch, Executor, "run")
+        send([{"id": "q", "options": [{"id": "o"}]}], text="x", skip_cache=True, request_id="held")
+        assert entered.wait(PATIENCE)
+        try:
+            yield send
+        finally:
+            release.set()

@@ -158,7 +158,7 @@ def test_no_telemetry_turns_everything_off(tiny):
 
 @pytest.mark.slow
 def test_the_largest_record_reaches_a_default_client_in_parts(tmp_path):
-    config = checkpoints.tiny_config(hidden_size=264, layer_types=[checkpoints.FULL])
+    config = checkpoints.tiny_config(hidden_size=528, layer_types=[checkpoints.FULL])
     base, _ = checkpoints.write(tmp_path, config)
     choice = {"kinds": [RecordKind.RECORD_KIND_HIDDEN_STATE], "rows": Rows.ROWS_ALL}
 
@@ -167,7 +167,7 @@ def test_the_largest_record_reaches_a_default_client_in_parts(tmp_path):
             AsyncClient(server.address) as other,
             await other.stream_records(**choice) as stream,
         ):
-            await other.predict(ONE, text=tree(8300), request_id="r" * 500_000)
+            await other.predict(ONE, text=tree(4200), request_id="r" * 500_000)
             return await anext(stream)
 
     with (
@@ -181,11 +181,11 @@ def test_the_largest_record_reaches_a_default_client_in_parts(tmp_path):
         wholes = [asyncio.run(joined_by_the_async_client()), next(stream)]
         records = (record for message in raw for record in message.records)
         parts = [r.tensor for r in itertools.takewhile(lambda r: r.sequence == 1, records)]
-    total = 8192 * 264 * 4
+    total = 4096 * 528 * 4
     assert total > 8 << 20 and {part.total_bytes for part in parts} == {total}
     sizes = [len(part.data) for part in parts]
     assert [part.offset for part in parts] == list(itertools.accumulate(sizes[:-1], initial=0))
-    expected = np.frombuffer(b"".join(part.data for part in parts), "<f4").reshape(8192, 264)
+    expected = np.frombuffer(b"".join(part.data for part in parts), "<f4").reshape(4096, 528)
     assert all(np.array_equal(to_numpy(whole.tensor), expected) for whole in wholes)
     with pytest.raises(ValueError, match="one part of a split tensor"):
         to_numpy(parts[0])

@@ -43,18 +43,22 @@ class Client:
         page_budget: int | None = None,
         page_scorer: int | str | None = None,
         dense_questions: bool = False,
+        skip_cache: bool = False,
         timeout: float | None = None,
     ) -> PredictResponse:
-        """Asks about either `image` (a file's bytes, its path, or a PIL image) or `text`.
+        """Asks about either `image` or `text`.
 
+        An image is a file's bytes, its path, a PIL image, or a uint8 [height, width, 3] array of
+        RGB, which is sent as it is. `skip_cache` neither reads nor writes the server's state cache.
         A question is a `Question` or a dict of its fields. `capture` is a `Capture`, or a dict with
         any of `stream_records`'s `kinds`, `layers` and `rows`. `page_budget` asks for sparse
         attention, whose `page_scorer` is "mean_key" or "quest"; `dense_questions` holds only the
         screen to the budget. `timeout` is in seconds.
         """
         fields = {"text": text, "app": app, "task_family": task_family, "request_id": request_id}
-        sparsity = sparsity_fields(page_budget, page_scorer, dense_questions)
-        request = build_request(questions, image, capture, **fields, **sparsity)
+        modes = sparsity_fields(page_budget, page_scorer, dense_questions)
+        modes["skip_cache"] = skip_cache
+        request = build_request(questions, image, capture, **fields, **modes)
         return self._stub.Predict(request, timeout=timeout)
 
     def stream_records(
@@ -117,11 +121,13 @@ class AsyncClient:
         page_budget: int | None = None,
         page_scorer: int | str | None = None,
         dense_questions: bool = False,
+        skip_cache: bool = False,
         timeout: float | None = None,
     ) -> PredictResponse:
         fields = {"text": text, "app": app, "task_family": task_family, "request_id": request_id}
-        sparsity = sparsity_fields(page_budget, page_scorer, dense_questions)
-        build = functools.partial(build_request, questions, image, capture, **fields, **sparsity)
+        modes = sparsity_fields(page_budget, page_scorer, dense_questions)
+        modes["skip_cache"] = skip_cache
+        build = functools.partial(build_request, questions, image, capture, **fields, **modes)
         if image is None or isinstance(image, bytes):
             request = build()
         else:  # Reading or encoding it would block the loop.

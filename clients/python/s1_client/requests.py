@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from s1.v1.decision_pb2 import (
@@ -19,7 +20,7 @@ from s1.v1.decision_pb2 import (
 )
 from s1_client.enums import number_of
 
-ImageLike = bytes | bytearray | memoryview | str | os.PathLike[str] | Image.Image
+ImageLike = bytes | bytearray | memoryview | str | os.PathLike[str] | Image.Image | np.ndarray
 Questions = Iterable[Question | Mapping[str, Any]]
 CaptureLike = Capture | Mapping[str, Any]
 Kinds = Iterable[int | str] | int | str
@@ -31,10 +32,13 @@ _PNG_MODES = ("1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA")
 def build_request(
     questions: Questions, image: ImageLike | None, capture: CaptureLike | None, **fields: Any
 ) -> PredictRequest:
-    data = None if image is None else _file_bytes(image)
+    if isinstance(image, np.ndarray):
+        fields |= _bare_pixels(image)
+    elif image is not None:
+        fields["image"] = _file_bytes(image)
     if isinstance(capture, Mapping):
         capture = Capture(**_spelled_out(**capture))
-    return PredictRequest(questions=questions, image=data, capture=capture, **fields)
+    return PredictRequest(questions=questions, capture=capture, **fields)
 
 
 def sparsity_fields(
@@ -61,13 +65,22 @@ def _spelled_out(
     }
 
 
+def _bare_pixels(image: np.ndarray) -> dict[str, Any]:
+    if image.dtype != np.uint8 or image.shape[2:] != (3,):
+        given = f"{image.dtype} {list(image.shape)}"
+        raise ValueError(f"an image array must be uint8 [height, width, 3] in RGB, not {given}")
+    height, width, _ = image.shape
+    return {"image": image.tobytes(), "rgb_size": {"width": width, "height": height}}
+
+
 def _file_bytes(image: ImageLike) -> bytes:
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if isinstance(image, str | os.PathLike):
         return Path(image).read_bytes()
     if not isinstance(image, Image.Image):
-        raise TypeError(f"image must be bytes, a path or a PIL image, not {type(image).__name__}")
+        kinds = "bytes, a path, a PIL image or an array"
+        raise TypeError(f"image must be {kinds}, not {type(image).__name__}")
     if image.mode in ("I", "F"):
         raise ValueError(f"image has mode {image.mode}, whose white is not defined; convert it")
     upright = ImageOps.exif_transpose(image)

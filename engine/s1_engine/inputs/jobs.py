@@ -1,83 +1,66 @@
-"""Builds a request's tree of segments, in which whatever its questions share stands once."""
+"""Turns a request into a job. Runs on the event loop, and hands what is heavy to a worker."""
 
-import threading
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any, TypeVar
 
 import numpy as np
 
 from s1_engine.errors import InvalidRequest
-from s1_engine.inputs import images, patches
-from s1_engine.inputs.patches import Patches
-from s1_engine.inputs.tokens import PlainTokenizer, spell
-from s1_engine.messages import Request, Size, Sparsity
+from s1_engine.inputs import images
+from s1_engine.inputs.pictures import Picture
+from s1_engine.inputs.states import State, States, digest
+from s1_engine.inputs.tokens import Parts, PlainTokenizer, spell
+from s1_engine.messages import Request, Size
 from s1_engine.models.family import Family
 from s1_engine.settings import Limits, Modality
-from s1_engine.steps.scheduler import Segment
+from s1_engine.steps.segments import Job, Segment
 
+_Result = TypeVar("_Result")
 
-class Screenshot(NamedTuple):
-    patches: Patches
-    size_sent: Size
-
-
-class PromptIds(NamedTuple):
-    state: tuple[int, ...]  # Empty with an image, whose rows are known only once it is decoded.
-    question: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Job:
-    modality: Modality
-    segments: list[Segment]  # Each state, followed by its questions.
-    answer_segments: list[Segment]  # One for each question of the request; equal ones repeat.
-    abandoned: threading.Event = field(default_factory=threading.Event)  # Nobody waits for it.
-
-    def exact_page_budget(self, sparsity: Sparsity) -> int:
-        """The least that would leave no page out."""
-        held_to_it = (s for s in self.segments if not (s.is_question and sparsity.dense_questions))
-        return max(segment.prompt_pages for segment in held_to_it)
+# Either takes about a millisecond at most, of which waking a worker and being woken would be much.
+_LIGHT_CHARACTERS = 4096  # To tokenize.
+_LIGHT_BYTES = 1 << 20  # To hash.
 
 
 class JobBuilder:
-    """`read_image` and `tokenize` are independent, so a request runs them side by side."""
-
     def __init__(
         self,
         family: Family,
         tokenizer: PlainTokenizer,
         preambles: dict[Modality, Segment],
         limits: Limits,
+        workers: Executor,
     ) -> None:
-        self._family = family
-        self._tokenizer = tokenizer
-        self._preambles = preambles
-        self._limits = limits
+        self._family, self._tokenizer, self._preambles = family, tokenizer, preambles
+        self._limits, self._workers = limits, workers
+        self._states = States()
         prompt = family.prompt
         [[self._image_id, self._image_end_id]] = tokenizer.encode(
             [(prompt.image_token, prompt.image_end)]
         )
 
-    def read_image(self, data: bytes) -> Screenshot:
-        picture = images.decode(data, self._limits.max_sent_pixels)
-        height, width, _ = picture.shape
-        seen = patches.cut(self._family.resize(picture), self._family.patch, self._family.merge)
-        return Screenshot(seen, Size(width, height))
-
-    def tokenize(self, request: Request) -> list[PromptIds]:
-        prompt = self._family.prompt
-        pieces = []
-        for question in request.questions:
-            pieces.append(prompt.text_state(request, question) if request.text else ())
-            pieces.append(prompt.question(request, question))
-        distinct = list(dict.fromkeys(pieces))
-        ids = dict(zip(distinct, map(tuple, self._tokenizer.encode(distinct)), strict=True))
-        return [PromptIds(ids[s], ids[q]) for s, q in zip(pieces[::2], pieces[1::2], strict=True)]
+    async def build(self, request: Request) -> tuple[Job, Size | None]:
+        """Also gives an image's size as sent."""
+        states, questions = await (self._read_image if request.image else self._read_text)(request)
+        job = self._tree(request.modality, states, questions)
+        sparsity = request.sparsity
+        # A budget that covers every page gives dense attention's bits, which a graph gives sooner.
+        if sparsity and sparsity.page_budget >= job.exact_page_budget(sparsity):
+            sparsity = None
+        for segment in job.segments:
+            segment.sparsity = sparsity
+        if not request.skip_cache:
+            for state, question in zip(states, job.answer_segments, strict=True):
+                # How its questions attend makes no difference to a state.
+                question.state.key = state, sparsity and sparsity._replace(dense_questions=False)
+        return job, states[0].size_sent
 
     def characters(self, request: Request) -> dict[str, np.ndarray]:
         """By question id, the part of `request.text` in each token of its state: [tokens, 2]."""
         prompt, length = self._family.prompt, len(request.text)
-        states = {q.id: spell(prompt.text_state(request, q)) for q in request.questions}
+        states = {q.id: prompt.text_state(request, q) for q in request.questions}
         distinct = list(set(states.values()))
         in_text = {
             state: (offsets - (len(state) - len(prompt.after_text) - length)).clip(0, length)
@@ -85,30 +68,75 @@ class JobBuilder:
         }
         return {question_id: in_text[state] for question_id, state in states.items()}
 
-    def build(
-        self, prompts: list[PromptIds], image: Patches | None, sparsity: Sparsity | None = None
+    async def _read_text(self, request: Request) -> tuple[list[State], list[tuple[int, ...]]]:
+        prompt, by_goal = self._family.prompt, {q.goal: q for q in request.questions}
+        texts = {goal: prompt.text_state(request, question) for goal, question in by_goal.items()}
+        keys = {
+            text: None if request.skip_cache else digest("text", text.encode())
+            for text in set(texts.values())
+        }
+        states = {text: state for text, key in keys.items() if (state := self._states.find(key))}
+        new = [text for text in keys if text not in states]
+        ids = await self._tokenize([*((text,) for text in new), *self._questions(request)])
+        for text, tokens in zip(new, ids, strict=False):
+            states[text] = self._states.add(keys[text], State(tokens))
+        return [states[texts[question.goal]] for question in request.questions], ids[len(new) :]
+
+    async def _read_image(self, request: Request) -> tuple[list[State], list[tuple[int, ...]]]:
+        """The questions are tokenized while a worker decodes."""
+        key = None
+        if not request.skip_cache:
+            is_light = len(request.image) <= _LIGHT_BYTES
+            key = await self._call(is_light, digest, f"image {request.rgb_size}", request.image)
+        if state := self._states.find(key):
+            questions = await self._tokenize(self._questions(request))
+        else:
+            decoding = self._workers.submit(self._decode, key, request)
+            try:
+                questions = await self._tokenize(self._questions(request))
+                state = await asyncio.wrap_future(decoding)
+            finally:
+                decoding.cancel()
+        return [state] * len(questions), questions
+
+    def _decode(self, key: bytes | None, request: Request) -> State:
+        with self._states.reading(key):
+            if state := self._states.find(key):
+                return state
+            sent = images.decode(request.image, self._limits.max_sent_pixels, request.rgb_size)
+            pixels = np.ascontiguousarray(self._family.resize(sent))
+            side = self._family.patch * self._family.merge
+            image = Picture(pixels, Size(pixels.shape[1] // side, pixels.shape[0] // side))
+            tokens = (self._image_id,) * image.num_tokens + (self._image_end_id,)
+            return self._states.add(key, State(tokens, image, Size(*sent.shape[1::-1])))
+
+    def _questions(self, request: Request) -> list[Parts]:
+        return [self._family.prompt.question(request, question) for question in request.questions]
+
+    async def _tokenize(self, pieces: list[Parts]) -> list[tuple[int, ...]]:
+        is_light = sum(len(spell(parts)) for parts in set(pieces)) <= _LIGHT_CHARACTERS
+        return await self._call(is_light, self._tokenizer.encode, pieces)
+
+    async def _call(self, is_light: bool, function: Callable[..., _Result], *args: Any) -> _Result:
+        if is_light:
+            return function(*args)
+        return await asyncio.wrap_future(self._workers.submit(function, *args))
+
+    def _tree(
+        self, modality: Modality, states: list[State], questions: list[tuple[int, ...]]
     ) -> Job:
-        modality: Modality = "image" if image else "text"
-        image_ids = (self._image_id,) * image.num_tokens + (self._image_end_id,) if image else ()
-        states: dict[tuple[int, ...], Segment] = {}
-        questions: dict[Segment, dict[tuple[int, ...], Segment]] = {}
+        preamble = self._preambles[modality]
+        parents = {s: Segment(s.tokens, preamble, s.image) for s in dict.fromkeys(states)}
+        below: dict[State, dict[tuple[int, ...], Segment]] = {state: {} for state in parents}
         answer_segments = []
-        for index, ids in enumerate(prompts):
-            fresh = Segment(image_ids or ids.state, self._preambles[modality], image=image)
-            state = states.setdefault(ids.state, fresh)
-            fresh = Segment(ids.question, state, is_question=True)
-            question = questions.setdefault(state, {}).setdefault(ids.question, fresh)
-            if question.prompt_tokens > self._limits.max_prompt_tokens:
+        for index, (state, tokens) in enumerate(zip(states, questions, strict=True)):
+            fresh = Segment(tokens, parents[state], is_question=True)
+            if fresh.prompt_tokens > self._limits.max_prompt_tokens:
                 raise InvalidRequest(
                     f"{modality}, questions[{index}]",
-                    f"make a prompt of {question.prompt_tokens} tokens; "
+                    f"make a prompt of {fresh.prompt_tokens} tokens; "
                     f"the limit is {self._limits.max_prompt_tokens}",
                 )
-            answer_segments.append(question)
-        segments = [s for state, below in questions.items() for s in (state, *below.values())]
-        job = Job(modality, segments, answer_segments)
-        # A budget that covers every page gives dense attention's bits, which a graph gives sooner.
-        if sparsity and sparsity.page_budget < job.exact_page_budget(sparsity):
-            for segment in segments:
-                segment.sparsity = sparsity
-        return job
+            answer_segments.append(below[state].setdefault(tokens, fresh))
+        segments = [s for state in parents for s in (parents[state], *below[state].values())]
+        return Job(modality, segments, answer_segments)

@@ -13,16 +13,17 @@ from s1_engine.settings import LETTERS, Modality
 
 _START = Control("<|im_start|>")
 _END = Control("<|im_end|>")
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class PromptFormat(Protocol):
     letters: list[str]  # As the model would write them next.
     image_token: Control  # Stands in each row of the image.
     image_end: Control  # Closes an image's state.
-    after_text: str  # Closes a text's state, which is one string.
+    after_text: str  # Closes a text's state.
 
     def preamble(self, modality: Modality) -> Parts: ...
-    def text_state(self, request: Request, question: Question) -> Parts: ...
+    def text_state(self, request: Request, question: Question) -> str: ...
     def question(self, request: Request, question: Question) -> Parts: ...
 
 
@@ -46,9 +47,9 @@ class CuaPrompt:
         opening = (_START, f"system\n{self._SYSTEM}", _END, "\n", _START, "user\n")
         return (*opening, Control("<|vision_start|>")) if modality == "image" else opening
 
-    def text_state(self, request: Request, question: Question) -> Parts:
+    def text_state(self, request: Request, question: Question) -> str:
         task = self._task(request, question)
-        return (f"{task}Accessibility tree:\n{request.text}{self.after_text}",)
+        return f"{task}Accessibility tree:\n{request.text}{self.after_text}"
 
     def question(self, request: Request, question: Question) -> Parts:
         lines = "\n".join(map(self._option_line, LETTERS, question.options))
@@ -66,7 +67,7 @@ class CuaPrompt:
 
     @staticmethod
     def _option_line(letter: str, option: Option) -> str:
-        label = json.dumps(option.label or option.id, ensure_ascii=False)
+        label = _to_json(option.label or option.id)
         line = f"{letter}. {option.role or 'Decision'} {label} -> {option.action or 'select'}"
         if option.action == "fill" and option.entity_id:
             line += f" (with entity '{option.entity_id}')"
@@ -91,8 +92,8 @@ class SmolPrompt:
             return (_START, "User:", self.image_end, Control("<global-img>"))
         return (_START, "User")
 
-    def text_state(self, request: Request, question: Question) -> Parts:
-        return (f":{request.text}{self.after_text}",)
+    def text_state(self, request: Request, question: Question) -> str:
+        return f":{request.text}{self.after_text}"
 
     def question(self, request: Request, question: Question) -> Parts:
         choices = "".join(

@@ -21,6 +21,8 @@ def validate(request: Request, limits: Limits, modalities: Collection[Modality])
         raise InvalidRequest("image, text", "both are set; send one of them")
     if not request.image and not request.text:
         raise InvalidRequest("image, text", "both are empty; send one of them")
+    if request.rgb_size and not request.image:
+        raise InvalidRequest("rgb_size", "is set, but image is not")
     if request.modality not in modalities:
         served = " and ".join(modalities)
         raise InvalidRequest(request.modality, f"this server was started for {served} only")
@@ -36,8 +38,9 @@ def validate(request: Request, limits: Limits, modalities: Collection[Modality])
     for index, question in enumerate(request.questions):
         _check_ids(f"questions[{index}].options", question.options)
         texts += [question.id, question.goal]
-        texts += (text for option in question.options for text in vars(option).values())
-    size = sum(len(text.encode()) for text in texts)
+        for option in question.options:
+            texts += option
+    size = len("".join(texts).encode())
     if size > limits.max_text_bytes:
         raise InvalidRequest(
             "text, questions, request_id",

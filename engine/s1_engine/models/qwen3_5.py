@@ -46,7 +46,9 @@ class Qwen35(Family):
 
     def resize(self, picture: np.ndarray) -> np.ndarray:
         size = smart_resize(*picture.shape[:2], self.patch * self.merge, *self._pixel_range)
-        by_colour = torch.from_numpy(picture).permute(2, 0, 1)
+        if size == picture.shape[:2]:
+            return picture
+        by_colour = torch.from_numpy(np.require(picture, requirements="W")).permute(2, 0, 1)
         resized = resize(by_colour, size, InterpolationMode.BICUBIC, antialias=True)
         return resized.permute(1, 2, 0).numpy()
 

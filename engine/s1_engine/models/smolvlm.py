@@ -34,7 +34,7 @@ class SmolVlm(Family):
     def resize(self, picture: np.ndarray) -> np.ndarray:
         # Its filter depends on the torchvision release, so the stock processor does the resizing.
         tile = self.image_processor(
-            [[torch.from_numpy(picture).permute(2, 0, 1)]],
+            [[torch.from_numpy(np.require(picture, requirements="W")).permute(2, 0, 1)]],
             input_data_format="channels_first",
             do_rescale=False,
             do_normalize=False,

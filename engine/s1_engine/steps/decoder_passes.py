@@ -8,23 +8,24 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from s1_engine.graphs.program import Layout, Program, Stage
-from s1_engine.inputs.patches import Patches
+from s1_engine.inputs.pictures import Picture
 from s1_engine.messages import EagerReason, Size, Sparsity
 from s1_engine.models.decoder import Decoder, DecoderBuffers
 from s1_engine.models.layers import Stream
 from s1_engine.models.mixers import Attention
 from s1_engine.steps import shapes
+from s1_engine.steps.carries import Carries
+from s1_engine.steps.drafts import steps_for
 from s1_engine.steps.packing import PackedStep, pack
 from s1_engine.steps.page_chooser import PageChooser
-from s1_engine.steps.scheduler import BLANK_SLOT, Scheduler, Segment, Step
+from s1_engine.steps.segments import Segment, Step
 from s1_engine.steps.staging import Staging
 from s1_kernels.tables import PathEntry, StepTables, Tap
 
-_WORK_SLOTS = 16  # States that one step can hold, the preambles included.
-_ONE_TOKEN_IMAGE = Patches(np.empty(0, np.uint8), Size(1, 1), Size(0, 0))
+_ONE_TOKEN_IMAGE = Picture(np.empty(0, np.uint8), Size(1, 1))
+_NEARLY_DONE = 0.75  # Of the layers. The rest take about as long as preparing a like step does.
 
 
 class Pass(NamedTuple):
@@ -40,45 +41,28 @@ class DecoderPasses:
     """Decoders that differ from `first` only in their weights share its buffers and carries."""
 
     def __init__(
-        self,
-        first: Decoder,
-        image_features: Tensor,
-        taps: Sequence[Tap | None],
-        max_prompt_tokens: int,
-        max_probe_rows: int,
+        self, first: Decoder, carries: Carries, taps: Sequence[Tap | None], max_prompt_tokens: int
     ) -> None:
-        device, rows = image_features.device, shapes.MAX_STEP_ROWS
+        device, rows = first.embedding.device, shapes.MAX_STEP_ROWS
         self._spatial = first.rotary.is_spatial
-        self._image_features, self._taps = image_features, taps
+        self._carries, self._taps = carries, taps
         self._programs: dict[Layout, Program] = {}
         self._buffers = functools.cache(self._view_buffers)
         self._probe_parent: Segment | None = None
+        # Every pass records it, and being external, so does every replay.
+        self.nearly_done = torch.cuda.Event(external=True) if device.type == "cuda" else None
 
-        # Room for the longest prompt, and for the partial pages and preambles around it.
-        prompt_pages = shapes.pages_for(max_prompt_tokens) + shapes.MAX_SEGMENTS
-        scratch_pages = shapes.max_chunks(shapes.bucket(min(rows, max_probe_rows)))
-        num_pages, scratch_slot = prompt_pages + scratch_pages, BLANK_SLOT + 1 + _WORK_SLOTS
-        self.scheduler = Scheduler(range(prompt_pages), range(BLANK_SLOT + 1, scratch_slot))
-        self._scratch = Scheduler(range(prompt_pages, num_pages), [scratch_slot])
-        self.carries = [
-            layer.mixer.allocate_carry(num_pages, scratch_slot + 1) for layer in first.layers
-        ]
-        self._scratch_pages: list[Tensor] = []
-        self._scratch_slots: list[Tensor] = []
-        self._last_queries: dict[int, Tensor] = {}
-        for index, (layer, carry) in enumerate(zip(first.layers, self.carries, strict=True)):
-            if isinstance(mixer := layer.mixer, Attention):
-                self._scratch_pages += (pool[prompt_pages:] for pool in carry)
-                if taps[index]:
-                    shape = shapes.max_chunks(rows), mixer.heads, mixer.dim
-                    self._last_queries[index] = first.embedding.new_empty(shape)
-            else:
-                self._scratch_slots += (pool[scratch_slot] for pool in carry)
-
-        path_shape = (shapes.MAX_SEGMENTS * prompt_pages, len(PathEntry._fields))
+        self._last_queries = {
+            index: first.embedding.new_empty(shapes.max_chunks(rows), mixer.heads, mixer.dim)
+            for index, mixer in enumerate(layer.mixer for layer in first.layers)
+            if isinstance(mixer, Attention) and taps[index]
+        }
+        longest_path = shapes.pages_for(max_prompt_tokens) + shapes.SEGMENTS_IN_A_PROMPT
+        path_shape = (shapes.MAX_SEGMENTS * longest_path, len(PathEntry._fields))
         self._longest_paths = np.empty(path_shape, np.int32)
         self._staging = Staging(self._blank(rows), device)
         width, dtype = first.embedding.shape[1], first.embedding.dtype
+        self.image_features = first.embedding.new_zeros(rows, width)
         self._stream = Stream.allocate(rows, width, dtype, device)
         self._answers = Stream.allocate(shapes.MAX_SEGMENTS, width, torch.float32, device)
         self._turns = torch.zeros(rows, 2, len(first.rotary.frequencies), device=device)
@@ -111,15 +95,13 @@ class DecoderPasses:
 
     def compute_preamble(self, decoder: Decoder, preamble: Segment) -> None:
         """Its carry stays for good. Probes continue from one, as requests do."""
-        self.scheduler.add([preamble])
-        [piece] = self.scheduler.next_step()
-        self.scheduler.keep(preamble)
-        self.run_eagerly(decoder, [piece], shapes.bucket(piece.length))
+        [step] = steps_for([preamble], self._carries.preamble_pools.pop(preamble))
+        self.run_eagerly(decoder, step, shapes.bucket(len(preamble.tokens)))
         self._probe_parent = preamble
 
     def probe(self, decoder: Decoder, rows: int, full: bool, sparsity: Sparsity | None) -> Step:
         """One short question; or a state and as many questions as fit, filling every row."""
-        for carry in (*self._scratch_pages, *self._scratch_slots):
+        for carry in (*self._carries.scratch_pages, *self._carries.scratch_slots):
             carry.zero_()
         draw = random.Random(2 * rows + full)
         tokens = draw.choices(range(len(decoder.embedding)), k=rows)
@@ -132,8 +114,8 @@ class DecoderPasses:
             segments = [Segment(tokens[: rows // 3], is_question=True)]
         for segment in segments:
             segment.sparsity = sparsity
-        self._scratch.add(segments)
-        return self._scratch.next_step()
+        [step] = steps_for(segments, self._carries.scratch_pool)
+        return step
 
     def _blank(self, rows: int) -> PackedStep:
         return pack([], rows, self._spatial)._replace(paths=self._longest_paths)
@@ -146,8 +128,8 @@ class DecoderPasses:
             positions=positions,
             answer_rows=answer_rows,
             tables=StepTables(*tables),
-            image_features=self._image_features,
-            carries=self.carries,
+            image_features=self.image_features,
+            carries=self._carries.by_layer,
             turns=self._turns[:rows],
             stream=self._stream.first(rows),
             answers=self._answers,
@@ -166,6 +148,8 @@ class DecoderPasses:
             )
             for index, layer in enumerate(decoder.layers)
         ]
+        if self.nearly_done:
+            layers.insert(int(_NEARLY_DONE * len(layers)), Stage(self.nearly_done.record))
         return Program(
             Layout(decoder.name, rows),
             stages=[
@@ -175,7 +159,7 @@ class DecoderPasses:
             ],
             load_probe=functools.partial(self._load_probe, decoder, rows),
             # A step reads all the pages that it writes, but leaves slots for later steps.
-            outputs=[self._answers.normed, self.logits, *self._scratch_slots],
+            outputs=[self._answers.normed, self.logits, *self._carries.scratch_slots],
             layer_traces=buffers.variances,
         )
 

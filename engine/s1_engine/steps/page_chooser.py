@@ -15,7 +15,7 @@ from torch import Tensor
 from s1_engine.messages import PageScorer
 from s1_engine.steps.packing import PackedStep
 from s1_engine.steps.page_lists import PAGES_BEFORE, PATH_START, PageLists, by_head
-from s1_engine.steps.scheduler import Segment, Step
+from s1_engine.steps.segments import Segment, Step
 from s1_engine.steps.shapes import pages_for
 from s1_engine.steps.staging import to_device
 from s1_kernels import mm_bpr, ops, reduce_rr, softmax_inplace_r, summarize_pages, top_k_pages

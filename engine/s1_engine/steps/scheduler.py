@@ -1,160 +1,127 @@
-"""Plans steps from waiting segments, and owns the pages and slots of their carries. No torch.
+"""Decides whose rows each step computes. No torch, no clock, and one thread.
 
-A segment continues from its parent's carry: pages of keys for attention layers, and one slot for
-DeltaNet's state and last convolution inputs.
+A step either *gathers* jobs that fit in it whole, or *spreads* one job that does not. The two take
+turns. So a short job waits for one step of a long one and never shares it, and only one job at a
+time holds memory between steps, which therefore cannot run out.
 """
 
+import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from typing import NamedTuple
 
-from s1_engine.inputs.patches import Patches
-from s1_engine.messages import Sparsity
-from s1_engine.steps.shapes import MAX_SEGMENTS, MAX_STEP_ROWS, pages_for
-from s1_kernels.tables import NO_SLOT, PAGE, WAVES
-
-BLANK_SLOT = 0  # All zeros, and never written: what a segment without a parent continues from.
-
-
-@dataclass(eq=False)
-class Segment:
-    tokens: Sequence[int]
-    parent: "Segment | None" = None
-    image: Patches | None = None  # Fills the segment's first rows.
-    is_question: bool = False  # Its last row is read, and nothing continues from it.
-    sparsity: Sparsity | None = None  # A part of what its carry is, like its tokens and its parent.
-
-    num_planned: int = 0
-    pages: list[int] = field(default_factory=list)
-    slot: int = NO_SLOT  # The carry after `num_planned` tokens.
-
-    def lineage(self) -> Iterator["Segment"]:
-        """The prompt that ends in this segment, from its first segment on."""
-        if self.parent:
-            yield from self.parent.lineage()
-        yield self
-
-    @property
-    def state(self) -> "Segment":
-        """Of a question."""
-        assert self.is_question and self.parent
-        return self.parent
-
-    @property
-    def screen_shape(self) -> tuple[int, ...]:
-        """Of a state: how its tokens lie. An image's grid leaves out the token that closes it."""
-        return self.image.grid[::-1] if self.image else (len(self.tokens),)
-
-    @property
-    def prompt_tokens(self) -> int:
-        return sum(len(segment.tokens) for segment in self.lineage())
-
-    @property
-    def prompt_pages(self) -> int:
-        return sum(pages_for(len(segment.tokens)) for segment in self.lineage())
+from s1_engine.settings import Modality
+from s1_engine.steps.drafts import Draft
+from s1_engine.steps.pool import Pool
+from s1_engine.steps.segments import Job, Piece, Segment, Step
+from s1_engine.steps.shapes import MAX_STEP_ROWS
 
 
-@dataclass(frozen=True, eq=False)
-class Piece:
-    """The tokens of a segment that one step computes."""
+class Share(NamedTuple):
+    """One job's part in a step."""
 
-    segment: Segment
-    start: int  # A multiple of PAGE, so the delta rule's chunks fall as they would uncut.
-    length: int
-    first_row: int
-    follows: "Piece | None"  # Its parent, if that is in the same step.
-    from_slot: int
-    to_slot: int
-
-    @property
-    def wave(self) -> int:
-        return self.follows.wave + 1 if self.follows else 0
-
-    @property
-    def gives_answer(self) -> bool:
-        return self.segment.is_question and self.start + self.length == len(self.segment.tokens)
+    job: Job
+    pieces: list[Piece]  # Computed for it. Rows that jobs share are the first one's.
+    answers: dict[Segment, Segment]  # For its questions that end here, the one that is computed.
+    is_last: bool
 
 
-Step = list[Piece]
+class Batch(NamedTuple):
+    """Its jobs have the same modality and sparsity."""
+
+    step: Step
+    shares: list[Share]
 
 
 class Scheduler:
-    def __init__(
-        self, pages: Iterable[int], slots: Iterable[int], max_rows: int = MAX_STEP_ROWS
-    ) -> None:
-        self._free_pages = list(pages)
-        self._free_slots = list(slots)
-        self._max_rows = max_rows
-        self._waiting: deque[Segment] = deque()
-        self._held: list[Segment] = []
-        self._spent_slots: list[int] = []
+    def __init__(self, pool: Pool, max_rows: int = MAX_STEP_ROWS) -> None:
+        self._pool, self._max_rows = pool, max_rows
+        self._waiting: list[Job] = []  # Oldest first. None of them has begun.
+        self._spread_job: Job | None = None
+        self._unfinished: deque[Segment] = deque()  # Of that job.
+        self._last_gathered: Modality | None = None
+        self._turns = deque([self._gather, self._spread])
 
-    def add(self, segments: Iterable[Segment]) -> None:
-        """Queues segments. Each comes after its parent, unless that is already computed."""
-        self._waiting.extend(segments)
+    def add(self, job: Job) -> None:
+        self._waiting.append(job)
+        for segment in job.segments:
+            self._pool.touch(segment)
 
-    def keep(self, segment: Segment) -> None:
-        """Makes a planned segment's carry permanent."""
-        self._held.remove(segment)
+    def drop(self, job: Job) -> None:
+        """What has been computed of its state stays in the cache, for another job to finish."""
+        if job is self._spread_job:
+            self._spread_job = None
+            self._unfinished.clear()
+        elif job in self._waiting:
+            self._waiting.remove(job)
+        self._release()
 
-    def next_step(self) -> Step:
-        """As many waiting rows as fit, in order; empty when none wait.
+    def next_batch(self) -> Batch | None:
+        """Launch it before any other call: its memory is free to be handed out again."""
+        for _ in range(len(self._turns)):
+            plan = self._turns[0]
+            self._turns.rotate()
+            if shares := plan(draft := Draft(self._pool, self._max_rows)):
+                self._release()
+                return Batch(draft.step, shares)
+        return None
 
-        Call it once the step before has been launched: it hands out that step's memory again.
-        """
-        self._reclaim()
-        pieces: dict[Segment | None, Piece] = {}
-        rows = 0
-        while self._waiting and len(pieces) < MAX_SEGMENTS:
-            segment = self._waiting[0]
-            piece = self._take(segment, rows, pieces.get(segment.parent))
-            if piece is None:
+    def abort(self, failed: Batch) -> list[Job]:
+        """Undoes a batch that could not be launched. Gives the jobs that are lost with it."""
+        spoilt = {piece.segment.carry for piece in failed.step}
+        lost = [share.job for share in failed.shares]
+        job = self._spread_job
+        if job and job not in lost and any(segment.carry in spoilt for segment in job.segments):
+            lost.append(job)
+        for carry in spoilt:
+            self._pool.forget(carry)
+        for job in lost:
+            self.drop(job)
+        return lost
+
+    def _gather(self, draft: Draft) -> list[Share]:
+        """The adapters take turns, and each serves its jobs in order."""
+        if not (short := self._sift(is_short=True)):
+            return []
+        first = next((job for job in short if job.modality != self._last_gathered), short[0])
+        self._last_gathered = first.modality
+        shares: list[Share] = []
+        asked: dict[Hashable, Segment] = {}
+        for job in short:
+            if (job.modality, job.sparsity) != (first.modality, first.sparsity):
+                continue
+            if shares and not draft.has_room_for(job.segments):
                 break
-            pieces[segment] = piece
-            rows += piece.length
-            if segment.num_planned < len(segment.tokens):
-                break
-            self._waiting.popleft()
-        if self._waiting and not pieces:
-            raise MemoryError("the carry pool cannot hold this prompt")
-        return list(pieces.values())
+            self._waiting.remove(job)
+            for segment in job.segments:  # First, so that no state of its own pushes another out.
+                self._pool.reuse(segment)
+            num_before, answers = len(draft.step), {}
+            for segment in job.segments:
+                if segment.is_question:
+                    twin = asked.setdefault((segment.state.carry, tuple(segment.tokens)), segment)
+                    answers[segment] = segment if job.is_watched else twin
+                if answers.get(segment, segment) is segment:
+                    draft.place(segment)
+            shares.append(Share(job, draft.step[num_before:], answers, is_last=True))
+        return shares
 
-    def clear(self) -> None:
-        """Drops what waits, and frees every carry that is not kept."""
-        self._waiting.clear()
-        self._reclaim()
+    def _spread(self, draft: Draft) -> list[Share]:
+        if not (job := self._spread_job):
+            if not (long := self._sift(is_short=False)):
+                return []
+            self._waiting.remove(job := long[0])
+            self._unfinished.extend(job.segments)
+        draft.take(self._unfinished)
+        assert draft.step, "the pool holds the longest prompt"
+        self._spread_job = job if self._unfinished else None
+        answers = {piece.segment: piece.segment for piece in draft.step if piece.gives_answer}
+        return [Share(job, draft.step, answers, is_last=not self._unfinished)]
 
-    def _take(self, segment: Segment, first_row: int, follows: Piece | None) -> Piece | None:
-        start, room = segment.num_planned, self._max_rows - first_row
-        left = len(segment.tokens) - start
-        length = left if left <= room else room // PAGE * PAGE
-        num_pages = 0 if start else pages_for(left)
-        is_continued = length < left or not segment.is_question
-        if (
-            length == 0
-            or (follows and follows.wave + 1 == WAVES)
-            or num_pages > len(self._free_pages)
-            or (is_continued and not self._free_slots)
-        ):
-            return None
-        if start:
-            from_slot = segment.slot
-            self._spent_slots.append(from_slot)
-        else:
-            from_slot = segment.parent.slot if segment.parent else BLANK_SLOT
-            segment.pages = [self._free_pages.pop() for _ in range(num_pages)]
-            self._held.append(segment)
-        segment.slot = self._free_slots.pop() if is_continued else NO_SLOT
-        segment.num_planned += length
-        return Piece(segment, start, length, first_row, follows, from_slot, segment.slot)
+    def _sift(self, is_short: bool) -> list[Job]:
+        """Judged anew for each step, since the cache decides how much a job has to compute."""
+        empty = Draft(self._pool, self._max_rows)
+        return [job for job in self._waiting if empty.has_room_for(job.segments) == is_short]
 
-    def _reclaim(self) -> None:
-        needed = {ancestor for segment in self._waiting for ancestor in segment.lineage()}
-        for segment in self._held:
-            if segment not in needed:
-                self._free_pages += segment.pages
-                if segment.slot != NO_SLOT:
-                    self._free_slots.append(segment.slot)
-        self._held = [segment for segment in self._held if segment in needed]
-        self._free_slots += self._spent_slots
-        self._spent_slots.clear()
+    def _release(self) -> None:
+        waiting = itertools.chain.from_iterable(job.segments for job in self._waiting)
+        self._pool.release(self._unfinished, waiting)

@@ -1,9 +1,11 @@
 """The few padded shapes that steps run in, eagerly and in graphs alike."""
 
-from s1_kernels.tables import PAGE
+from s1_kernels.tables import PAGE, READERS
 
-MAX_STEP_ROWS = 8192
-MAX_SEGMENTS = 64  # In a step. Also the number of answer rows, so it is itself a bucket.
+MAX_STEP_ROWS = 4096  # What a short request may have to wait for. Larger steps are little faster.
+# In a step. Each may be watched by itself. Also the number of answer rows, so it is a bucket.
+MAX_SEGMENTS = READERS
+SEGMENTS_IN_A_PROMPT = 3  # Each can end in a partial page.
 _ROWS_PER_SEGMENT = 16  # No question is shorter, so rows decide the bucket in practice.
 
 

@@ -1,4 +1,7 @@
-"""Carries a launch's inputs to the device in one copy."""
+"""Carries a launch's inputs to the device in one copy, without waiting for the device.
+
+Torch's allocator of pinned memory hands a block out again only when its copy has run.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -23,20 +26,18 @@ def _views(memory: Tensor, arrays: Sequence[np.ndarray]) -> list[Tensor]:
     ]
 
 
-def _write(memory: Tensor, arrays: Sequence[np.ndarray]) -> int:
-    """Gives the number of bytes in use."""
-    host, end = memory.numpy(), 0
-    for array, span in zip(arrays, _spans(arrays), strict=True):
-        host[span], end = array.reshape(-1).view(np.uint8), span.stop
-    return end
+def _joined(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    spans = list(_spans(arrays))
+    joined = torch.empty(spans[-1].stop, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    host = joined.numpy()
+    for array, span in zip(arrays, spans, strict=True):
+        host[span] = array.reshape(-1).view(np.uint8)
+    return joined
 
 
 def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
-    """In new memory, for launches that no graph holds. Does not wait for the device."""
-    *_, last = _spans(arrays)
-    host = torch.empty(last.stop, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    _write(host, arrays)
-    return _views(host.to(device, non_blocking=True), arrays)
+    """In new memory, for launches that no graph holds."""
+    return _views(_joined(arrays, device).to(device, non_blocking=True), arrays)
 
 
 class Staging:
@@ -44,19 +45,12 @@ class Staging:
 
     def __init__(self, largest: Sequence[np.ndarray], device: torch.device) -> None:
         *_, last = _spans(largest)
-        on_gpu = device.type == "cuda"
-        self._host = torch.zeros(last.stop, dtype=torch.uint8, pin_memory=on_gpu)
-        self._device = self._host.to(device)
-        self._copied = torch.cuda.Event() if on_gpu else None
+        self._memory = torch.zeros(last.stop, dtype=torch.uint8, device=device)
 
     def views(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
         """Where `upload` puts arrays of these shapes. Only the last may come shorter."""
-        return _views(self._device, arrays)
+        return _views(self._memory, arrays)
 
     def upload(self, arrays: Sequence[np.ndarray]) -> None:
-        if self._copied:
-            self._copied.synchronize()  # The last copy may still be reading the host buffer.
-        end = _write(self._host, arrays)
-        if self._copied:
-            self._device[:end].copy_(self._host[:end], non_blocking=True)
-            self._copied.record()
+        joined = _joined(arrays, self._memory.device)
+        self._memory[: len(joined)].copy_(joined, non_blocking=True)

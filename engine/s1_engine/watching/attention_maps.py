@@ -11,6 +11,7 @@ from torch import Tensor
 
 from s1_engine.steps.decoder_passes import Pass
 from s1_engine.steps.page_lists import PageLists
+from s1_engine.steps.segments import Piece
 from s1_engine.steps.shapes import pages_for
 from s1_engine.steps.staging import to_device
 from s1_kernels import mm_bpr, reduce_rr, softmax_inplace_r
@@ -18,13 +19,14 @@ from s1_kernels.tables import PAGE
 
 
 class AttentionMaps:
-    """For a pass that gives answers. Use it before the next pass is loaded."""
+    """For the answers among some pieces of a pass. Use it before the next pass is loaded."""
 
-    def __init__(self, finished: Pass, kv_heads: int) -> None:
+    def __init__(self, finished: Pass, pieces: list[Piece], kv_heads: int) -> None:
         step, packed, self._buffers, _ = finished
+        questions = [piece.segment for piece in pieces if piece.gives_answer]
         self._kv_heads, device = kv_heads, self._buffers.logits.device
         last_chunks = np.cumsum([pages_for(piece.length) for piece in step]) - 1
-        answer_chunks = last_chunks[[piece.gives_answer for piece in step]]
+        answer_chunks = last_chunks[[piece.segment in questions for piece in step]]
         [self._answer_chunks] = to_device([answer_chunks], device)
         self._pages = PageLists.of(packed.chunks[answer_chunks], packed.paths, kv_heads, device)
         self._key_offsets, self._num_entries = self._pages.offsets * PAGE, len(packed.paths)
@@ -33,7 +35,7 @@ class AttentionMaps:
 
         self._screens: list[slice] = []  # Among one head's keys, with the padding of their pages.
         num_pages = 0
-        for question in (piece.segment for piece in step if piece.gives_answer):
+        for question in questions:
             state = question.state
             first = PAGE * (num_pages + state.prompt_pages - pages_for(len(state.tokens)))
             self._screens.append(slice(first, first + math.prod(state.screen_shape)))

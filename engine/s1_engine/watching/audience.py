@@ -5,27 +5,27 @@ import math
 import time
 from collections import defaultdict
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from s1_engine.messages import Prediction, RecordKind, Request, Rows
-from s1_engine.steps.scheduler import Segment, Step
+from s1_engine.steps.segments import Job, Piece, Segment
 from s1_engine.watching.parcels import Parcel, QuestionIds, Span
 from s1_engine.watching.records import Origin
 from s1_engine.watching.watchers import Watcher
-
-if TYPE_CHECKING:
-    from s1_engine.inputs.jobs import Job
 
 _BYTES_PER_ID = 256  # About what Python's objects around one id take, in a queued parcel.
 
 
 class Audience:
-    def __init__(self, request: Request, job: "Job", watchers: list[Watcher]) -> None:
+    def __init__(self, request: Request, job: Job, watchers: list[Watcher]) -> None:
         self._request, self._job, self.watchers = request, job, watchers
         # Set for a text whose attention maps are wanted. It is worked out while the model runs.
         self.characters: Future[dict[str, np.ndarray]] | None = None
+
+    @property
+    def request_id(self) -> str:
+        return self._request.id
 
     def wanting(self, kind: RecordKind) -> list[Watcher]:
         return [watcher for watcher in self.watchers if kind in watcher.selection.kinds]
@@ -41,11 +41,11 @@ class Audience:
             ids += question.id, *(option.id for option in question.options)
         return len("".join(ids).encode()) + _BYTES_PER_ID * len(ids)
 
-    def spans(self, step: Step, rows: Rows) -> tuple[list[Span], list[int]]:
+    def spans(self, pieces: list[Piece], rows: Rows) -> tuple[list[Span], list[int]]:
         """What each question has of these rows in a step, and the row of the step at each place."""
         spans: list[Span] = []
         step_rows: list[int] = []
-        for piece in step:
+        for piece in pieces:
             segment = piece.segment
             if rows is Rows.ANSWER:
                 count = int(piece.gives_answer)
@@ -58,11 +58,11 @@ class Audience:
                 step_rows += range(piece.first_row, piece.first_row + piece.length)[-count:]
         return spans, step_rows
 
-    def map_spans(self, step: Step) -> list[Span]:
+    def map_spans(self, pieces: list[Piece]) -> list[Span]:
         """The screen of each question that a step answers. Their values lie one after another."""
         spans: list[Span] = []
         place = 0
-        for question in (piece.segment for piece in step if piece.gives_answer):
+        for question in (piece.segment for piece in pieces if piece.gives_answer):
             state, count = question.state, math.prod(question.state.screen_shape)
             first = state.prompt_tokens - len(state.tokens)
             extent = range(first, first + count), slice(place, place + count), state.screen_shape

@@ -1,7 +1,7 @@
 """Lets subscribers use the interpreter only while no request needs it. Runs on the event loop.
 
 Encoding a request's records can take several times what the rest of its Python does. So it happens
-while the engine thread waits for the GPU, or when the server is idle.
+while the server waits for the GPU, or when the server is idle.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ class Lulls:
 
     @contextlib.contextmanager
     def awaiting_device(self) -> Iterator[None]:
-        """The engine thread enters this one."""
+        """For the one thread that waits for a step to end."""
         self._is_device_awaited = True
         if loop := self._waiting_loop:
             loop.call_soon_threadsafe(self._began.set)

@@ -12,18 +12,18 @@ from s1_engine.steps.staging import Staging
 from s1_engine.watching.parcels import Parcel
 from s1_engine.watching.records import GapReason
 from s1_engine.watching.watchers import Watcher
-from s1_kernels.tables import NO_PLACE, ROW_SETS, SITE_FIELDS, Tap
+from s1_kernels.tables import NO_PLACE, PLACE_FIELDS, SITE_FIELDS, Tap
 from s1_telemetry import DrainError, Record, Recorder, Reservation
 
 
 class TapTables(NamedTuple):
     sites: np.ndarray  # [layers, SITE_FIELDS]
-    places: np.ndarray  # [rows, ROW_SETS]
+    places: np.ndarray  # [rows, PLACE_FIELDS]
 
     @classmethod
     def blank(cls, num_layers: int, rows: int) -> "TapTables":
         sites = np.zeros((num_layers, SITE_FIELDS), np.int64)
-        return cls(sites, np.full((rows, ROW_SETS), NO_PLACE, np.int32))
+        return cls(sites, np.full((rows, PLACE_FIELDS), NO_PLACE, np.int32))
 
 
 class Observer:

@@ -2,21 +2,18 @@
 
 import dataclasses
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from s1_engine.errors import InvalidRequest
 from s1_engine.messages import ModelShape, Question, RecordKind, Request, Rows, Selection
-from s1_engine.steps.scheduler import Segment
-from s1_engine.steps.shapes import MAX_STEP_ROWS
+from s1_engine.steps.segments import Job, Segment
+from s1_engine.steps.shapes import MAX_SEGMENTS, MAX_STEP_ROWS
 from s1_kernels.tables import PAGE
-
-if TYPE_CHECKING:
-    from s1_engine.inputs.jobs import Job
 
 _DEFAULT_KINDS = frozenset({RecordKind.STEP, RecordKind.DECISION})
 # Upper bounds on what a record, and an option's entry in it, take on the wire beside their ids.
 _RECORD_BYTES = 112
 _OPTION_BYTES = 24
+_EXECUTION_BYTES = 20
 
 
 def resolve(selection: Selection, shape: ModelShape, prefix: str = "") -> Selection:
@@ -40,7 +37,7 @@ def resolve(selection: Selection, shape: ModelShape, prefix: str = "") -> Select
 
 
 def check_capture_fits(
-    selection: Selection, request: Request, job: "Job", shape: ModelShape, limit: int
+    selection: Selection, request: Request, job: Job, shape: ModelShape, limit: int
 ) -> None:
     size = _most_response_bytes(selection, request, job, shape)
     if size > limit:
@@ -52,7 +49,7 @@ def check_capture_fits(
 
 
 def _most_response_bytes(
-    selection: Selection, request: Request, job: "Job", shape: ModelShape
+    selection: Selection, request: Request, job: Job, shape: ModelShape
 ) -> int:
     record = _RECORD_BYTES + len(request.id.encode())
     answers = 8 * record  # What a response holds once: the model's name, usage and timing.
@@ -71,6 +68,7 @@ def _most_response_bytes(
         }
         in_one_layer.update(by_kind)
     steps = sum(map(_most_pieces, job.segments)) * 2 * record
+    steps += MAX_SEGMENTS * _EXECUTION_BYTES  # A step's record names other requests' images too.
     copies = 1 + (RecordKind.DECISION in selection.kinds)
     records = sum(len(selection.layers_of(k, shape)) * in_one_layer[k] for k in selection.kinds)
     return copies * answers + steps + records

@@ -6,6 +6,7 @@ import triton.language as tl
 from s1_kernels import tables
 
 _ROW_SETS = tl.constexpr(tables.ROW_SETS)
+_PLACE_FIELDS = tl.constexpr(tables.PLACE_FIELDS)
 _NO_PLACE = tl.constexpr(tables.NO_PLACE)
 _OUTPUTS = tl.constexpr(len(tables.TapOutputs._fields))
 _STATISTICS = tl.constexpr(len(tables.RowStatistics._fields))
@@ -24,9 +25,11 @@ def tap_row(
 ) -> None:
     # A part of the row at a time: registers spent here are taken from unwatched launches too.
     PART: tl.constexpr = BLOCK // 16
+    own_places = places + row * _PLACE_FIELDS
+    reader = tl.maximum(tl.load(own_places + _ROW_SETS), 0)  # Any will do for a row of no set.
     for row_set in range(_ROW_SETS):
-        place = tl.load(places + row * _ROW_SETS + row_set).to(tl.int64)
-        outputs = site + 1 + row_set * _OUTPUTS
+        place = tl.load(own_places + row_set).to(tl.int64)
+        outputs = site + 1 + (reader * _ROW_SETS + row_set) * _OUTPUTS
         rounded, exact, statistics = tl.load(outputs), tl.load(outputs + 1), tl.load(outputs + 2)
         if (place != _NO_PLACE) & ((rounded | exact | statistics) != 0):
             squares = tl.zeros((PART,), tl.float32)

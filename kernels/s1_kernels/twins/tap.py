@@ -5,26 +5,30 @@ import ctypes
 import torch
 from torch import Tensor
 
-from s1_kernels.tables import NO_PLACE, ROW_SETS, Tap
+from s1_kernels.tables import NO_PLACE, READERS, ROW_SETS, Tap, TapOutputs
 
 
 def tap_rows(x: Tensor, tap: Tap, dtype: torch.dtype) -> None:
     """Gives each row of the fp32 `x` to every output of every set that has a place for it."""
-    all_places = tap.places[: len(x)] if tap.rows is None else tap.places[tap.rows]
-    outputs = tap.site[1:].view(ROW_SETS, -1).tolist()
-    for places, (rounded, exact, statistics) in zip(all_places.T, outputs, strict=True):
-        is_chosen = places != NO_PLACE
-        if not is_chosen.any():
-            continue
-        rows, places = x[is_chosen], places[is_chosen]
-        if rounded:
-            _write(rounded, places, rows.to(dtype))
-        if exact:
-            _write(exact, places, rows)
-        if statistics:
-            finite, count = rows.nan_to_num(0, 0, 0), (~rows.isfinite()).sum(1)
-            columns = finite.square().sum(1), finite.abs().amax(1), count.float()
-            _write(statistics, places, torch.stack(columns, dim=1))
+    table = tap.places[: len(x)] if tap.rows is None else tap.places[tap.rows]
+    *by_set, readers = table.T
+    outputs = tap.site[1:].view(READERS, ROW_SETS, -1)
+    for row_set, places in enumerate(by_set):
+        for reader in readers[places != NO_PLACE].unique():
+            is_chosen = (places != NO_PLACE) & (readers == reader)
+            addresses = TapOutputs(*outputs[reader, row_set].tolist())
+            _tap(x[is_chosen], places[is_chosen], addresses, dtype)
+
+
+def _tap(rows: Tensor, places: Tensor, outputs: TapOutputs, dtype: torch.dtype) -> None:
+    if outputs.rounded:
+        _write(outputs.rounded, places, rows.to(dtype))
+    if outputs.exact:
+        _write(outputs.exact, places, rows)
+    if outputs.statistics:
+        finite, count = rows.nan_to_num(0, 0, 0), (~rows.isfinite()).sum(1)
+        columns = finite.square().sum(1), finite.abs().amax(1), count.float()
+        _write(outputs.statistics, places, torch.stack(columns, dim=1))
 
 
 def _write(address: int, places: Tensor, rows: Tensor) -> None:

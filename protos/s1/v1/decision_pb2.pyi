@@ -101,7 +101,7 @@ GAP_REASON_RING_FULL: GapReason
 GAP_REASON_STEP_FAILED: GapReason
 
 class PredictRequest(_message.Message):
-    __slots__ = ("request_id", "image", "text", "questions", "app", "task_family", "skip_cache", "capture", "page_budget", "page_scorer", "dense_questions")
+    __slots__ = ("request_id", "image", "text", "questions", "app", "task_family", "skip_cache", "capture", "page_budget", "page_scorer", "dense_questions", "rgb_size")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +113,7 @@ class PredictRequest(_message.Message):
     PAGE_BUDGET_FIELD_NUMBER: _ClassVar[int]
     PAGE_SCORER_FIELD_NUMBER: _ClassVar[int]
     DENSE_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    RGB_SIZE_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     image: bytes
     text: str
@@ -124,7 +125,8 @@ class PredictRequest(_message.Message):
     page_budget: int
     page_scorer: PageScorer
     dense_questions: bool
-    def __init__(self, request_id: _Optional[str] = ..., image: _Optional[bytes] = ..., text: _Optional[str] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., app: _Optional[str] = ..., task_family: _Optional[str] = ..., skip_cache: _Optional[bool] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., page_budget: _Optional[int] = ..., page_scorer: _Optional[_Union[PageScorer, str]] = ..., dense_questions: _Optional[bool] = ...) -> None: ...
+    rgb_size: ImageSize
+    def __init__(self, request_id: _Optional[str] = ..., image: _Optional[bytes] = ..., text: _Optional[str] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., app: _Optional[str] = ..., task_family: _Optional[str] = ..., skip_cache: _Optional[bool] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., page_budget: _Optional[int] = ..., page_scorer: _Optional[_Union[PageScorer, str]] = ..., dense_questions: _Optional[bool] = ..., rgb_size: _Optional[_Union[ImageSize, _Mapping]] = ...) -> None: ...
 
 class SparseAttention(_message.Message):
     __slots__ = ("page_budget", "page_scorer", "dense_questions", "exact_page_budget")
@@ -257,7 +259,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("models", "random_weights", "device", "device_name", "dtype", "limits", "graphs", "pinned_products", "layer_types", "hidden_size", "telemetry")
+    __slots__ = ("models", "random_weights", "device", "device_name", "dtype", "limits", "graphs", "pinned_products", "layer_types", "hidden_size", "telemetry", "cache", "warm_up_seconds")
     class ModelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -276,6 +278,8 @@ class GetServerInfoResponse(_message.Message):
     LAYER_TYPES_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
     TELEMETRY_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    WARM_UP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     models: _containers.ScalarMap[str, str]
     random_weights: bool
     device: str
@@ -287,7 +291,25 @@ class GetServerInfoResponse(_message.Message):
     layer_types: _containers.RepeatedScalarFieldContainer[LayerType]
     hidden_size: int
     telemetry: TelemetryInfo
-    def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ..., layer_types: _Optional[_Iterable[_Union[LayerType, str]]] = ..., hidden_size: _Optional[int] = ..., telemetry: _Optional[_Union[TelemetryInfo, _Mapping]] = ...) -> None: ...
+    cache: CacheInfo
+    warm_up_seconds: float
+    def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ..., layer_types: _Optional[_Iterable[_Union[LayerType, str]]] = ..., hidden_size: _Optional[int] = ..., telemetry: _Optional[_Union[TelemetryInfo, _Mapping]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., warm_up_seconds: _Optional[float] = ...) -> None: ...
+
+class CacheInfo(_message.Message):
+    __slots__ = ("max_mib", "states", "bytes", "hits", "misses", "evictions")
+    MAX_MIB_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    HITS_FIELD_NUMBER: _ClassVar[int]
+    MISSES_FIELD_NUMBER: _ClassVar[int]
+    EVICTIONS_FIELD_NUMBER: _ClassVar[int]
+    max_mib: int
+    states: int
+    bytes: int
+    hits: int
+    misses: int
+    evictions: int
+    def __init__(self, max_mib: _Optional[int] = ..., states: _Optional[int] = ..., bytes: _Optional[int] = ..., hits: _Optional[int] = ..., misses: _Optional[int] = ..., evictions: _Optional[int] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("max_message_bytes", "max_questions", "max_options", "max_prompt_tokens", "max_text_bytes", "max_sent_pixels", "max_pixels", "max_queued_requests", "max_expanded_text_bytes", "max_capture_bytes", "min_page_budget")

@@ -81,7 +81,7 @@ class DecisionServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetServerInfo(self, request, context):
-        """Describes the model, the device, the limits, the graph cache and telemetry.
+        """Describes the model, the device, the limits, both caches and telemetry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -64,6 +64,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="hold only the screen to that budget, which is far more accurate and nearly as fast",
     )
+    parser.add_argument(
+        "--skip-cache", action="store_true", help="compute the screen anew, and keep nothing of it"
+    )
 
 
 def read_request(parsed: argparse.Namespace) -> tuple[list[Question], dict[str, Any]]:
@@ -75,7 +78,8 @@ def read_request(parsed: argparse.Namespace) -> tuple[list[Question], dict[str, 
     else:
         options = [Option(id=label) for label in parsed.option]
         questions = [Question(id="question", goal=parsed.goal, options=options)]
-    as_given = ("app", "task_family", "page_budget", "page_scorer", "dense_questions", "timeout")
+    sparsity = ("page_budget", "page_scorer", "dense_questions")
+    as_given = ("app", "task_family", "skip_cache", "timeout", *sparsity)
     return questions, {name: getattr(parsed, name) for name in as_given} | {
         "image": parsed.image.read_bytes() if parsed.image else None,
         "text": _read_text(parsed.text_file) if parsed.text_file else parsed.text or "",

@@ -78,6 +78,16 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     _add_number(group, "max_pixels", "scale larger images down to this area")
 
 
+def add_cache_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument_group("state cache").add_argument(
+        "--cache-mib",
+        type=int32,
+        default=Settings.cache_mib,
+        metavar="N",
+        help="device memory for screens seen before; 0 keeps none (default: %(default)s)",
+    )
+
+
 def add_graph_flags(parser: argparse.ArgumentParser, *, with_mode: bool) -> None:
     """`with_mode` is false for the commands that go through every mode."""
     group = parser.add_argument_group("CUDA graphs")
@@ -109,7 +119,7 @@ def flags_for(settings: Settings) -> list[str]:
     """The inverse of `settings_from`."""
     flags = []
     for name, value in vars(settings).items():
-        if value:
+        if value or type(value) is int:
             flags.append(_flag(name) if value is True else f"{_flag(name)}={value}")
         elif getattr(Settings, name) is True:
             flags.append(_flag(f"no_{name}"))

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import ipaddress
 import signal
 import socket
@@ -25,11 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="allow a host beyond loopback, though there is no encryption or authentication",
     )
     flags.add_model_flags(parser)
+    flags.add_cache_flag(parser)
     flags.add_graph_flags(parser, with_mode=True)
     flags.add_telemetry_flags(parser)
 
 
 def run(parsed: argparse.Namespace) -> int:
+    import uvloop  # Windows lacks it, and can still run the other commands.
+
     host = _one_address(parsed.host)
     if not 0 <= parsed.port <= 65535:
         raise CommandError(f"--port must be from 0 to 65535, not {parsed.port}")
@@ -37,13 +41,15 @@ def run(parsed: argparse.Namespace) -> int:
         raise CommandError(f"--host {host} would let other machines in unchecked; add --insecure")
     # Loading cannot be interrupted from Python, and has nothing to lose.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    asyncio.run(_serve(flags.settings_from(parsed), host, parsed.port))
+    uvloop.run(_serve(flags.settings_from(parsed), host, parsed.port))
     return 0
 
 
 async def _serve(settings: Settings, host: str, port: int) -> None:
     stop = asyncio.Event()
     async with serving(settings, host, port) as address:
+        gc.collect()
+        gc.freeze()  # Or each full collection would stop all threads to walk what loading left.
         for number in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         print(f"{READY_PREFIX}{address}", flush=True)

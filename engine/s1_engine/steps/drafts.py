@@ -1,0 +1,84 @@
+"""Fills one step with pieces of segments, as far as its rows and the pool allow. No torch."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+from s1_engine.steps.pool import Pool
+from s1_engine.steps.segments import BLANK_SLOT, Carry, Piece, Segment, Step
+from s1_engine.steps.shapes import MAX_SEGMENTS, MAX_STEP_ROWS, pages_for
+from s1_kernels.tables import PAGE, WAVES
+
+
+class Draft:
+    def __init__(self, pool: Pool, max_rows: int) -> None:
+        self.step: Step = []
+        self._pool, self._max_rows = pool, max_rows
+        self._rows = 0
+        self._pieces: dict[Carry, Piece] = {}
+
+    def has_room_for(self, segments: Sequence[Segment]) -> bool:
+        """For the whole of these states and questions, of which none has begun."""
+        pool, rows, pieces, pages, slots = self._pool, self._rows, len(self.step), 0, 0
+        for segment in segments:
+            left = len(segment.tokens)
+            if kept := pool.find(segment):
+                left -= kept.num_planned
+            if not (kept and pool.is_held(kept)):
+                pages += pages_for(len(segment.tokens))
+                slots += bool(kept)
+            if left:
+                rows, pieces, slots = rows + left, pieces + 1, slots + (not segment.is_question)
+        return (
+            rows <= self._max_rows
+            and pieces <= MAX_SEGMENTS
+            and pages <= pool.spare_pages
+            and slots <= pool.spare_slots
+        )
+
+    def take(self, segments: deque[Segment]) -> None:
+        """Takes from the left, and leaves what it could not finish. Parents must come first."""
+        while segments and self.place(segments[0]):
+            segments.popleft()
+
+    def place(self, segment: Segment) -> bool:
+        """Adds as much of a segment as fits. True if nothing of it is left."""
+        pool = self._pool
+        pool.reuse(segment)
+        carry, parent = segment.carry, segment.parent
+        start, room = carry.num_planned, self._max_rows - self._rows
+        if not (left := len(segment.tokens) - start):
+            return True
+        length = left if left <= room else room // PAGE * PAGE
+        follows = self._pieces.get(parent.carry) if parent else None
+        is_continued = length < left or not segment.is_question
+        if (
+            length == 0
+            or len(self.step) == MAX_SEGMENTS
+            or (follows and follows.wave + 1 == WAVES)
+            or (not start and pages_for(left) > pool.spare_pages)
+            or (is_continued and not pool.spare_slots)
+        ):
+            return False
+        from_slot = carry.slot if start else parent.carry.slot if parent else BLANK_SLOT
+        if not start:
+            pool.begin(segment, pages_for(left))
+        pool.renew_slot(carry, is_continued)
+        carry.num_planned += length
+        piece = Piece(segment, start, length, self._rows, follows, from_slot, carry.slot)
+        self._pieces[carry] = piece
+        self.step.append(piece)
+        self._rows += length
+        return length == left
+
+
+def steps_for(
+    segments: Iterable[Segment], pool: Pool, max_rows: int = MAX_STEP_ROWS
+) -> Iterator[Step]:
+    """For segments that have the pool to themselves. Launch each step before taking the next."""
+    left = deque(segments)
+    while left:
+        (draft := Draft(pool, max_rows)).take(left)
+        if not draft.step:
+            raise MemoryError("the pool cannot hold this prompt")
+        pool.release(left)
+        yield draft.step
