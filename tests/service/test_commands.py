@@ -146,6 +146,18 @@ def test_verify_fails_when_the_engine_is_wrong(s1, model_flags, monkeypatch, dty
 
 
 @pytest.mark.slow
+def test_bench_asks_new_questions_about_a_screen_seen_before(s1, model_flags, tmp_path):
+    only = "--case=1280x800-seen", "--max-pixels=70000", "--runs=3", "--baseline-runs=0"
+    assert s1("bench", *model_flags, *only, "--mode=eager", "--save", tmp_path / "s.json")[0] == 0
+    saved = json.loads((tmp_path / "s.json").read_text())
+    cache = saved["servers"]["eager"]["cache"]
+    assert (cache["misses"], cache["hits"]) == ("1", "4")
+    assert list(saved["samples"]["1280x800-seen"]) == ["eager"]
+    status, _, error = s1("bench", *model_flags, *only, "--mode=whole")
+    assert status == 1 and "--mode whole needs a GPU" in error
+
+
+@pytest.mark.slow
 def test_bench_sends_new_screens_and_saves_every_sample(s1, model_flags, tmp_path, monkeypatch):
     names = ["320x240-2-repeated", "320x240-8-repeated", "text-139"]
     screens, predict = [], Client.predict

@@ -12,9 +12,10 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
+import numpy as np
 from google.protobuf.json_format import MessageToDict
 
 from s1.v1 import decision_pb2 as pb
@@ -31,7 +32,13 @@ _ONE_AT_A_TIME, _BATCHED = "transformers", "transformers batched"
 _PACKAGES = ("s1serve", "torch", "triton", "transformers", "peft", "grpcio", "pillow")
 _screen_numbers = itertools.count()  # One for all cases, since several have the same screenshot.
 
-Cases = dict[str, pb.PredictRequest]
+
+class Case(NamedTuple):
+    request: pb.PredictRequest
+    renew: Callable[[pb.PredictRequest, int], pb.PredictRequest] = cases.variant
+
+
+Cases = dict[str, Case]
 
 
 @dataclass
@@ -47,10 +54,19 @@ class Results:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--case", action="append", help="only this case; may be repeated")
-    for flag, default, what in (("--runs", 30, "server"), ("--baseline-runs", 5, "Transformers")):
+    parser.add_argument(
+        "--mode",
+        action="append",
+        choices=list(flags.in_each_mode(Settings(), has_graphs=True)),
+        help="only this mode; may be repeated",
+    )
+    for flag, kind, default, what in (
+        ("--runs", flags.positive_int, 30, "server"),
+        ("--baseline-runs", flags.int32, 5, "Transformers"),
+    ):
         parser.add_argument(
             flag,
-            type=flags.positive_int,
+            type=kind,
             default=default,
             metavar="N",
             help=f"timed {what} calls for each case (default: %(default)s)",
@@ -71,19 +87,23 @@ def run(parsed: argparse.Namespace) -> int:
         parsed.save.touch()  # Fail now rather than after the measuring.
     device, _ = pick_device(settings)
     on_gpu = device.type == "cuda"
+    modes = flags.in_each_mode(settings, on_gpu)
+    if missing := set(parsed.mode or ()) - modes.keys():
+        raise CommandError(f"--mode {min(missing)} needs a GPU")
 
     def free_bytes() -> int:
         return torch.cuda.mem_get_info(device)[0] if on_gpu else 0
 
     results = Results(versions=dict(_versions()), samples={name: {} for name in chosen})
     try:
-        for mode, mode_settings in flags.in_each_mode(settings, on_gpu).items():
+        for mode in (mode for mode in modes if mode in (parsed.mode or modes)):
             free_before = free_bytes()
-            with server_process(mode_settings) as address, Client(address) as client:
+            with server_process(modes[mode]) as address, Client(address) as client:
                 _time_server(client, mode, chosen, parsed.runs, results)
                 info = _as_dict(client.server_info())
                 results.servers[mode] = info | {"card_memory_bytes": free_before - free_bytes()}
-        _time_baselines(settings, chosen, parsed.baseline_runs, results)
+        if parsed.baseline_runs:
+            _time_baselines(settings, chosen, parsed.baseline_runs, results)
     finally:
         if parsed.save and results.servers:
             parsed.save.write_text(json.dumps(asdict(results), indent=1))
@@ -92,10 +112,12 @@ def run(parsed: argparse.Namespace) -> int:
 
 
 def _choose(names: list[str] | None, settings: Settings) -> Cases:
+    every = {name: Case(request) for name, request in cases.load().items()}
+    every["1280x800-seen"] = Case(every["1280x800-1"].request, cases.new_question)
     served = {
         name: case
-        for name, case in cases.load().items()
-        if to_request(case).modality in settings.modalities
+        for name, case in every.items()
+        if to_request(case.request).modality in settings.modalities
     }
     for name in names or ():
         if name not in served:
@@ -116,10 +138,12 @@ def _as_dict(message: pb.GetServerInfoResponse | pb.PredictResponse) -> dict[str
 
 
 def _timed(
-    call: Callable[[pb.PredictRequest], Any], case: pb.PredictRequest, runs: int
+    call: Callable[[pb.PredictRequest], Any], case: Case, runs: int
 ) -> list[tuple[float, Any]]:
-    """Each call gets a screen of its own, made beforehand, and returns once it has its answers."""
-    requests = [cases.variant(case, next(_screen_numbers)) for _ in range(_WARM_UP_CALLS + runs)]
+    """Each call gets a request of its own, made beforehand, and returns once it has its answers."""
+    requests = [
+        case.renew(case.request, next(_screen_numbers)) for _ in range(_WARM_UP_CALLS + runs)
+    ]
     samples = []
     for request in requests:
         started = time.perf_counter()
@@ -142,7 +166,12 @@ def _time_server(client: Client, mode: str, chosen: Cases, runs: int, results: R
             _progress(f"skipped: {error.details()}")  # Too long for this model.
             continue
         results.samples[name][mode] = [
-            {"ms": ms, **response["timing"], "executions": response["executions"]}
+            {
+                "ms": ms,
+                **response["timing"],
+                "computed_tokens": int(response["usage"]["computed_tokens"]),
+                "executions": response["executions"],
+            }
             for ms, response in samples
         ]
 
@@ -158,7 +187,7 @@ def _time_baselines(settings: Settings, chosen: Cases, runs: int, results: Resul
         names = [
             name
             for name, case in chosen.items()
-            if results.samples[name] and to_request(case).modality == modality
+            if results.samples[name] and to_request(case.request).modality == modality
         ]
         if not names:
             continue
@@ -182,33 +211,53 @@ def _progress(text: str) -> None:
 
 
 def _report(results: Results) -> None:
-    *_, (default_mode, server) = results.servers.items()
+    *_, (last_mode, server) = results.servers.items()
     models = " and ".join(sorted(server["models"].values()))
     print(f"\n{models}, {server['dtype']}, {server['device_name']}")
-    print(f"Median milliseconds. The speed-up is that of {default_mode} over {_ONE_AT_A_TIME}.")
+    print(f"Median milliseconds. The speed-up is that of {last_mode} over {_ONE_AT_A_TIME}.")
     columns = [_ONE_AT_A_TIME, _BATCHED, *results.servers]
     rows = []
     for name, by_column in results.samples.items():
-        medians = {
-            column: statistics.median(sample["ms"] for sample in samples)
-            for column, samples in by_column.items()
-        }
+        medians = {column: _median(samples, "ms") for column, samples in by_column.items()}
         cells = [f"{medians[column]:.1f}" if column in medians else "-" for column in columns]
-        has_both = _ONE_AT_A_TIME in medians and default_mode in medians
-        speed_up = f"{medians[_ONE_AT_A_TIME] / medians[default_mode]:.1f}x" if has_both else "-"
+        has_both = _ONE_AT_A_TIME in medians and last_mode in medians
+        speed_up = f"{medians[_ONE_AT_A_TIME] / medians[last_mode]:.1f}x" if has_both else "-"
         rows.append([name, *cells, speed_up])
     print_table(["case", *columns, "speed-up"], rows)
-    if len(results.servers) > 1:
-        print_table(
-            ("mode", "layouts", "capture, s", "graph pool, MiB", "card memory, MiB"),
+    _report_parts(results, last_mode)
+    if results.servers.keys() != {"eager"}:
+        _report_start_up(results)
+
+
+def _report_parts(results: Results, mode: str) -> None:
+    print(f"Where the median call's time goes in {mode}, and the slowest call in a hundred.")
+    rows = []
+    for name, by_column in results.samples.items():
+        if samples := by_column.get(mode):
+            parts = [_median(samples, part) for part in ("prepare_ms", "queue_ms", "model_ms")]
+            rest = _median(samples, "ms") - sum(parts)
+            p99 = np.percentile([sample["ms"] for sample in samples], 99)
+            cells = (f"{ms:.2f}" for ms in (*parts, rest, p99))
+            rows.append([name, str(samples[0]["computed_tokens"]), *cells])
+    print_table(["case", "rows", "prepare", "queue", "model", "the rest", "p99"], rows)
+
+
+def _report_start_up(results: Results) -> None:
+    print_table(
+        ("mode", "warm-up, s", "layouts", "capture, s", "graph pool, MiB", "card memory, MiB"),
+        (
             (
-                (
-                    mode,
-                    str(len(info["graphs"]["layouts"])),
-                    f"{info['graphs']['capture_seconds']:.1f}",
-                    str(int(info["graphs"]["memory_bytes"]) >> 20),
-                    str(info["card_memory_bytes"] >> 20),
-                )
-                for mode, info in results.servers.items()
-            ),
-        )
+                mode,
+                f"{info['warm_up_seconds']:.1f}",
+                str(len(info["graphs"]["layouts"])),
+                f"{info['graphs']['capture_seconds']:.1f}",
+                str(int(info["graphs"]["memory_bytes"]) >> 20),
+                str(info["card_memory_bytes"] >> 20),
+            )
+            for mode, info in results.servers.items()
+        ),
+    )
+
+
+def _median(samples: list[dict[str, Any]], field: str) -> float:
+    return statistics.median(sample[field] for sample in samples)
