@@ -3,6 +3,7 @@
 import argparse
 import gc
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -37,7 +38,8 @@ class Check(NamedTuple):
 
 class Served(NamedTuple):
     together: Logits
-    alone: Logits  # Each question in a request of its own.
+    alone: Logits  # Each question in a request of its own, computed from nothing.
+    cached: Logits  # The same, about a screen from the state cache.
     info: pb.GetServerInfoResponse
 
 
@@ -68,12 +70,14 @@ def run(parsed: argparse.Namespace) -> int:
             checks.append(_close(promise, ours, exact[modality], _FP32_TOLERANCE))
         else:
             checks.append(_as_accurate(modality, ours, rounded[0][modality], exact[modality]))
-    promise = "a question alone equals it among others"
-    if on_gpu:
-        checks.append(_identical(promise, _flat(eager.alone), _flat(eager.together)))
-    elif is_fp32:
-        alone, together = _flat(eager.alone), _flat(eager.together)
-        checks.append(_close(promise, alone, together, _CPU_REPEAT_TOLERANCE))
+    for promise, others in (
+        ("a question alone equals it among others", eager.together),
+        ("a screen from the cache equals it computed anew", eager.cached),
+    ):
+        if on_gpu:
+            checks.append(_identical(promise, _flat(eager.alone), _flat(others)))
+        elif is_fp32:
+            checks.append(_close(promise, _flat(eager.alone), _flat(others), _CPU_REPEAT_TOLERANCE))
     for mode, graphed in served.items():
         checks += _graph_checks(mode, graphed, eager)
 
@@ -124,21 +128,27 @@ def _references(settings: Settings, requests: Requests) -> Iterator[Logits]:
 
 
 def _serve(settings: Settings, requests: Requests) -> Served:
-    together: Logits = {modality: [] for modality in requests}
-    alone: Logits = {modality: [] for modality in requests}
+    together: Logits = defaultdict(list)
+    alone: Logits = defaultdict(list)
+    cached: Logits = defaultdict(list)
     with LocalServer(settings) as server, Client(server.address) as client:
 
-        def ask(screen: pb.PredictRequest, questions: list[pb.Question]) -> list[list[float]]:
-            answers = client.predict(questions, image=screen.image, text=screen.text).answers
-            pairs = zip(questions, answers, strict=True)
+        def ask(
+            screen: pb.PredictRequest, questions: list[pb.Question], skip_cache: bool = False
+        ) -> list[list[float]]:
+            response = client.predict(
+                questions, image=screen.image, text=screen.text, skip_cache=skip_cache
+            )
+            pairs = zip(questions, response.answers, strict=True)
             return [[answer.logits[o.id] for o in question.options] for question, answer in pairs]
 
         for modality, asked in requests.items():
             for request in asked:
                 together[modality] += ask(request, list(request.questions))
                 for question in request.questions:
-                    alone[modality] += ask(request, [question])
-        return Served(together, alone, client.server_info())
+                    alone[modality] += ask(request, [question], skip_cache=True)
+                    cached[modality] += ask(request, [question])
+        return Served(together, alone, cached, client.server_info())
 
 
 def _flat(logits: Logits) -> list[list[float]]:
@@ -179,7 +189,7 @@ def _as_accurate(
 
 def _graph_checks(mode: str, graphed: Served, eager: Served) -> list[Check]:
     graphs = graphed.info.graphs
-    ours, theirs = (_flat(served.together) + _flat(served.alone) for served in (graphed, eager))
+    ours, theirs = (_flat(s.together) + _flat(s.alone) + _flat(s.cached) for s in (graphed, eager))
     return [
         _identical(f"{mode} graphs equal eager", ours, theirs),
         Check(
