@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -12,7 +13,6 @@ from tqdm import tqdm
 from s1_engine.graphs.cache import GraphCache
 from s1_engine.graphs.cuda import capturer_for
 from s1_engine.graphs.program import Program
-from s1_engine.inputs.pictures import Picture
 from s1_engine.loading.model import Model
 from s1_engine.messages import Execution, PageScorer, Sparsity
 from s1_engine.settings import Modality, Settings
@@ -23,7 +23,7 @@ from s1_engine.steps.invariance import pin_varying_products
 from s1_engine.steps.packing import image_tokens
 from s1_engine.steps.page_chooser import min_page_budget
 from s1_engine.steps.scheduler import Batch
-from s1_engine.steps.segments import Piece, Segment
+from s1_engine.steps.segments import Carry, Piece, Segment
 from s1_engine.steps.vision_passes import VisionPasses
 from s1_engine.watching.attention_maps import AttentionMaps
 from s1_engine.watching.audience import Audience
@@ -62,7 +62,8 @@ class Executor:
         self._max_image_rows = shapes.bucket(model.max_image_tokens)
         features = first.embedding.new_zeros(self._max_image_rows, first.embedding.shape[1])
         self._vision = VisionPasses(model.vision_tower, features) if model.vision_tower else None
-        self._cut_image: dict[Picture, Tensor] = {}  # The features of one that spans steps.
+        # The features of images that span steps: other images may come between their pieces.
+        self._cut_images: WeakKeyDictionary[Carry, Tensor] = WeakKeyDictionary()
         max_probe_rows = max(_CROSS_CHECK_ROWS, settings.graph_max_tokens)
         carries = Carries(
             first, preambles.values(), max_prompt_tokens, max_probe_rows, settings.cache_mib << 20
@@ -110,6 +111,11 @@ class Executor:
 
         return Launched(self._num_steps, by_share, wait)
 
+    def adopt_thread(self) -> None:
+        """For one that will wait for steps, which must not make a context on another card."""
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+
     def wait_until_nearly_done(self) -> None:
         if self._passes.nearly_done:
             self._passes.nearly_done.synchronize()
@@ -145,12 +151,12 @@ class Executor:
         if not (image and tokens):
             return None
         assert self._vision
-        if (features := self._cut_image.get(image) if piece.start else None) is None:
+        if (features := self._cut_images.pop(piece.segment.carry, None)) is None:
             rows, features = shapes.bucket(image.num_tokens), self._vision.features
             load = functools.partial(self._vision.load, image, rows)
             execution = self.graphs.run(self._vision.program(rows), load)
-            if tokens.stop < image.num_tokens:  # Other images may come before its next piece.
-                self._cut_image = {image: features[: image.num_tokens].clone()}
+        if tokens.stop < image.num_tokens:
+            self._cut_images[piece.segment.carry] = features[: image.num_tokens].clone()
         own = self._passes.image_features[piece.first_row :][: len(tokens)]
         own.copy_(features[tokens.start : tokens.stop])
         return execution

@@ -6,6 +6,7 @@ and late enough to take in what has arrived meanwhile. A second thread waits for
 
 import asyncio
 import functools
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -45,7 +46,7 @@ class Runner:
         self._tickets: dict[Job, _Ticket] = {}  # Of the jobs that the scheduler has.
         self._orders: deque[Callable[[], None]] = deque()
         self._will_look = False  # A call of `_work` has been submitted, and has yet to begin.
-        self._collector = futures.ThreadPoolExecutor(1, "s1-collector")
+        self._collector = futures.ThreadPoolExecutor(1, "s1-collector", executor.adopt_thread)
 
     async def run(self, job: Job, audience: Audience | None) -> Outcome:
         """On the event loop. If it is cancelled, no further step is launched for the job."""
@@ -106,20 +107,17 @@ class Runner:
         """On the collector's thread, which alone writes to outcomes."""
         try:
             logits, finished = launched.wait(), time.perf_counter()
+            for share, ticket, runs in zip(batch.shares, tickets, launched.by_share, strict=True):
+                outcome = ticket.outcome
+                outcome.letter_logits |= {own: logits[twin] for own, twin in share.answers.items()}
+                outcome.executions += runs
+                outcome.computed_tokens += sum(piece.length for piece in share.pieces)
+                outcome.last_step = launched.number
+                outcome.started, outcome.finished = outcome.started or started, finished
         except Exception as error:
             self._loop.call_soon_threadsafe(_end, tickets, error)
-            return
-        ended = []
-        for share, ticket, executions in zip(batch.shares, tickets, launched.by_share, strict=True):
-            outcome = ticket.outcome
-            outcome.letter_logits |= {own: logits[twin] for own, twin in share.answers.items()}
-            outcome.executions += executions
-            outcome.computed_tokens += sum(piece.length for piece in share.pieces)
-            outcome.last_step = launched.number
-            outcome.started, outcome.finished = outcome.started or started, finished
-            if share.is_last:
-                ended.append(ticket)
-        if ended:
+        else:
+            ended = itertools.compress(tickets, [share.is_last for share in batch.shares])
             self._loop.call_soon_threadsafe(_end, ended, None)
 
     def _fail(self, jobs: Iterable[Job], error: Exception) -> None:
@@ -129,7 +127,7 @@ class Runner:
             self._drop(job)
 
 
-def _end(tickets: list[_Ticket], error: Exception | None) -> None:
+def _end(tickets: Iterable[_Ticket], error: Exception | None) -> None:
     for ticket in tickets:
         if ticket.done.done():  # Cancelled, or failed in an earlier step.
             continue

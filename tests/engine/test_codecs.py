@@ -72,9 +72,13 @@ def test_an_orientation_after_the_pixels_counts():
 
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_damaged_file_fares_as_it_does_with_pillow_alone(monkeypatch, format):
-    draw, whole = random.Random(0), encode(SCREEN.resize((64, 48)), format)
-    files = [whole[:end] for end in draw.sample(range(len(whole)), 100)]
+    draw, small, exif = random.Random(0), SCREEN.resize((64, 48)), Image.Exif()
+    exif[0x0112] = 1
+    whole = encode(small, format, exif=exif)
+    files = [encode(small, format, exif=b"Exif\0\0garbage!!")]
+    files += (whole[:end] for end in draw.sample(range(len(whole)), 100))
     for place in draw.choices(range(len(whole)), k=400):
         files.append(whole[:place] + draw.randbytes(1) + whole[place + 1 :])
 

@@ -109,8 +109,10 @@ def test_the_faster_way_gives_the_tokenizers_own_words_and_ids(qwen, monkeypatch
     for text in texts:
         cuts = backend.pre_tokenizer.pre_tokenize_str(backend.normalizer.normalize_str(text))
         assert words._WORD.findall(text) == [text[start:end] for _, (start, end) in cuts]
-        assert faster.encode(text) == backend.encode(text, add_special_tokens=False).ids
-    assert len(faster._known) < 5000 and faster.encode("e\u0301") is None
+        assert (
+            faster.encode(text, len(text) > 3) == backend.encode(text, add_special_tokens=False).ids
+        )
+    assert len(faster._known) < 5000 and faster.encode("e\u0301", False) is None
 
 
 @pytest.mark.slow

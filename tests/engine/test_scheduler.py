@@ -92,7 +92,7 @@ def test_a_step_takes_whatever_waits_and_cuts_no_short_job():
 def test_a_short_job_waits_for_one_step_of_a_long_one_and_does_not_stall_it():
     bench = Bench()
     bench.add("long", 1000, 10)
-    bench.add("later long", 300, 10)
+    bench.add("later long", 1000, 10)
     assert bench.step() == {"long": 256}
     for long_rows in ({"long": 256}, {"long": 256}, {"long": 242}, {"later long": 256}):
         bench.add("short", 20, 10)
@@ -100,6 +100,42 @@ def test_a_short_job_waits_for_one_step_of_a_long_one_and_does_not_stall_it():
         bench.add("next", 200, 10)
         assert bench.step() == long_rows
         bench.scheduler.drop(bench.jobs["next"])
+
+
+@pytest.mark.parametrize("pages", [100, 40])
+def test_a_job_of_a_few_steps_passes_a_far_longer_one_if_the_pool_holds_both(pages):
+    bench = Bench(pages)
+    bench.add("longest", 2300, 10)
+    bench.step()
+    bench.add("long", 300, 10)
+    served = [name for step in bench.run() for name in step]
+    ending = ["long", "longest", "long"] + ["longest"] * 8 if pages == 100 else ["long"] * 2
+    assert served[-len(ending) :] == ending and len(served) == 11
+
+
+def test_a_job_that_fits_only_between_long_ones_is_served():
+    bench = Bench(slots=5)
+    bench.add("long", 1500, 10)
+    bench.step()
+    many = [segment for _ in range(5) for segment in tree(5, 5)]
+    bench.scheduler.add(bench.jobs.setdefault("many", job_of(many)))
+    served = []
+    for turn in range(8):
+        bench.add(f"image {turn}", 20, 10, modality="image")
+        bench.add(f"long {turn}", 1500, 10)
+        served += bench.step()
+    assert "many" in served
+
+
+def test_a_long_job_that_is_dropped_pushes_nothing_out_of_the_cache():
+    bench = Bench(budget=20)
+    for key in "abcde":
+        bench.add(key, 10, 10, key=key)
+    bench.run()
+    job = bench.add("long", 18 * PAGE, 10, key="long")
+    bench.step()
+    bench.scheduler.drop(job)
+    assert [key for key in (*"abcde", "long") if bench.is_cached(key)] == list("abcde")
 
 
 def test_neither_adapter_starves_the_other():
@@ -206,9 +242,9 @@ def test_a_failed_step_leaves_nothing_in_the_cache_and_takes_those_who_built_on_
 
 @pytest.mark.parametrize("budget", [0, 12, 1000])
 def test_no_carry_is_overwritten_while_it_is_needed(budget):
-    draw, bench, preamble = random.Random(budget), Bench(30, 4, budget), Segment([0] * 79)
-    [_] = steps_for([preamble], Pool([30, 31], [5]))
-    slot_holds, page_holds = {5: (preamble, 79)}, dict.fromkeys([30, 31], preamble)
+    draw, bench, preamble = random.Random(budget), Bench(30, 5, budget), Segment([0] * 79)
+    [_] = steps_for([preamble], Pool([30, 31], [6]))
+    slot_holds, page_holds = {6: (preamble, 79)}, dict.fromkeys([30, 31], preamble)
     lengths, unanswered = [draw.choice([1, 40, 64, 200, 900]) for _ in range(12)], {}
 
     def name(segment):
@@ -257,7 +293,7 @@ def test_no_carry_is_overwritten_while_it_is_needed(budget):
             if is_last:
                 del unanswered[job]
 
-    assert not unanswered and (bench.pool.spare_pages, bench.pool.spare_slots) == (30, 4)
+    assert not unanswered and (bench.pool.spare_pages, bench.pool.spare_slots) == (30, 5)
     assert bench.pool.stats.bytes <= budget and bench.pool.stats.hits > 20
 
 

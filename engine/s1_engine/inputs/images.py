@@ -63,8 +63,10 @@ def _by_faster_codec(image: Image.Image, data: bytes) -> np.ndarray | None:
     codec = _FASTER_CODECS.get((image.format, image.mode))
     if not codec or "transparency" in image.info:
         return None
-    header = Image.Image()  # Asked for its EXIF data, a PNG itself would decode its pixels.
-    header.info = image.info
+    header = image
+    if image.format == "PNG":  # Asked for its EXIF data, it would decode its pixels.
+        header = Image.Image()
+        header.info = image.info
     if header.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         return None
     pixels = codec(data)

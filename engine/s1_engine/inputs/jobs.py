@@ -115,7 +115,7 @@ class JobBuilder:
 
     async def _tokenize(self, pieces: list[Parts]) -> list[tuple[int, ...]]:
         is_light = sum(len(spell(parts)) for parts in set(pieces)) <= _LIGHT_CHARACTERS
-        return await self._call(is_light, self._tokenizer.encode, pieces)
+        return await self._call(is_light, self._tokenizer.encode, pieces, not is_light)
 
     async def _call(self, is_light: bool, function: Callable[..., _Result], *args: Any) -> _Result:
         if is_light:

@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from s1_engine.errors import LoadError
-from s1_engine.inputs.words import WordTokenizer
+from s1_engine.inputs.words import WordTokenizer, ids_by_text
 
 
 class Control(NamedTuple):
@@ -34,9 +34,10 @@ class PlainTokenizer:
         self._plain = Tokenizer.from_str(json.dumps(plain | {"added_tokens": []}))
         self._words = WordTokenizer.like(self._plain, definition)
 
-    def encode(self, prompts: Sequence[Parts]) -> list[tuple[int, ...]]:
+    def encode(self, prompts: Sequence[Parts], in_parallel: bool = False) -> list[tuple[int, ...]]:
         """Each prompt's ids. A text that several prompts hold is tokenized once."""
-        text_ids = self._ids({part for parts in prompts for part in parts if isinstance(part, str)})
+        texts = {part for parts in prompts for part in parts if isinstance(part, str)}
+        text_ids = self._ids(texts, in_parallel)
         encoded = []
         for parts in prompts:
             ids: list[int] = []
@@ -62,13 +63,10 @@ class PlainTokenizer:
             raise LoadError("the tokenizer does not have one token for each option letter")
         return [ids[0] for ids in encoded]
 
-    def _ids(self, texts: set[str]) -> dict[str, list[int]]:
+    def _ids(self, texts: set[str], in_parallel: bool) -> dict[str, list[int]]:
         words = self._words
-        found = {text: ids for text in texts if words and (ids := words.encode(text))}
-        if others := list(texts.difference(found)):
-            encodings = self._plain.encode_batch_fast(others, add_special_tokens=False)
-            found.update(zip(others, [encoding.ids for encoding in encodings], strict=True))
-        return found
+        found = {text: ids for text in texts if words and (ids := words.encode(text, in_parallel))}
+        return found | ids_by_text(self._plain, list(texts.difference(found)), in_parallel)
 
     def _control_id(self, control: Control) -> int:
         if control.spelling not in self._control_ids:

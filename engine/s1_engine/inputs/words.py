@@ -30,6 +30,14 @@ _IS_ORDINARY = re.compile(f"[{re.escape(ORDINARY)}]*")
 _WORD = re.compile(re.sub(r"\\p\{(.)\}", _members, _PATTERN.replace(r"|\p{N}|", r"|[\p{N}]|")))
 
 
+def ids_by_text(tokenizer: Tokenizer, texts: list[str], in_parallel: bool) -> dict[str, list[int]]:
+    """Only a batch of several waits for the library's threads, which another caller may fill."""
+    batches = [texts] if in_parallel else [[text] for text in texts]
+    encoded = (tokenizer.encode_batch_fast(batch, add_special_tokens=False) for batch in batches)
+    ids = (encoding.ids for encoding in itertools.chain.from_iterable(encoded))
+    return dict(zip(texts, ids, strict=True))
+
+
 class WordTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._merger = Tokenizer(tokenizer.model)
@@ -54,7 +62,7 @@ class WordTokenizer:
                 return cls(tokenizer)
         return None
 
-    def encode(self, text: str) -> list[int] | None:
+    def encode(self, text: str, in_parallel: bool) -> list[int] | None:
         """None for a text that is not ordinary."""
         if len(text) > _MAX_TEXT_CHARACTERS or not _IS_ORDINARY.fullmatch(text):
             return None
@@ -62,7 +70,6 @@ class WordTokenizer:
             self._known, self._known_characters = {}, 0
         words, known = _WORD.findall(text), self._known
         if new := list(set(words).difference(known)):
-            merged = self._merger.encode_batch_fast(new, add_special_tokens=False)
-            known.update(zip(new, [encoding.ids for encoding in merged], strict=True))
+            known.update(ids_by_text(self._merger, new, in_parallel))
             self._known_characters += sum(map(len, new))
         return list(itertools.chain.from_iterable(map(known.__getitem__, words)))

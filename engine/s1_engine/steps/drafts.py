@@ -1,12 +1,28 @@
 """Fills one step with pieces of segments, as far as its rows and the pool allow. No torch."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from s1_engine.steps.pool import Pool
-from s1_engine.steps.segments import BLANK_SLOT, Carry, Piece, Segment, Step
+from s1_engine.steps.segments import BLANK_SLOT, Carry, Job, Piece, Segment, Step
 from s1_engine.steps.shapes import MAX_SEGMENTS, MAX_STEP_ROWS, pages_for
 from s1_kernels.tables import PAGE, WAVES
+
+
+class Demand(NamedTuple):
+    """What a job that has not begun asks of a step. Only its states' part depends on the cache."""
+
+    states: list[Segment]
+    num_questions: int
+    question_rows: int
+    question_pages: int
+
+    @classmethod
+    def of(cls, job: Job) -> "Demand":
+        lengths = [len(segment.tokens) for segment in job.segments if segment.is_question]
+        states = [segment for segment in job.segments if not segment.is_question]
+        return cls(states, len(lengths), sum(lengths), sum(map(pages_for, lengths)))
 
 
 class Draft:
@@ -16,18 +32,19 @@ class Draft:
         self._rows = 0
         self._pieces: dict[Carry, Piece] = {}
 
-    def has_room_for(self, segments: Sequence[Segment]) -> bool:
-        """For the whole of these states and questions, of which none has begun."""
-        pool, rows, pieces, pages, slots = self._pool, self._rows, len(self.step), 0, 0
-        for segment in segments:
-            left = len(segment.tokens)
-            if kept := pool.find(segment):
+    def has_room_for(self, demand: Demand) -> bool:
+        pool, slots = self._pool, 0
+        rows, pieces = self._rows + demand.question_rows, len(self.step) + demand.num_questions
+        pages = demand.question_pages
+        for state in demand.states[:MAX_SEGMENTS]:  # With more, it has too many questions too.
+            left = len(state.tokens)
+            if kept := pool.find(state):
                 left -= kept.num_planned
             if not (kept and pool.is_held(kept)):
-                pages += pages_for(len(segment.tokens))
+                pages += pages_for(len(state.tokens))
                 slots += bool(kept)
             if left:
-                rows, pieces, slots = rows + left, pieces + 1, slots + (not segment.is_question)
+                rows, pieces, slots = rows + left, pieces + 1, slots + 1
         return (
             rows <= self._max_rows
             and pieces <= MAX_SEGMENTS

@@ -31,7 +31,8 @@ class Pool:
         self, pages: Iterable[int], slots: Iterable[int], budget: Budget | None = None
     ) -> None:
         self._free_pages, self._free_slots = list(pages), list(slots)
-        self.spare_pages = len(self._free_pages)  # Like the next: free, or kept and not held.
+        self.num_pages = len(self._free_pages)
+        self.spare_pages = self.num_pages  # Like the next: free, or kept and not held.
         self.spare_slots = len(self._free_slots)
         self._budget = budget or Budget()
         self._held: set[Carry] = set()
@@ -116,11 +117,11 @@ class Pool:
                 self._free(carry)
 
     def _trim(self, spared: Collection[Carry | None]) -> None:
-        """One that passes the budget by itself goes first, and takes no other with it."""
+        """Those that are unfinished, or too large by themselves, go first and push no other out."""
         max_bytes, bytes_of = self._budget.max_bytes, self._budget.bytes_of
         fitting = []
         for carry in list(self._kept.values()):
-            if bytes_of(carry) <= max_bytes:
+            if bytes_of(carry) <= max_bytes and not carry.is_unfinished:
                 fitting.append(carry)
             elif carry not in spared:
                 self._evict(carry)

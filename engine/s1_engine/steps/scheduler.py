@@ -1,20 +1,23 @@
 """Decides whose rows each step computes. No torch, no clock, and one thread.
 
 A step either *gathers* jobs that fit in it whole, or *spreads* one job that does not. The two take
-turns. So a short job waits for one step of a long one and never shares it, and only one job at a
-time holds memory between steps, which therefore cannot run out.
+turns, so a job that fits waits for one step of a long one, and never shares it. Long jobs go in two
+lanes by size, which share the spread steps, so that the longest do not hold up the rest either.
 """
 
 import itertools
 from collections import deque
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from s1_engine.settings import Modality
-from s1_engine.steps.drafts import Draft
+from s1_engine.steps.drafts import Demand, Draft
 from s1_engine.steps.pool import Pool
 from s1_engine.steps.segments import Job, Piece, Segment, Step
 from s1_engine.steps.shapes import MAX_STEP_ROWS
+
+_FAST_LANE_STEPS = 4  # The most steps' worth of rows in a job of the lane for the less long.
 
 
 class Share(NamedTuple):
@@ -33,55 +36,83 @@ class Batch(NamedTuple):
     shares: list[Share]
 
 
+@dataclass
+class _Lane:
+    """Only a lane's open job holds memory between steps."""
+
+    queue: list[Job] = field(default_factory=list)  # Waiting jobs that once fitted in no step.
+    job: Job | None = None
+    unfinished: deque[Segment] = field(default_factory=deque)  # Of that job.
+
+
 class Scheduler:
     def __init__(self, pool: Pool, max_rows: int = MAX_STEP_ROWS) -> None:
         self._pool, self._max_rows = pool, max_rows
-        self._waiting: list[Job] = []  # Oldest first. None of them has begun.
-        self._spread_job: Job | None = None
-        self._unfinished: deque[Segment] = deque()  # Of that job.
+        self._waiting: dict[Job, Demand] = {}  # Oldest first. None of them has begun.
+        self._fast, self._slow = _Lane(), _Lane()
+        self._lane_of: dict[Job, _Lane] = {}
         self._last_gathered: Modality | None = None
-        self._turns = deque([self._gather, self._spread])
+        self._last_spread: _Lane | None = None
+        self._is_spreads_turn = False
 
     def add(self, job: Job) -> None:
-        self._waiting.append(job)
-        for segment in job.segments:
-            self._pool.touch(segment)
+        self._waiting[job] = demand = Demand.of(job)
+        for state in demand.states:
+            self._pool.touch(state)
 
     def drop(self, job: Job) -> None:
-        """What has been computed of its state stays in the cache, for another job to finish."""
-        if job is self._spread_job:
-            self._spread_job = None
-            self._unfinished.clear()
-        elif job in self._waiting:
-            self._waiting.remove(job)
+        """Another job that waits with the same state will finish what this one began of it."""
+        self._leave_queues(job)
+        for lane in (self._fast, self._slow):
+            if lane.job is job:
+                lane.job = None
+                lane.unfinished.clear()
         self._release()
 
     def next_batch(self) -> Batch | None:
         """Launch it before any other call: its memory is free to be handed out again."""
-        for _ in range(len(self._turns)):
-            plan = self._turns[0]
-            self._turns.rotate()
-            if shares := plan(draft := Draft(self._pool, self._max_rows)):
-                self._release()
-                return Batch(draft.step, shares)
-        return None
+        draft = Draft(self._pool, self._max_rows)
+        short, shares = self._sort(draft), []
+        try:
+            if self._is_spreads_turn or not short:
+                shares = self._spread(draft)
+            self._is_spreads_turn = not shares
+            shares = shares or self._gather(draft, short)
+        except Exception:
+            self._forget(draft.step)
+            raise
+        finally:
+            self._release()
+        return Batch(draft.step, shares) if shares else None
 
     def abort(self, failed: Batch) -> list[Job]:
         """Undoes a batch that could not be launched. Gives the jobs that are lost with it."""
         spoilt = {piece.segment.carry for piece in failed.step}
         lost = [share.job for share in failed.shares]
-        job = self._spread_job
-        if job and job not in lost and any(segment.carry in spoilt for segment in job.segments):
-            lost.append(job)
-        for carry in spoilt:
-            self._pool.forget(carry)
+        for job in (self._fast.job, self._slow.job):
+            if job and job not in lost and any(segment.carry in spoilt for segment in job.segments):
+                lost.append(job)
+        self._forget(failed.step)
         for job in lost:
             self.drop(job)
         return lost
 
-    def _gather(self, draft: Draft) -> list[Share]:
+    def _sort(self, empty: Draft) -> list[Job]:
+        """Gives the jobs that fit, which depends on the cache, and queues the others in lanes."""
+        short = []
+        for job, demand in self._waiting.items():
+            if empty.has_room_for(demand):
+                short.append(job)
+            elif job not in self._lane_of:
+                rows = sum(len(segment.tokens) for segment in job.segments)
+                lane = self._fast if rows <= _FAST_LANE_STEPS * self._max_rows else self._slow
+                self._lane_of[job] = lane
+                lane.queue.append(job)
+        return short
+
+    def _gather(self, draft: Draft, short: list[Job]) -> list[Share]:
         """The adapters take turns, and each serves its jobs in order."""
-        if not (short := self._sift(is_short=True)):
+        if not short:
             return []
         first = next((job for job in short if job.modality != self._last_gathered), short[0])
         self._last_gathered = first.modality
@@ -90,38 +121,51 @@ class Scheduler:
         for job in short:
             if (job.modality, job.sparsity) != (first.modality, first.sparsity):
                 continue
-            if shares and not draft.has_room_for(job.segments):
+            if shares and not draft.has_room_for(self._waiting[job]):
                 break
-            self._waiting.remove(job)
-            for segment in job.segments:  # First, so that no state of its own pushes another out.
-                self._pool.reuse(segment)
+            for state in self._waiting[job].states:  # First, so that none pushes another out.
+                self._pool.reuse(state)
+            self._leave_queues(job)
             num_before, answers = len(draft.step), {}
             for segment in job.segments:
                 if segment.is_question:
                     twin = asked.setdefault((segment.state.carry, tuple(segment.tokens)), segment)
                     answers[segment] = segment if job.is_watched else twin
                 if answers.get(segment, segment) is segment:
-                    draft.place(segment)
+                    is_whole = draft.place(segment)
+                    assert is_whole
             shares.append(Share(job, draft.step[num_before:], answers, is_last=True))
         return shares
 
     def _spread(self, draft: Draft) -> list[Share]:
-        if not (job := self._spread_job):
-            if not (long := self._sift(is_short=False)):
-                return []
-            self._waiting.remove(job := long[0])
-            self._unfinished.extend(job.segments)
-        draft.take(self._unfinished)
-        assert draft.step, "the pool holds the longest prompt"
-        self._spread_job = job if self._unfinished else None
-        answers = {piece.segment: piece.segment for piece in draft.step if piece.gives_answer}
-        return [Share(job, draft.step, answers, is_last=not self._unfinished)]
+        lanes = sorted((self._fast, self._slow), key=lambda lane: lane is self._last_spread)
+        for lane, other in itertools.permutations(lanes):
+            if not lane.job and lane.queue and self._can_both_finish(lane.queue[0], other.job):
+                lane.job = lane.queue[0]
+                lane.unfinished.extend(lane.job.segments)
+                self._leave_queues(lane.job)
+            if job := lane.job:
+                draft.take(lane.unfinished)
+                assert draft.step, "the pool holds the longest prompt"
+                self._last_spread, lane.job = lane, job if lane.unfinished else None
+                ended = [piece.segment for piece in draft.step if piece.gives_answer]
+                return [Share(job, draft.step, {q: q for q in ended}, is_last=not lane.job)]
+        return []
 
-    def _sift(self, is_short: bool) -> list[Job]:
-        """Judged anew for each step, since the cache decides how much a job has to compute."""
-        empty = Draft(self._pool, self._max_rows)
-        return [job for job in self._waiting if empty.has_room_for(job.segments) == is_short]
+    def _can_both_finish(self, job: Job, other: Job | None) -> bool:
+        """Each holds one prompt's pages at most between steps."""
+        longest = (max(q.prompt_pages for q in j.answer_segments) for j in (job, other) if j)
+        return not other or sum(longest) <= self._pool.num_pages
+
+    def _leave_queues(self, job: Job) -> None:
+        self._waiting.pop(job, None)
+        if lane := self._lane_of.pop(job, None):
+            lane.queue.remove(job)
+
+    def _forget(self, unlaunched: Step) -> None:
+        for piece in unlaunched:
+            self._pool.forget(piece.segment.carry)
 
     def _release(self) -> None:
-        waiting = itertools.chain.from_iterable(job.segments for job in self._waiting)
-        self._pool.release(self._unfinished, waiting)
+        waiting = (state for demand in self._waiting.values() for state in demand.states)
+        self._pool.release([*self._fast.unfinished, *self._slow.unfinished], waiting)

@@ -17,13 +17,17 @@ from s1_kernels.tables import NO_SLOT
 BLANK_SLOT = 0  # All zeros, and never written: what a segment without a parent continues from.
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Carry:
     """Equal segments of different requests share one."""
 
     pages: list[int] = field(default_factory=list)
     slot: int = NO_SLOT  # As it stands after `num_planned` tokens.
     num_planned: int = 0
+
+    @property
+    def is_unfinished(self) -> bool:
+        return pages_for(self.num_planned) < len(self.pages)
 
 
 @dataclass(eq=False, slots=True)

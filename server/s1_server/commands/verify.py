@@ -78,6 +78,8 @@ def run(parsed: argparse.Namespace) -> int:
             checks.append(_identical(promise, _flat(eager.alone), _flat(others)))
         elif is_fp32:
             checks.append(_close(promise, _flat(eager.alone), _flat(others), _CPU_REPEAT_TOLERANCE))
+    hits = eager.info.cache.hits
+    checks.append(Check("the cache is used", f"{hits} hits", "at least 1", hits > 0))
     for mode, graphed in served.items():
         checks += _graph_checks(mode, graphed, eager)
 
