@@ -40,7 +40,7 @@ def test_text(client, stock, text):
 
 @pytest.mark.slow
 def test_a_text_that_takes_several_steps(client, stock):
-    text = tree(8300)
+    text = tree(4200)
     assert len(client.predict(QUESTIONS[:1], text=text).executions) == 2
     assert largest_gap(client, stock, QUESTIONS[:1], text=text) < TOLERANCE
 

@@ -120,7 +120,7 @@ def test_all_rows_are_those_that_the_request_computed(fp32):
 
 @pytest.mark.slow
 def test_a_prompt_that_takes_several_steps(fp32, stock):
-    text = tree(8300)
+    text = tree(4200)
     with subscribed(fp32, EVERYTHING, layers=[1, 4], rows="all") as stream:
         response = fp32.predict(QUESTIONS[:1], text=text)
         records = through_decisions(stream)
