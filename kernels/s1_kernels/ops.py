@@ -16,7 +16,14 @@ _Result = TypeVar("_Result")
 
 # The kernels that use tensor cores, which compilers have been seen to get silently wrong. Running
 # any of them twice leaves the same state as running it once.
-_CROSS_CHECKED = ("delta_rule", "full_attention", "mm_bpr", "paged_attention", "pinned_linear")
+_CROSS_CHECKED = (
+    "delta_rule",
+    "fitted_linear",
+    "full_attention",
+    "mm_bpr",
+    "paged_attention",
+    "pinned_linear",
+)
 _MAX_RELATIVE_ERROR = 0.05  # Ten times what rounding to bf16 costs them.
 _unchecked: ContextVar[set[str] | None] = ContextVar("unchecked", default=None)
 
@@ -68,8 +75,10 @@ def _by_device(
 add_norm = _by_device(twins.add_norm)
 causal_conv = _by_device(twins.causal_conv)
 delta_rule = _by_device(twins.delta_rule)
+fitted_linear = _by_device(twins.fitted_linear)
 full_attention = _by_device(twins.full_attention)
 gated_norm = _by_device(twins.gated_norm)
+gelu_linear = _by_device(twins.gelu_linear)
 head_logits = _by_device(twins.head_logits)
 mean_queries = _by_device(twins.mean_queries)
 mm_bpr = _by_device(twins.mm_bpr)

@@ -12,8 +12,8 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 89, 90])
-def test_every_kernel_compiles_within_99_kb_of_shared_memory(capability):
+@pytest.mark.parametrize(("capability", "limit_kb"), [(80, 99), (89, 99), (90, 227)])
+def test_every_kernel_compiles_within_the_shared_memory_limit(capability, limit_kb):
     compiled = subprocess.run(
         [sys.executable, ROOT / "tests/support/compile_kernels.py", str(capability)],
         env=os.environ | {"TRITON_INTERPRET": "0"},
@@ -24,4 +24,4 @@ def test_every_kernel_compiles_within_99_kb_of_shared_memory(capability):
     paths = (*ROOT.glob("kernels/s1_kernels/gpu/*.py"), *ROOT.glob("telemetry/*/tap_kernels.py"))
     sources = "".join(path.read_text() for path in paths)
     assert shared_bytes.keys() == set(re.findall(r"^ +(_\w+)\[", sources, re.M))
-    assert {name: size for name, size in shared_bytes.items() if size > 99 * 1024} == {}
+    assert {name: size for name, size in shared_bytes.items() if size > limit_kb * 1024} == {}

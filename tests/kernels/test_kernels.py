@@ -115,6 +115,30 @@ def test_pinned_linear_gives_a_row_the_same_bits_in_any_batch(dtype, has_bias):
     assert torch.equal(gpu.pinned_linear(x[first:], weight, bias), out[first:])
 
 
+@pytest.fixture
+def hopper(monkeypatch):
+    """The interpreter then takes Hopper's tiles and its copy engine's descriptors."""
+    if not ON_CARD:
+        for module in (gpu.attention, gpu.products, gpu.tiles):
+            monkeypatch.setattr(module, "IS_HOPPER", True)
+        monkeypatch.setattr(gpu.products, "count_processors", lambda device: 3)
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.parametrize(("rows", "columns"), [(64, 80), (64, 272), (128, 48), (330, 256)])
+def test_fitted_linear(hopper, rows, columns, is_gated):
+    x, weight = strided(rows, 136, dtype=HALF), randn(columns, 136, dtype=HALF) / 8
+    inputs = x, weight, None, is_gated
+    assert_near(gpu.fitted_linear(*inputs), twins.fitted_linear(*inputs), HALF)
+
+
+@pytest.mark.gpu
+@each_dtype
+def test_gelu_linear(dtype):
+    inputs = randn(64, 72, dtype=dtype) / 4, randn(104, 72, dtype=dtype), randn(104, dtype=dtype)
+    assert_near(gpu.gelu_linear(*inputs), twins.gelu_linear(*inputs), dtype)
+
+
 def test_head_logits():
     x, weight, ours, expected = randn(3, 88), randn(26, 88), randn(3, 26), randn(3, 26)
     gpu.head_logits(x, weight, ours)
@@ -162,7 +186,8 @@ def test_paged_attention(dtype, group, kv_heads, dim, gated):
 
 @each_dtype
 @pytest.mark.parametrize(("key_dim", "value_channels"), [(24, 100), (128, 256)])
-def test_causal_conv(dtype, key_dim, value_channels):
+def test_causal_conv(dtype, key_dim, value_channels, monkeypatch):
+    monkeypatch.setattr(gpu.conv, "_CHUNKS_AT_ONCE", 2)
     channels = 4 * key_dim + value_channels
     weight = randn(4, channels)
     ours, theirs = (pool(SLOTS, 3, channels, dtype=dtype) for _ in "12")
@@ -195,6 +220,29 @@ def test_delta_rule(dtype, shape):
             gpu.delta_rule(*inputs, *parameters, ours, tables)[:rows], expected[:rows], dtype
         )
         assert_near(ours.nan_to_num(), theirs.nan_to_num(), dtype)
+
+
+def test_the_copy_engine_stays_inside_its_tiles(hopper):
+    test_full_attention(HALF, 65, 72)
+    test_paged_attention(HALF, 2, 1, 40, True)
+    test_delta_rule(HALF, (1, 2, 24, 40))
+
+
+def test_scans_keep_their_bits_in_turn_and_side_by_side():
+    """A small step scans both waves in one launch; in a large one, a program takes several."""
+    inputs, parameters = delta_inputs(256, 1, 1, 32, 32, HALF), delta_parameters(1)
+
+    def scan(num_questions):
+        state = Segment([0] * 25)
+        questions = [Segment([0] * 9, state, is_question=True) for _ in range(num_questions)]
+        [(tables, rows, padded)] = steps([state, *questions])
+        arguments = *(x[:padded] for x in inputs), *parameters, pool(SLOTS, 1, 32, 32), tables
+        out = gpu.delta_rule(*arguments)[:rows]
+        assert_near(out, twins.delta_rule(*arguments)[:rows], HALF)
+        return out
+
+    few = scan(3)
+    assert torch.equal(scan(10)[: len(few)], few)
 
 
 def serial_delta_rule(q, k, v, gates, decay_rate, decay_bias):

@@ -1,5 +1,6 @@
 """Compiles every kernel for one architecture without a card. Prints each one's shared memory."""
 
+import importlib
 import json
 import sys
 
@@ -7,7 +8,6 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from s1_kernels import gpu
 from s1_kernels.tables import ROW_SETS, SITE_FIELDS, Chunk, Scan, StepTables, Tap
 from s1_telemetry import tap_kernels
 
@@ -30,7 +30,7 @@ class CardlessDriver:
         return 0
 
 
-def launch_all(dtype, heads, kv_heads, dim, value_heads, width, vision_dim):
+def launch_all(gpu, dtype, heads, kv_heads, dim, value_heads, width, vision_dim):
     def own(*shape):
         return torch.empty(shape, dtype=dtype)
 
@@ -70,6 +70,10 @@ def launch_all(dtype, heads, kv_heads, dim, value_heads, width, vision_dim):
     tap_kernels.copy_and_publish(x, addresses)
     gpu.swiglu(x)
     gpu.pinned_linear(x, own(width, width), None)
+    if dtype != torch.float32:
+        for rows, columns in ((64, 2560), (128, 2560), (64, 12352), (4096, 18432)):
+            for is_gated in (False, True):
+                gpu.fitted_linear(own(rows, 64), own(columns, 64), None, is_gated)
     gpu.head_logits(fp32(64, width), fp32(26, width), fp32(64, 26))
 
     queries, keys, listed = own(2, heads // kv_heads, dim), pages.flatten(0, 1), ints(4)
@@ -83,6 +87,8 @@ def launch_all(dtype, heads, kv_heads, dim, value_heads, width, vision_dim):
 
 def compile_all(capability):
     triton.runtime.driver.set_active(CardlessDriver(capability))
+    gpu = importlib.import_module("s1_kernels.gpu")  # Its import asks the driver for the target.
+    gpu.products.count_processors = lambda device: 132
     run, shared = triton.JITFunction.run, {}
 
     def compile_only(kernel, *args, warmup, **options):
@@ -93,7 +99,7 @@ def compile_all(capability):
     triton.JITFunction.run = compile_only
     for shape in SHAPES.values():
         for dtype in (torch.bfloat16, torch.float32):
-            launch_all(dtype, *shape)
+            launch_all(gpu, dtype, *shape)
     return shared
 
 

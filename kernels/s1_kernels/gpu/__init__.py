@@ -1,13 +1,15 @@
 """The Triton kernels. Each function has the signature and the meaning of its twin.
 
-Tile sizes depend on the model's shape and dtype alone, never on timing or on the number of rows,
-so a row's bits do not depend on its step. Every kernel fits in 99 KB of shared memory.
+Tile sizes depend on the card's architecture and the model's shape and dtype, never on timing. Only
+`fitted_linear`'s depend on the number of rows, so in the others a row's bits cannot depend on its
+step. The tables' used entries must come first.
 """
 
-from s1_kernels.gpu.attention import full_attention, mean_queries, paged_attention, store_pages
+from s1_kernels.gpu.attention import full_attention, paged_attention
 from s1_kernels.gpu.conv import causal_conv
 from s1_kernels.gpu.delta import delta_rule
-from s1_kernels.gpu.products import head_logits, pinned_linear
+from s1_kernels.gpu.pages import mean_queries, store_pages
+from s1_kernels.gpu.products import fitted_linear, gelu_linear, head_logits, pinned_linear
 from s1_kernels.gpu.reductions import reduce_rr, softmax_inplace_r, summarize_pages
 from s1_kernels.gpu.rowwise import add_norm, gated_norm, rotate, swiglu
 from s1_kernels.gpu.scores import mm_bpr, mm_rpr, mm_rrr
@@ -17,8 +19,10 @@ __all__ = [
     "add_norm",
     "causal_conv",
     "delta_rule",
+    "fitted_linear",
     "full_attention",
     "gated_norm",
+    "gelu_linear",
     "head_logits",
     "mean_queries",
     "mm_bpr",

@@ -1,12 +1,18 @@
-"""What the kernels share: reading the step tables, products, and padded extents."""
+"""What the kernels share: the card, reading the step tables, products, and padded extents."""
 
+import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.target_info import current_target
 
 from s1_kernels import tables
 
+# An H100 or H200, with 227 KB of shared memory a block. Other cards are held to 99 KB.
+IS_HOPPER = getattr(current_target(), "arch", None) == 90
+
+LOG2_E = tl.constexpr(math.log2(math.e))
 PAGE = tl.constexpr(tables.PAGE)
 NO_SLOT = tl.constexpr(tables.NO_SLOT)
 CHUNK_FIELDS = tl.constexpr(len(tables.Chunk._fields))
@@ -59,5 +65,12 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Half the instructions of `tl.sigmoid`, whose exp and division also serve subnormals."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))
+    return root * root
+
+
+@triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
-    return x * tl.sigmoid(x)
+    return x * sigmoid(x)

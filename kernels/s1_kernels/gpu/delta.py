@@ -5,7 +5,7 @@ for each chunk and head. The scan then visits a segment's chunks in order, with 
 registers. With d the decay from the chunk's start:
 
     writes = solve @ (v - d * (k @ state))
-    out    = d * (q @ state) + mix @ writes
+    out    = d * scale * (q @ state) + mix @ writes
     state  = d[-1] * state + k.T @ (d[-1] / d * writes)
 
 The scan works on the transposes, so that each product's left operand is already in registers. The
@@ -18,10 +18,15 @@ import triton.language as tl
 from torch import Tensor
 
 from s1_kernels import tables as layout
-from s1_kernels.gpu.common import NO_SLOT, PAGE, chunk_rows, dot, padded
+from s1_kernels.gpu.common import IS_HOPPER, LOG2_E, NO_SLOT, PAGE, chunk_rows, dot, padded, sigmoid
+from s1_kernels.gpu.overlap import await_inputs, prefetch, stand_down
+from s1_kernels.gpu.tiles import load_tile, store_tile, tiles
 from s1_kernels.tables import StepTables
 
 _SCAN_FIELDS = tl.constexpr(len(layout.Scan._fields))
+_SCANS_AT_ONCE = 8  # Enough to fill a card. Most of a table is unused, and needs no programs.
+_SCANS_IN_TURN = 4  # So few are done sooner one after another than with a launch for each wave.
+_HALF_STAGES = 3 if IS_HOPPER else 2
 _DOUBLINGS = tl.constexpr(layout.PAGE.bit_length() - 1)
 
 
@@ -29,15 +34,19 @@ _DOUBLINGS = tl.constexpr(layout.PAGE.bit_length() - 1)
 def _invert_unit_lower(below: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
     """The inverse of I + `below`, which is strictly lower triangular, by products alone.
 
-    With the diagonal blocks of one size inverted in X, those of twice the size are X - X C X, where
-    C holds the corners that join them. Unlike a power series, this has no large terms that cancel.
+    With the diagonal blocks of one size inverted in X, those of twice the size lack only a corner
+    each, which is that part of -X `below` X. Unlike a power series, this has no large terms that
+    cancel.
     """
     i, j = tl.arange(0, PAGE)[:, None], tl.arange(0, PAGE)[None, :]
-    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -below, 0.0))
-    for level in range(1, _DOUBLINGS):
-        corners = tl.where((i ^ j) >> level == 1, -below, 0.0).to(OPERAND)
+    inverse = tl.where(i == j, 1.0, tl.where(i >> 1 == j >> 1, -below, 0.0))
+    negated = (-below).to(OPERAND)
+    # Unrolled, the masks are constants. But fp32 products are long, and slow to compile.
+    UNROLL: tl.constexpr = 1 if OPERAND.is_fp32() else _DOUBLINGS - 1
+    for level in tl.range(1, _DOUBLINGS, loop_unroll_factor=UNROLL):
         blocks = inverse.to(OPERAND)
-        inverse = dot(dot(blocks, corners).to(OPERAND), blocks, inverse)
+        corners = dot(dot(blocks, negated).to(OPERAND), blocks)
+        inverse = tl.where((i >> level) ^ (j >> level) == 1, corners, inverse)
     return inverse
 
 
@@ -55,6 +64,7 @@ def _prepare_chunks(
     q_stride: int,
     k_stride: int,
     gates_stride: int,
+    scale: float,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -64,35 +74,54 @@ def _prepare_chunks(
     head, chunk = tl.program_id(0), tl.program_id(1)
     first_row, length = chunk_rows(chunks, chunk)
     if length == 0:
+        stand_down()
         return
+    rate, bias = tl.load(decay_rate + head), tl.load(decay_bias + head)
+    await_inputs()
     tokens = tl.arange(0, PAGE)
-    rows, real = first_row + tokens, tokens < length
+    real = tokens < length
+    gate = gates + (first_row + tokens) * gates_stride + head
+    b, a = tl.load(gate, real, 0.0).to(tl.float32), tl.load(gate + HEADS, real, 0.0) + bias
+    i, j = tokens[:, None], tokens[None, :]
+    channels = tl.arange(0, BLOCK_K)[None, :]
+    inside = (i < length) & (channels < KEY_DIM)
+    k += first_row * k_stride + head // GROUP * KEY_DIM
+    q += first_row * q_stride + head // GROUP * KEY_DIM
+    keys = tl.load(k + i.to(tl.int64) * k_stride + channels, inside, 0.0)
+    queries = tl.load(q + i.to(tl.int64) * q_stride + channels, inside, 0.0)
 
     # Rows past the end neither decay nor write, so the last row's totals are the chunk's.
-    gate = gates + rows * gates_stride + head
-    beta = tl.where(real, tl.sigmoid(tl.load(gate, real, 0.0).to(tl.float32)), 0.0)
-    a = tl.load(gate + HEADS, real, 0.0).to(tl.float32) + tl.load(decay_bias + head)
+    beta = tl.where(real, sigmoid(b), 0.0)
     # 1 + small loses small's low bits; the ratio puts them back, as log1p would.
     small = tl.exp(-tl.abs(a))
     kept = (1.0 + small) - 1.0
     log1p = tl.where(kept == 0.0, small, tl.log(1.0 + small) * small / tl.maximum(kept, 1e-30))
     softplus = tl.maximum(a, 0.0) + log1p
-    total = tl.cumsum(tl.where(real, -tl.load(decay_rate + head) * softplus, 0.0), 0)
-    i, j = tokens[:, None], tokens[None, :]
-    between = tl.exp(tl.where(i >= j, total[:, None] - total[None, :], float("-inf")))
+    total = tl.cumsum(tl.where(real, -rate * LOG2_E * softplus, 0.0), 0)  # log2(d)
+    between = tl.exp2(tl.where(i >= j, total[:, None] - total[None, :], float("-inf")))
 
-    channels = tl.arange(0, BLOCK_K)[None, :]
-    columns, inside = head // GROUP * KEY_DIM + channels, real[:, None] & (channels < KEY_DIM)
-    keys = tl.load(k + rows[:, None] * k_stride + columns, inside, 0.0)
-    queries = tl.load(q + rows[:, None] * q_stride + columns, inside, 0.0)
     tile = (chunk.to(tl.int64) * HEADS + head) * PAGE
     tl.store(log_decays + tile + tokens, total)
-    tl.store(mixes + (tile + i) * PAGE + j, dot(queries, tl.trans(keys)) * between)
+    cells = i * PAGE + j
+    tl.store(mixes + tile * PAGE + cells, dot(queries, tl.trans(keys)) * between * scale)
     below = tl.where(i > j, dot(keys, tl.trans(keys)) * between * beta[:, None], 0.0)
-    tl.store(solves + (tile + i) * PAGE + j, _invert_unit_lower(below, OPERAND) * beta[None, :])
+    tl.store(solves + tile * PAGE + cells, _invert_unit_lower(below, OPERAND) * beta[None, :])
 
 
 @triton.jit
+def _read_scan(scans: tl.tensor, index: tl.tensor, num_scans: int) -> tuple[tl.tensor, ...]:
+    """A `Scan`, which is empty past the table's end. Its slots are in 64 bits."""
+    entry, exists = scans + index * _SCAN_FIELDS, index < num_scans
+    return (
+        tl.load(entry, exists, 0),
+        tl.load(entry + 1, exists, 0),
+        tl.load(entry + 2, exists, 0),
+        tl.load(entry + 3, exists, 0).to(tl.int64),
+        tl.load(entry + 4, exists, 0).to(tl.int64),
+    )
+
+
+@triton.jit(do_not_specialize=["num_scans", "num_waves"], do_not_specialize_on_alignment=["scans"])
 def _scan_chunks(
     q: tl.tensor,
     k: tl.tensor,
@@ -103,9 +132,8 @@ def _scan_chunks(
     states: tl.tensor,
     out: tl.tensor,
     scans: tl.tensor,
-    q_stride: int,
-    k_stride: int,
-    v_stride: int,
+    num_scans: int,
+    num_waves: int,
     scale: float,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -114,46 +142,51 @@ def _scan_chunks(
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> None:
-    head = tl.program_id(1)
-    entry = scans + tl.program_id(2) * _SCAN_FIELDS
-    first_row, length = tl.load(entry).to(tl.int64), tl.load(entry + 1)
+    """With several waves to scan, one program must take all the scans of its head's values."""
+    SLOT: tl.constexpr = HEADS * VALUE_DIM * KEY_DIM
+    first_value, head, index = tl.program_id(0) * BLOCK_V, tl.program_id(1), tl.program_id(2)
+    first_row, length, first_chunk, from_slot, to_slot = _read_scan(scans, index, num_scans)
     if length == 0:
+        stand_down()
         return
-    first_chunk = tl.load(entry + 2).to(tl.int64)
-    from_slot, to_slot = tl.load(entry + 3).to(tl.int64), tl.load(entry + 4).to(tl.int64)
+    states += (head * VALUE_DIM + first_value) * KEY_DIM
+    i, j = tl.arange(0, BLOCK_V)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    cells, in_state = i * KEY_DIM + j, (i < VALUE_DIM - first_value) & (j < KEY_DIM)
+    prefetch(states + from_slot * SLOT, (VALUE_DIM - first_value) * KEY_DIM, BLOCK_V * BLOCK_K)
+    await_inputs()
 
-    key_channels = tl.arange(0, BLOCK_K)[None, :]
-    value_channels = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
-    key_columns = head // GROUP * KEY_DIM + key_channels
-    value_columns = head * VALUE_DIM + value_channels
-    cells = value_columns * KEY_DIM + key_channels
-    in_state = (key_channels < KEY_DIM) & (value_channels < VALUE_DIM)
-    state = tl.load(states + from_slot * (HEADS * VALUE_DIM * KEY_DIM) + cells, in_state, 0.0)
+    state = tl.load(states + from_slot * SLOT + cells, in_state, 0.0)
+    while length > 0:
+        for chunk in range(tl.cdiv(length, PAGE)):
+            row, left = first_row + chunk * PAGE, tl.minimum(length - chunk * PAGE, PAGE)
+            tile = (first_chunk + chunk) * HEADS + head
+            keys = load_tile(k, (row, head // GROUP, 0), (PAGE, 1, BLOCK_K), left)
+            queries = load_tile(q, (row, head // GROUP, 0), (PAGE, 1, BLOCK_K), left)
+            values = load_tile(v, (row, head, first_value), (PAGE, 1, BLOCK_V), left)
+            total = tl.load(log_decays + tile * PAGE + tl.arange(0, PAGE)[None, :])
+            last = tl.load(log_decays + tile * PAGE + PAGE - 1)
 
-    i, j = tl.arange(0, PAGE)[:, None], tl.arange(0, PAGE)[None, :]
-    for chunk in range(tl.cdiv(length, PAGE)):
-        row, left = first_row + chunk * PAGE, length - chunk * PAGE
-        real_keys = (i < left) & (key_channels < KEY_DIM)  # [PAGE, BLOCK_K]
-        real_values = (j < left) & (value_channels < VALUE_DIM)  # [BLOCK_V, PAGE]
-        tile = ((first_chunk + chunk) * HEADS + head) * PAGE
-        keys = tl.load(k + (row + i) * k_stride + key_columns, real_keys, 0.0)
-        queries = tl.load(q + (row + i) * q_stride + key_columns, real_keys, 0.0)
-        values = tl.load(v + (row + j) * v_stride + value_columns, real_values, 0.0)
-        total = tl.load(log_decays + tile + j)
-        last = tl.load(log_decays + tile + PAGE - 1)
+            rounded, decay = state.to(keys.dtype), tl.exp2(total)
+            errors = tl.trans(values) - decay * dot(rounded, tl.trans(keys))
+            read = decay * scale * dot(rounded, tl.trans(queries))
+            solve = load_tile(solves, (tile, 0, 0), (1, PAGE, PAGE))
+            writes = dot(errors.to(keys.dtype), tl.trans(solve))
+            mix = load_tile(mixes, (tile, 0, 0), (1, PAGE, PAGE))
+            read = dot(writes.to(keys.dtype), tl.trans(mix), read)
+            store_tile(out, (row, head, first_value), (PAGE, 1, BLOCK_V), tl.trans(read), left)
+            faded = (tl.exp2(last - total) * writes).to(keys.dtype)
+            state = dot(faded, keys, state * tl.exp2(last))
 
-        rounded = state.to(keys.dtype)
-        decay = tl.exp(total)
-        read = decay * dot(rounded, tl.trans(queries))
-        errors = (values - decay * dot(rounded, tl.trans(keys))).to(keys.dtype)
-        writes = dot(errors, tl.load(solves + (tile + j) * PAGE + i))
-        read = dot(writes.to(keys.dtype), tl.load(mixes + (tile + j) * PAGE + i), read)
-        tl.store(out + (row + j) * (HEADS * VALUE_DIM) + value_columns, read * scale, real_values)
-        faded = (tl.exp(last - total) * writes).to(keys.dtype)
-        state = dot(faded, keys, state * tl.exp(last))
-
-    if to_slot != NO_SLOT:
-        tl.store(states + to_slot * (HEADS * VALUE_DIM * KEY_DIM) + cells, state, in_state)
+        if to_slot != NO_SLOT:
+            tl.store(states + to_slot * SLOT + cells, state, in_state)
+        index += tl.num_programs(2)
+        if (num_waves > 1) & (_read_scan(scans, index, num_scans)[1] == 0):
+            tl.debug_barrier()  # The next wave reads the states that this program has written.
+            scans, index, num_waves = scans + num_scans * _SCAN_FIELDS, 0, num_waves - 1
+        held_slot = to_slot
+        first_row, length, first_chunk, from_slot, to_slot = _read_scan(scans, index, num_scans)
+        if (length > 0) & (from_slot != held_slot):
+            state = tl.load(states + from_slot * SLOT + cells, in_state, 0.0)
 
 
 def delta_rule(
@@ -168,26 +201,35 @@ def delta_rule(
 ) -> Tensor:
     _, heads, value_dim, key_dim = states.shape
     group = heads // k.shape[1]
-    num_chunks = len(tables.chunks)
-    solves = v.new_empty(num_chunks, heads, layout.PAGE, layout.PAGE)
+    num_chunks, scale = len(tables.chunks), key_dim**-0.5
+    solves = v.new_empty(num_chunks * heads, layout.PAGE, layout.PAGE)
     mixes = torch.empty_like(solves)
     log_decays = states.new_empty(num_chunks, heads, layout.PAGE)
     # No entry of the inverse exceeds 1, so fp16 is safe for it, and eight times finer than bf16.
     operand = tl.float32 if v.dtype == torch.float32 else tl.float16
-    block_v, warps, stages = (16, 8, 1) if v.dtype == torch.float32 else (64, 4, 2)
+    block_v, warps, stages = (16, 8, 1) if v.dtype == torch.float32 else (64, 4, _HALF_STAGES)
     _prepare_chunks[heads, num_chunks](
         *(q, k, gates, decay_rate, decay_bias, solves, mixes, log_decays, tables.chunks),
-        *(q.stride(0), k.stride(0), gates.stride(0)),
+        *(q.stride(0), k.stride(0), gates.stride(0), scale),
         *(heads, group, key_dim, padded(key_dim), operand),
         num_warps=warps,
+        launch_pdl=IS_HOPPER,
     )
     out = v.new_empty(v.shape)
-    for scans in tables.scans:
-        _scan_chunks[triton.cdiv(value_dim, block_v), heads, len(scans)](
-            *(q, k, v, solves, mixes, log_decays, states, out, scans),
-            *(q.stride(0), k.stride(0), v.stride(0), key_dim**-0.5),
+    by_key, by_value = (layout.PAGE, 1, padded(key_dim)), (layout.PAGE, 1, block_v)
+    inputs = [tiles(x, by_key, ragged=True) for x in (q, k)]
+    values, outputs = (tiles(x, by_value, ragged=True) for x in (v, out))
+    squares = [tiles(square, (1, layout.PAGE, layout.PAGE)) for square in (solves, mixes)]
+    num_waves, num_scans, _ = tables.scans.shape
+    in_turn = num_scans <= _SCANS_IN_TURN
+    at_once = 1 if in_turn else min(num_scans, _SCANS_AT_ONCE)
+    for waves in tables.scans.split(num_waves if in_turn else 1):
+        _scan_chunks[triton.cdiv(value_dim, block_v), heads, at_once](
+            *(*inputs, values, *squares, log_decays, states, outputs),
+            *(waves, num_scans, len(waves), scale),
             *(heads, group, key_dim, value_dim, padded(key_dim), block_v),
             num_warps=warps,
             num_stages=stages,
+            launch_pdl=IS_HOPPER,
         )
     return out

@@ -1,54 +1,134 @@
-"""Matrix products that sum in one order, whatever the number of rows."""
+"""Matrix products. Whatever the tile, each result is summed along the inputs in one order."""
+
+import functools
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from s1_kernels.gpu.common import Tiling, dot, padded
+from s1_kernels.gpu.common import IS_HOPPER, dot, padded, silu
+from s1_kernels.gpu.overlap import await_inputs, prefetch
+from s1_kernels.gpu.rowwise import swiglu
+from s1_kernels.gpu.tiles import load_tile, tiles
+
+
+class _Tiling(NamedTuple):
+    rows: int
+    columns: int  # In a gated product, half are gates.
+    depth: int
+    warps: int
+    stages: int
+    ahead: int = 0  # Weights of each column to prefetch while the kernel before still runs.
+
+    def num_tiles(self, num_rows: int, num_columns: int) -> int:
+        return triton.cdiv(num_rows, self.rows) * triton.cdiv(num_columns, self.columns)
+
+
+_PINNED_FP32, _PINNED_HALF = _Tiling(64, 64, 32, 4, 2), _Tiling(128, 128, 64, 8, 3)
+# The rest are Hopper's. With few rows a product waits for its weights, so it needs a program on as
+# many processors as can be, each with many loads in flight.
+_FEW_ROWS = 192
+_NARROW = _Tiling(64, 32, 128, 4, 8, 1024), _Tiling(64, 64, 128, 4, 6, 512)  # One a processor.
+_SHALLOW = _Tiling(64, 64, 128, 4, 3, 256)  # Two a processor.
+_GATED_NARROW, _GATED_WIDE = _Tiling(64, 128, 64, 4, 4, 256), _Tiling(128, 256, 64, 8, 4)
+_MIN_USEFUL_SHARE = 0.8  # Of the wide tiles' work. Below it the library and `swiglu` are faster.
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _linear(
     x: tl.tensor,
     weight: tl.tensor,
+    weight_pointer: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     num_rows: int,
-    x_stride: int,
     num_in: int,
     num_out: int,
+    PARTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    columns = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    first_row, first_column = tl.program_id(0) * BLOCK_M, tl.program_id(1) * BLOCK_N
+    if AHEAD:
+        lines = tl.arange(0, PARTS * BLOCK_N)[:, None]
+        lines = lines // BLOCK_N * num_out + tl.minimum(first_column + lines % BLOCK_N, num_out - 1)
+        prefetch(weight_pointer + lines.to(tl.int64) * num_in, num_in, AHEAD)
+    await_inputs()
+    acc = tl.zeros((BLOCK_M, PARTS * BLOCK_N), tl.float32)
     for start in range(0, num_in, BLOCK_K):
-        across = start + tl.arange(0, BLOCK_K)[None, :]
-        down = start + tl.arange(0, BLOCK_K)[:, None]
-        a = tl.load(x + rows * x_stride + across, (rows < num_rows) & (across < num_in), 0.0)
-        b = tl.load(weight + columns * num_in + down, (columns < num_out) & (down < num_in), 0.0)
-        acc = dot(a, b, acc)
+        a = load_tile(x, (0, first_row, start), (1, BLOCK_M, BLOCK_K))
+        b = load_tile(weight, (0, first_column, start), (PARTS, BLOCK_N, BLOCK_K))
+        acc = dot(a, tl.trans(b), acc)
+
+    rows = first_row + tl.arange(0, BLOCK_M)[:, None].to(tl.int64)
+    columns = first_column + tl.arange(0, BLOCK_N)[None, :]
     if bias is not None:
         acc += tl.load(bias + columns, columns < num_out, 0.0)
+    if PARTS == 2:
+        # Rounded as if they had been stored, so that the bits are those of `swiglu`.
+        parts = acc.to(out.dtype.element_ty).to(tl.float32).reshape(BLOCK_M, 2, BLOCK_N)
+        gate, up = parts.permute(0, 2, 1).split()
+        acc = silu(gate) * up
     tl.store(out + rows * num_out + columns, acc, (rows < num_rows) & (columns < num_out))
 
 
-def pinned_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    num_rows, (num_out, num_in) = len(x), weight.shape
-    out = x.new_empty(num_rows, num_out)
-    tile, depth = (
-        (Tiling(64, 64, 4, 2), 32) if x.dtype == torch.float32 else (Tiling(128, 128, 8, 3), 64)
-    )
-    _linear[triton.cdiv(num_rows, tile.rows), triton.cdiv(num_out, tile.columns)](
-        *(x, weight, bias, out, num_rows, x.stride(0), num_in, num_out),
-        *(tile.rows, tile.columns, depth),
+def _multiply(x: Tensor, weights: Tensor, bias: Tensor | None, tile: _Tiling) -> Tensor:
+    """`weights` is [1, out, in]; or [2, out, in] for gates and what they gate, with no bias."""
+    parts, num_out, num_in = weights.shape
+    out, columns = x.new_empty(len(x), num_out), tile.columns // parts
+    _linear[triton.cdiv(len(x), tile.rows), triton.cdiv(num_out, columns)](
+        tiles(x[None], (1, tile.rows, tile.depth)),
+        tiles(weights, (parts, columns, tile.depth)),
+        *(weights, bias, out, len(x), num_in, num_out),
+        *(parts, tile.rows, columns, tile.depth, tile.ahead),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        launch_pdl=IS_HOPPER,
     )
     return out
+
+
+def pinned_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    tile = _PINNED_FP32 if x.dtype == torch.float32 else _PINNED_HALF
+    return _multiply(x, weight[None], bias, tile)
+
+
+@functools.cache
+def count_processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _fit(x: Tensor, num_columns: int, is_gated: bool) -> _Tiling | None:
+    """None where the library is faster."""
+    if not IS_HOPPER or x.dtype == torch.float32:
+        return None
+    num_rows, processors = len(x), count_processors(x.device)
+    if not is_gated:
+        one_wave = (tile for tile in _NARROW if tile.num_tiles(num_rows, num_columns) <= processors)
+        otherwise = _SHALLOW if num_rows <= _SHALLOW.rows else None
+        return next(one_wave, otherwise) if num_rows <= _FEW_ROWS else None
+    if num_rows <= _GATED_NARROW.rows:
+        return _GATED_NARROW
+    waves = triton.cdiv(_GATED_WIDE.num_tiles(num_rows, num_columns), processors)
+    computed = waves * processors * _GATED_WIDE.rows * _GATED_WIDE.columns
+    return _GATED_WIDE if num_rows * num_columns >= _MIN_USEFUL_SHARE * computed else None
+
+
+def fitted_linear(x: Tensor, weight: Tensor, bias: Tensor | None, is_gated: bool) -> Tensor:
+    if bias is None and (tile := _fit(x, len(weight), is_gated)):
+        return _multiply(x, weight.unflatten(0, (2 if is_gated else 1, -1)), None, tile)
+    product = F.linear(x, weight, bias)
+    return swiglu(product) if is_gated else product
+
+
+def gelu_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    # cuBLASLt's epilogue. Only on a card is this GELU the tanh one.
+    return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
 
 
 @triton.jit

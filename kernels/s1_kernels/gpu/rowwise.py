@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from s1_kernels.gpu.common import padded, silu
+from s1_kernels.gpu.common import IS_HOPPER, padded, silu
+from s1_kernels.gpu.overlap import await_inputs, prefetch
 from s1_kernels.gpu.tap import tap_row
 from s1_kernels.tables import Tap
 
-_TILE = 2048  # Elements that a program of four warps takes.
+_TILE = 1024  # Elements that a program of four warps takes.
 
 
 @triton.jit
@@ -27,9 +28,15 @@ def _add_norm(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    columns = tl.arange(0, BLOCK)
+    # Four columns to a thread in every dtype, so that no value has to change threads.
+    columns = tl.max_contiguous(tl.arange(0, BLOCK), 4)
     inside = columns < WIDTH
     offsets = row * WIDTH + columns
+    scales = tl.load(weight + columns, inside, 0.0)
+    if bias is not None:
+        shifts = tl.load(bias + columns, inside, 0.0)
+    prefetch(residual + row * WIDTH, WIDTH, BLOCK)
+    await_inputs()
     if site is not None:
         is_watched = tl.load(site) != 0  # Up here, it arrives while the row does.
     x = tl.load(residual + offsets, inside, 0.0) + tl.load(update + offsets, inside, 0.0)
@@ -37,9 +44,9 @@ def _add_norm(
     if bias is not None:
         x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
     variance = tl.sum(x * x) / WIDTH
-    normed = x * tl.rsqrt(variance + eps) * tl.load(weight + columns, inside, 0.0)
+    normed = x * tl.rsqrt(variance + eps) * scales
     if bias is not None:
-        normed += tl.load(bias + columns, inside, 0.0)
+        normed += shifts
     tl.store(out + offsets, normed, inside)
     if variances is not None:
         tl.store(variances + row, variance)
@@ -67,7 +74,9 @@ def add_norm(
     warps = min(8, max(1, block // 256))
     tables = (tap.site, tap.places, tap.rows) if tap else (None, None, None)
     _add_norm[(rows,)](
-        update, residual, weight, bias, out, variances, *tables, eps, width, block, num_warps=warps
+        *(update, residual, weight, bias, out, variances, *tables, eps, width, block),
+        num_warps=warps,
+        launch_pdl=IS_HOPPER,
     )
 
 
@@ -105,17 +114,21 @@ def _gated_norm(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     channels, offsets, inside = _head_tile(HEADS, DIM, BLOCK_H, BLOCK_D)
+    scales = tl.load(weight + channels, inside, 0.0)
+    await_inputs()
     heads = tl.load(x + row * x_stride + offsets, inside, 0.0).to(tl.float32)
     gates = tl.load(gate + row * gate_stride + offsets, inside, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(heads * heads, 1) / DIM + eps)[:, None]
-    normed = heads * scale * tl.load(weight + channels, channels < DIM, 0.0)
+    normed = heads * scale * scales
     tl.store(out + row * HEADS * DIM + offsets, normed * silu(gates), inside)
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = x.new_empty(x.shape)
     grid, tile = _head_tiling(x)
-    _gated_norm[grid](x, gate, weight, out, x.stride(0), gate.stride(0), eps, *tile)
+    _gated_norm[grid](
+        x, gate, weight, out, x.stride(0), gate.stride(0), eps, *tile, launch_pdl=IS_HOPPER
+    )
     return out
 
 
@@ -141,15 +154,20 @@ def _rotate(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     channels, offsets, inside = _head_tile(HEADS, DIM, BLOCK_H, BLOCK_D)
-    low = channels < PAIRS
-    high = (channels >= PAIRS) & (channels < 2 * PAIRS)
+    # With `inside` in every mask, all loads have one shape and so one layout.
+    low = inside & (channels < PAIRS)
+    high = inside & (channels >= PAIRS) & (channels < 2 * PAIRS)
+    if weight is not None:
+        own_scales = tl.load(weight + offsets, inside, 0.0)
+        partner_scales = _partners(weight + offsets, low, high, PAIRS)
+    await_inputs()
     source = x + row * x_stride + offsets
     own = tl.load(source, inside, 0.0).to(tl.float32)
-    partner = _partners(source, inside & low, inside & high, PAIRS)
+    partner = _partners(source, low, high, PAIRS)
     if weight is not None:
         scale = tl.rsqrt(tl.sum(own * own, 1) / DIM + eps)[:, None]
-        own *= scale * tl.load(weight + offsets, inside, 0.0)
-        partner *= scale * _partners(weight + offsets, inside & low, inside & high, PAIRS)
+        own *= scale * own_scales
+        partner *= scale * partner_scales
     turn = turns + row * 2 * PAIRS + channels
     cos = tl.where(high, tl.load(turn - PAIRS, high, 0.0), tl.load(turn, low, 1.0))
     sin = tl.load(turn, high, 0.0) - tl.load(turn + PAIRS, low, 0.0)
@@ -159,7 +177,9 @@ def _rotate(
 def rotate(x: Tensor, turns: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     out = x.new_empty(x.shape)
     grid, tile = _head_tiling(x)
-    _rotate[grid](x, turns, weight, out, x.stride(0), eps, turns.shape[-1], *tile)
+    _rotate[grid](
+        x, turns, weight, out, x.stride(0), eps, turns.shape[-1], *tile, launch_pdl=IS_HOPPER
+    )
     return out
 
 
@@ -169,6 +189,7 @@ def _swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.c
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     source = gate_up + row * 2 * WIDTH + columns
+    await_inputs()
     gate = tl.load(source, inside, 0.0).to(tl.float32)
     up = tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, silu(gate) * up, inside)
@@ -177,5 +198,5 @@ def _swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.c
 def swiglu(gate_up: Tensor) -> Tensor:
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _swiglu[rows, triton.cdiv(width, _TILE)](gate_up, out, width, _TILE)
+    _swiglu[rows, triton.cdiv(width, _TILE)](gate_up, out, width, _TILE, launch_pdl=IS_HOPPER)
     return out

@@ -15,15 +15,17 @@ from s1_kernels.twins.indexer import (
     summarize_pages,
     top_k_pages,
 )
-from s1_kernels.twins.products import head_logits, pinned_linear
+from s1_kernels.twins.products import fitted_linear, gelu_linear, head_logits, pinned_linear
 from s1_kernels.twins.rowwise import add_norm, gated_norm, rotate, swiglu
 
 __all__ = [
     "add_norm",
     "causal_conv",
     "delta_rule",
+    "fitted_linear",
     "full_attention",
     "gated_norm",
+    "gelu_linear",
     "head_logits",
     "mean_queries",
     "mm_bpr",
