@@ -53,7 +53,7 @@ class Layer:
 
     def finish(self, x: Tensor, stream: Stream, variances: Tensor, tap: Tap | None) -> None:
         """Adds the MLP of `x` to the stream, which then holds the layer's output."""
-        update = self.down(ops.swiglu(self.gate_up(x)))
+        update = self.down(self.gate_up(x))
         self.next_norm.add(update, stream, variances[: len(x)], tap)
 
 

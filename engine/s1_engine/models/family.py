@@ -1,6 +1,7 @@
 """What the engine needs to know of a family of checkpoints, and the part that families share."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,10 @@ class Family(ABC):
                 Layer(
                     self._mixer(weights, layer, index),
                     self._norm(weights, f"{layer}.post_attention_layernorm"),
-                    weights.linear(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
+                    replace(
+                        weights.linear(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
+                        is_gated=True,
+                    ),
                     weights.linear(f"{layer}.mlp.down_proj"),
                     self._norm(weights, norms[index + 1]),
                 )

@@ -1,6 +1,7 @@
 """The small parts that the decoder and the vision tower are made of."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
@@ -11,14 +12,27 @@ from s1_kernels import ops
 from s1_kernels.tables import Tap
 
 
+class Product(Enum):
+    """The ways to run a product, fastest first."""
+
+    FITTED = auto()
+    LIBRARY = auto()
+    PINNED = auto()
+
+
 @dataclass(eq=False)
 class Linear:
     weight: Tensor  # [out, in]
     bias: Tensor | None = None
-    is_pinned: bool = False  # Set at start-up where the library's bits depend on the batch.
+    is_gated: bool = False  # The first half of the outputs gates the second.
+    product: Product = Product.LIBRARY  # Start-up picks a way whose bits ignore the batch.
 
     def __call__(self, x: Tensor) -> Tensor:
-        return (ops.pinned_linear if self.is_pinned else F.linear)(x, self.weight, self.bias)
+        if self.product is Product.FITTED:
+            return ops.fitted_linear(x, self.weight, self.bias, self.is_gated)
+        multiply = ops.pinned_linear if self.product is Product.PINNED else F.linear
+        out = multiply(x, self.weight, self.bias)
+        return ops.swiglu(out) if self.is_gated else out
 
 
 class Stream(NamedTuple):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -49,10 +50,10 @@ class VisionTower:
     def run(self, image: VisionBuffers, features: Tensor, variances: Tensor) -> None:
         """Writes `features` [tokens, decoder width], and `variances` [blocks, patches]."""
         pixels = ((image.pixels - self.pixel_mean) / self.pixel_std).to(features.dtype)
-        width = self.position_table.shape[1]
-        stream = Stream.allocate(len(pixels), width, pixels.dtype, pixels.device)
-        for taps, weights in zip(image.taps.T, image.tap_weights.T, strict=True):
-            stream.residual.addcmul_(self.position_table.index_select(0, taps), weights[:, None])
+        positions = F.embedding_bag(
+            image.taps, self.position_table, mode="sum", per_sample_weights=image.tap_weights
+        )
+        stream = Stream(positions, torch.empty_like(positions, dtype=pixels.dtype))
         self.first_norm.add(self.patch_embedding(pixels), stream)
         turns = self.rotary.turns(image.places) if self.rotary else None
 
@@ -62,7 +63,8 @@ class VisionTower:
             q, k = (qk if turns is None else ops.rotate(qk, turns, None, 0.0)).chunk(2, dim=1)
             mixed = ops.full_attention(q, k, v, image.length)
             block.mlp_norm.add(block.out(mixed.flatten(1)), stream)
-            update = block.down(F.gelu(block.up(stream.normed), approximate="tanh"))
+            assert block.up.bias is not None
+            update = block.down(ops.gelu_linear(stream.normed, block.up.weight, block.up.bias))
             block.next_norm.add(update, stream, block_variances)
 
         merged = stream.normed.view(len(features), -1)  # A token's patches are adjacent rows.

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
-from s1_engine.models.layers import Linear
+from s1_engine.models.layers import Linear, Product
 from s1_engine.steps.shapes import MAX_STEP_ROWS, buckets_through
 
 _SHIFT = 37  # Moves each row to another place in its tile.
@@ -19,19 +20,23 @@ def configure_blas() -> None:
 
 
 def pin_varying_products(linears: Iterable[Linear]) -> list[str]:
-    """Moves each shape of product that cuBLASLt sums differently by bucket to our own kernel.
+    """Gives each shape of product the fastest way that sums alike in every bucket.
 
-    Returns those shapes.
+    Returns the shapes that are left with our pinned kernel. Trying every bucket also compiles
+    every kernel that a way uses.
     """
     by_shape = defaultdict(list)
     for linear in linears:
-        by_shape[linear.weight.shape].append(linear)
+        by_shape[linear.weight.shape, linear.is_gated].append(linear)
     pinned = []
-    for (num_out, num_in), alike in by_shape.items():
-        if not _is_invariant(alike[0]):
+    for ((num_out, num_in), _), alike in by_shape.items():
+        ways = (Product.FITTED, Product.LIBRARY)
+        sound = (way for way in ways if _is_invariant(replace(alike[0], product=way)))
+        product = next(sound, Product.PINNED)
+        for linear in alike:
+            linear.product = product
+        if product is Product.PINNED:
             pinned.append(f"{num_in}x{num_out}")
-            for linear in alike:
-                linear.is_pinned = True
     return pinned
 
 
