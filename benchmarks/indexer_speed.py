@@ -4,10 +4,10 @@ It needs no weights. Times are medians from CUDA events, after a warm-up.
 """
 
 import functools
-import statistics
 from collections.abc import Callable
 
 import torch
+from gpu_timing import DEVICE, graphed, medians_ms, randn
 
 from s1_engine.messages import PageScorer, Sparsity
 from s1_engine.steps import shapes
@@ -22,36 +22,8 @@ from s1_server.commands.terminal import print_table
 HEADS, KV_HEADS, DIM, LAYERS = 16, 4, 256, 8
 PREAMBLE_TOKENS = 78
 SCORED_KEYS, ATTENDED_TOKENS, ONE_PAGE_IN = 65_536, 32_768, 8
-DEVICE = torch.device("cuda")
-LAUNCHES = 20  # In a graph, so that the host's time to launch is left out.
+LAUNCHES = 20
 POOLS = 4  # Taken in turn, so that none is read from the card's cache.
-
-
-def randn(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
-
-
-def medians_ms(calls: dict[object, Callable[[], object]], rounds: int) -> dict[object, float]:
-    """The calls take turns, so that a drifting clock affects all alike."""
-    samples: dict[object, list[float]] = {name: [] for name in calls}
-    for _ in range(1 + rounds):
-        for name, call in calls.items():
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            call()
-            end.record()
-            end.synchronize()
-            samples[name].append(start.elapsed_time(end))
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
-
-
-def graphed(launch: Callable[[torch.Tensor], object], pools: torch.Tensor) -> torch.cuda.CUDAGraph:
-    launch(pools[0])
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for number in range(LAUNCHES):
-            launch(pools[number % POOLS])
-    return graph
 
 
 def time_scoring() -> None:
@@ -68,7 +40,10 @@ def time_scoring() -> None:
         )
 
     launches |= {(keys, group): scoring(keys, group) for keys in (PAGE, 1) for group in range(4, 9)}
-    replays = {name: graphed(launch, pools).replay for name, launch in launches.items()}
+    replays = {
+        name: graphed([functools.partial(launch, pools[n % POOLS]) for n in range(LAUNCHES)])
+        for name, launch in launches.items()
+    }
     micros = {name: 1000 * ms / LAUNCHES for name, ms in medians_ms(replays, 30).items()}
     copy_rate = 2 * spare.nbytes / micros.pop("copy") / 1000  # Read and written.
     print(f"mm_bpr over {SCORED_KEYS} keys of each KV head. A copy moves {copy_rate:.0f} GB/s.")
