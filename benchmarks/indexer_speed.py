@@ -11,9 +11,11 @@ from gpu_timing import DEVICE, graphed, medians_ms, randn
 
 from s1_engine.messages import PageScorer, Sparsity
 from s1_engine.steps import shapes
+from s1_engine.steps.drafts import steps_for
 from s1_engine.steps.packing import pack
 from s1_engine.steps.page_chooser import PageChooser
-from s1_engine.steps.scheduler import Scheduler, Segment
+from s1_engine.steps.pool import Pool
+from s1_engine.steps.segments import Segment
 from s1_engine.steps.staging import to_device
 from s1_kernels import mm_bpr, ops
 from s1_kernels.tables import PAGE, StepTables
@@ -61,13 +63,11 @@ def time_attention() -> None:
     keys, values = randn(2, num_pages, KV_HEADS, PAGE, DIM)
     summaries = randn(num_pages, KV_HEADS, 2 * DIM)
     q, gate = randn(2, shapes.MAX_STEP_ROWS, HEADS, DIM)
-    scheduler, preamble = Scheduler(range(num_pages), range(1, 4)), Segment([0] * PREAMBLE_TOKENS)
-    scheduler.add([preamble])
-    scheduler.next_step()
-    scheduler.keep(preamble)
-    scheduler.add([state := Segment([0] * ATTENDED_TOKENS, preamble)])
-    steps = []
-    while step := scheduler.next_step():
+    preamble = Segment([0] * PREAMBLE_TOKENS)
+    first_pages = shapes.pages_for(PREAMBLE_TOKENS)
+    list(steps_for([preamble], Pool(range(first_pages), [1])))
+    state, steps = Segment([0] * ATTENDED_TOKENS, preamble), []
+    for step in steps_for([state], Pool(range(first_pages, num_pages), [2, 3])):
         packed = pack(step, shapes.MAX_STEP_ROWS, False)
         steps.append((step, packed, StepTables(*to_device(packed[-3:], DEVICE))))
 

@@ -1,44 +1,120 @@
-"""Where the GPU's time goes in a request, by kernel.
+"""Where the GPU's time goes in a request, and how far that is from its matrix products alone.
 
 Takes the model flags of `s1 serve`: python benchmarks/profile_step.py --case text-712
+
+Kernels overlap, so each is charged from the end of the one before it to its own end. The floor is
+cuBLASLt on every product of the model, under a graph, at the rows that the request computed.
 """
 
 import argparse
+import functools
+import gc
+from collections import Counter
+from typing import NamedTuple
 
+import torch
+import torch.nn.functional as F
+from gpu_timing import graphed, medians_ms
 from torch.profiler import ProfilerActivity, profile
 
+from s1.v1.decision_pb2 import PredictRequest, PredictResponse
 from s1_client import Client
+from s1_engine import Settings
+from s1_engine.loading.checkpoint import open_checkpoint, pick_device
+from s1_engine.loading.model import Model, load_model
+from s1_engine.models.layers import Linear
 from s1_server import LocalServer, cases
 from s1_server.commands import flags
 from s1_server.commands.terminal import print_table
 
 CALLS = 5
+OTHER = "the rest"
+GROUPS = {  # By what their kernels' names hold.
+    "products": ("linear", "nvjet", "gemm", "cutlass", "swiglu"),
+    "DeltaNet": ("conv", "_chunks", "gated_norm"),
+    "attention": ("attention", "rotate", "store_pages"),
+    "norms": ("add_norm",),
+}
+
+
+class Profile(NamedTuple):
+    response: PredictResponse
+    ms_by_kernel: Counter[str]
+
+
+def profiled(client: Client, case: PredictRequest) -> Profile:
+    ask = functools.partial(
+        client.predict, case.questions, image=case.image, text=case.text, skip_cache=True
+    )
+    response, ms_by_kernel = ask(), Counter[str]()
+    for _ in range(CALLS):
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            ask()
+        on_card = (event for event in profiler.events() if event.device_type.name == "CUDA")
+        last_end = 0.0
+        for end, start, name in sorted(
+            (e.time_range.end, e.time_range.start, e.name) for e in on_card
+        ):
+            ms_by_kernel[name[:60]] += (end - max(start, last_end)) / 1000 / CALLS
+            last_end = end
+    return Profile(response, ms_by_kernel)
+
+
+def floor_ms(model: Model, response: PredictResponse) -> float:
+    has_image = response.HasField("image_seen")
+    decoder = model.decoders["image" if has_image else "text"]
+    products = [(linear, response.usage.computed_tokens) for linear in decoder.linears()]
+    if has_image and (tower := model.vision_tower):
+        seen = response.image_seen
+        patches = seen.width * seen.height * 3 // len(tower.pixel_mean)
+        in_blocks = (linear for b in tower.blocks for linear in (b.qkv, b.out, b.up, b.down))
+        products += ((linear, patches) for linear in in_blocks)
+        products += ((linear, patches // tower.merge**2) for linear in tower.merger)
+
+    @functools.cache
+    def inputs(rows: int, width: int) -> torch.Tensor:
+        return decoder.embedding.new_empty(rows, width).normal_()
+
+    def multiply(linear: Linear, rows: int) -> None:
+        F.linear(inputs(rows, linear.weight.shape[1]), linear.weight)
+
+    def launch() -> None:
+        for product in products:
+            multiply(*product)
+
+    return medians_ms({"floor": graphed([launch])}, CALLS)["floor"]
+
+
+def group_of(kernel: str) -> str:
+    return next((name for name, parts in GROUPS.items() if any(p in kernel for p in parts)), OTHER)
+
+
+def report(settings: Settings, profiles: dict[str, Profile]) -> None:
+    model, rows = load_model(open_checkpoint(settings), [0], *pick_device(settings)), []
+    for name, (response, ms_by_kernel) in profiles.items():
+        by_group = dict.fromkeys([*GROUPS, OTHER], 0.0)
+        for kernel, ms in ms_by_kernel.items():
+            by_group[group_of(kernel)] += ms
+        total, floor = sum(by_group.values()), floor_ms(model, response)
+        cells = (f"{value:.2f}" for value in (*by_group.values(), total, floor, total / floor))
+        rows.append([name, str(response.usage.computed_tokens), *cells])
+    print(f"{response.model}, {torch.cuda.get_device_name()}; milliseconds in kernels")
+    print_table(["case", "rows", *GROUPS, OTHER, "all", "floor", "ratio"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", action="append", required=True, choices=cases.load())
+    parser.add_argument("--kernels", action="store_true", help="also list each case's largest")
     flags.add_model_flags(parser)
     parsed = parser.parse_args()
-    with LocalServer(flags.settings_from(parsed)) as server, Client(server.address) as client:
-        for name in parsed.case:
-            case = cases.load()[name]
-            client.predict(case.questions, image=case.image, text=case.text)
-            with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-                for _ in range(CALLS):
-                    client.predict(
-                        case.questions, image=case.image, text=case.text, skip_cache=True
-                    )
-            kernels = sorted(
-                (event.self_device_time_total / CALLS / 1000, event.count // CALLS, event.key[:60])
-                for event in profiler.key_averages()
-                if event.self_device_time_total
-            )
-            print(f"{name}: {sum(ms for ms, _, _ in kernels):.2f} ms in kernels")
-            print_table(
-                ("kernel", "launches", "ms"),
-                ((key, str(count), f"{ms:.3f}") for ms, count, key in reversed(kernels[-20:])),
-            )
+    settings = flags.settings_from(parsed)
+    with LocalServer(settings) as server, Client(server.address) as client:
+        profiles = {name: profiled(client, cases.load()[name]) for name in parsed.case}
+    gc.collect()
+    for name, (_, ms_by_kernel) in profiles.items() if parsed.kernels else ():
+        print_table((name, "ms"), ((k, f"{ms:.3f}") for k, ms in ms_by_kernel.most_common(20)))
+    report(settings, profiles)
 
 
 if __name__ == "__main__":

@@ -71,12 +71,12 @@ def test_an_orientation_after_the_pixels_counts():
     assert np.array_equal(images.decode(data, 1 << 20), np.rot90(pillows(data), -1))
 
 
-@pytest.mark.parametrize("format", ["PNG", "JPEG"])
+@pytest.mark.parametrize(("format", "has_exif"), [("PNG", False), ("PNG", True), ("JPEG", True)])
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_damaged_file_fares_as_it_does_with_pillow_alone(monkeypatch, format):
+def test_a_damaged_file_fares_as_it_does_with_pillow_alone(monkeypatch, format, has_exif):
     draw, small, exif = random.Random(0), SCREEN.resize((64, 48)), Image.Exif()
     exif[0x0112] = 1
-    whole = encode(small, format, exif=exif)
+    whole = encode(small, format, exif=exif if has_exif else b"")
     files = [encode(small, format, exif=b"Exif\0\0garbage!!")]
     files += (whole[:end] for end in draw.sample(range(len(whole)), 100))
     for place in draw.choices(range(len(whole)), k=400):
@@ -90,4 +90,5 @@ def test_a_damaged_file_fares_as_it_does_with_pillow_alone(monkeypatch, format):
 
     ours = list(map(outcome, files))
     monkeypatch.setattr(images, "_FASTER_CODECS", {})
+    monkeypatch.setattr(codecs, "bare_png_size", lambda _: None)
     assert [i for i, data in enumerate(files) if outcome(data) != ours[i]] == []

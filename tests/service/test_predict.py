@@ -173,7 +173,7 @@ def test_malformed_requests_harm_no_other(client):
 def test_a_step_that_fails_costs_only_its_request(client, monkeypatch):
     before = logits(client.predict(ONE, text=TREE))
     with monkeypatch.context() as patch:
-        patch.setattr(ops, "swiglu", lambda *_: 1 / 0)
+        patch.setattr(ops, "add_norm", lambda *_: 1 / 0)
         for _ in range(20):  # More than the pool has slots, were they leaked.
             assert refusal(client, text=TREE) == (
                 grpc.StatusCode.INTERNAL,

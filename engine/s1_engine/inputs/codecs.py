@@ -19,6 +19,16 @@ _MAX_CHUNKS = 1 << 14  # At libpng's usual 8 KiB each, more than a request can h
 _STRIP_BYTES = 1 << 18  # pyspng holds the interpreter's lock, for about 0.15 ms on this much.
 
 
+def bare_png_size(data: bytes) -> tuple[int, int] | None:
+    """Of a PNG that has nothing between its header and its pixels, so no other reading of them."""
+    header = data[(start := len(_SIGNATURE) + 8) : start + _HEADER.size]
+    opening = b"".join([_SIGNATURE, *_chunk(b"IHDR", header)])
+    if not data.startswith(opening) or not data.startswith(b"IDAT", len(opening) + 4):
+        return None
+    width, height, *_ = _HEADER.unpack(header)
+    return (width, height) if width and height else None
+
+
 def png(data: bytes) -> np.ndarray | None:
     """uint8 [height, width, 3 or 4]. Ignores what stands between the header and the pixels.
 

@@ -29,11 +29,15 @@ def decode(data: bytes, max_pixels: int, rgb_size: Size | None = None) -> np.nda
     """
     if rgb_size:
         return _bare_pixels(data, rgb_size, max_pixels)
+    if size := codecs.bare_png_size(data):  # Pillow's look at a header costs 0.2 ms when cold.
+        _check_size(*size, max_pixels)
+        if (pixels := codecs.png(data)) is not None:
+            return _on_white(pixels)
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             _check_header(image, max_pixels)
             if (pixels := _by_faster_codec(image, data)) is not None:
-                return pixels
+                return _on_white(pixels)
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
             return np.asarray(_to_rgb(image))
@@ -69,8 +73,11 @@ def _by_faster_codec(image: Image.Image, data: bytes) -> np.ndarray | None:
         header.info = image.info
     if header.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         return None
-    pixels = codec(data)
-    if pixels is None or pixels.shape[2] == 3:
+    return codec(data)
+
+
+def _on_white(pixels: np.ndarray) -> np.ndarray:
+    if pixels.shape[2] == 3:
         return pixels
     colours = Image.fromarray(pixels)
     if pixels.view("<u4").min() >> 24 < 255:
