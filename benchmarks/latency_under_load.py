@@ -132,8 +132,8 @@ def main() -> None:
         long = tree_of(client, info.limits.max_prompt_tokens)
         asyncio.run(beside_long(address, requests["text-139"], long))
     if parsed.plot:
-        weights = "random weights" if info.random_weights else "trained weights"
-        plot(curves, f"{info.device_name}, {info.dtype}, {weights}", parsed.plot)
+        weights = ", random weights" if info.random_weights else ""
+        plot(curves, f"{info.device_name}, {info.dtype}{weights}", parsed.plot)
 
 
 if __name__ == "__main__":
