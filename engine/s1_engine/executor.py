@@ -73,6 +73,10 @@ class Executor:
         self._passes = DecoderPasses(first, carries, taps, max_prompt_tokens)
         self.graphs = GraphCache(settings, capturer_for(self._device))
         self.pinned_products: list[str] = []
+        # An eager step holds the interpreter for tens of milliseconds. So two large steps in graphs
+        # are faster than one without, but many small ones are not.
+        has_large_graphs = self.graphs.max_rows >= shapes.MAX_STEP_ROWS // 4
+        self.gather_rows = self.graphs.max_rows if has_large_graphs else shapes.MAX_STEP_ROWS
 
     def start(self) -> None:
         """Does all the one-time work, so that no request pays for it."""

@@ -1,7 +1,7 @@
 """How a step tells the kernels where its segments lie. Imports no torch.
 
 The tables are int32 tensors on the device, so a captured launch serves any lengths. Unused entries
-are zero, and a program that finds a zero length returns at once.
+are zero and come last, and a program that finds a zero length returns at once.
 """
 
 from __future__ import annotations

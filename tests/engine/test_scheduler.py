@@ -28,9 +28,9 @@ def job_of(segments, modality="text"):
 class Bench:
     """A scheduler whose jobs have names. A state costs its pages and one more of `budget`."""
 
-    def __init__(self, pages=100, slots=20, budget=0):
+    def __init__(self, pages=100, slots=20, budget=0, gather_rows=256):
         self.pool = Pool(range(pages), range(1, 1 + slots), Budget(budget, 1, 1))
-        self.scheduler = Scheduler(self.pool, max_rows=256)
+        self.scheduler = Scheduler(self.pool, 256, gather_rows)
         self.jobs = {}
 
     def add(self, name, *lengths, key=None, modality="text"):
@@ -87,6 +87,13 @@ def test_a_step_takes_whatever_waits_and_cuts_no_short_job():
         bench.add(name, 70, 20, 10)
     bench.add("e", 1, 1)  # It would fit before "d", but does not jump the queue.
     assert bench.run() == [{"b": 100, "c": 100}, {"d": 100, "e": 2}]
+
+
+def test_jobs_are_gathered_only_up_to_the_largest_graph_but_none_is_cut_for_it():
+    bench = Bench(gather_rows=128)
+    for name, length in (("a", 50), ("b", 50), ("c", 50), ("d", 200)):
+        bench.add(name, length, 10)
+    assert bench.run() == [{"a": 60, "b": 60}, {"c": 60}, {"d": 210}]
 
 
 def test_a_short_job_waits_for_one_step_of_a_long_one_and_does_not_stall_it():

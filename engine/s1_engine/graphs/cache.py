@@ -30,6 +30,11 @@ class GraphCache:
         self._memory_bytes = self._captures = self._evictions = 0
         self._capture_seconds = 0.0
 
+    @property
+    def max_rows(self) -> int:
+        """Of a layout that may be captured."""
+        return self._settings.graph_max_tokens if self._settings.graph and self._capturer else 0
+
     def wanted_at_start(self, programs: list[Program]) -> list[Program]:
         """Those to capture before serving: all that may be captured, if the cache holds them all.
 

@@ -32,7 +32,7 @@ class Draft:
         self._rows = 0
         self._pieces: dict[Carry, Piece] = {}
 
-    def has_room_for(self, demand: Demand) -> bool:
+    def has_room_for(self, demand: Demand, max_rows: int) -> bool:
         pool, slots = self._pool, 0
         rows, pieces = self._rows + demand.question_rows, len(self.step) + demand.num_questions
         pages = demand.question_pages
@@ -46,7 +46,7 @@ class Draft:
             if left:
                 rows, pieces, slots = rows + left, pieces + 1, slots + 1
         return (
-            rows <= self._max_rows
+            rows <= min(max_rows, self._max_rows)
             and pieces <= MAX_SEGMENTS
             and pages <= pool.spare_pages
             and slots <= pool.spare_slots

@@ -15,7 +15,6 @@ from s1_engine.settings import Modality
 from s1_engine.steps.drafts import Demand, Draft
 from s1_engine.steps.pool import Pool
 from s1_engine.steps.segments import Job, Piece, Segment, Step
-from s1_engine.steps.shapes import MAX_STEP_ROWS
 
 _FAST_LANE_STEPS = 4  # The most steps' worth of rows in a job of the lane for the less long.
 
@@ -46,8 +45,9 @@ class _Lane:
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, max_rows: int = MAX_STEP_ROWS) -> None:
-        self._pool, self._max_rows = pool, max_rows
+    def __init__(self, pool: Pool, max_rows: int, gather_rows: int) -> None:
+        """No job joins another's step if that would take it past `gather_rows`."""
+        self._pool, self._max_rows, self._gather_rows = pool, max_rows, gather_rows
         self._waiting: dict[Job, Demand] = {}  # Oldest first. None of them has begun.
         self._fast, self._slow = _Lane(), _Lane()
         self._lane_of: dict[Job, _Lane] = {}
@@ -101,7 +101,7 @@ class Scheduler:
         """Gives the jobs that fit, which depends on the cache, and queues the others in lanes."""
         short = []
         for job, demand in self._waiting.items():
-            if empty.has_room_for(demand):
+            if empty.has_room_for(demand, self._max_rows):
                 short.append(job)
             elif job not in self._lane_of:
                 rows = sum(len(segment.tokens) for segment in job.segments)
@@ -121,7 +121,7 @@ class Scheduler:
         for job in short:
             if (job.modality, job.sparsity) != (first.modality, first.sparsity):
                 continue
-            if shares and not draft.has_room_for(self._waiting[job]):
+            if shares and not draft.has_room_for(self._waiting[job], self._gather_rows):
                 break
             for state in self._waiting[job].states:  # First, so that none pushes another out.
                 self._pool.reuse(state)
