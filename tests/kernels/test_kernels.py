@@ -20,8 +20,6 @@ from support.kernels import (
 )
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-# The interpreter takes seconds for each head.
-MANY_HEADS = (3, 1, 64, False), (4, 1, 256, True), (5, 1, 40, True), (7, 2, 24, True)
 
 
 @pytest.fixture(autouse=True)
@@ -164,10 +162,7 @@ def attend(ops, qkv, gate, pages, tables, last_queries=None):
 @each_dtype
 @pytest.mark.parametrize(
     ("group", "kv_heads", "dim", "gated"),
-    [
-        *((1, 1, 128, False), (2, 1, 256, True), (3, 2, 40, True)),
-        *(pytest.param(*shape, marks=pytest.mark.gpu) for shape in MANY_HEADS),
-    ],
+    [(1, 2, 128, False), (3, 1, 64, False), (4, 1, 256, True), (5, 1, 40, True), (7, 2, 24, True)],
 )
 def test_paged_attention(dtype, group, kv_heads, dim, gated):
     ours, theirs = ([pool(PAGES, kv_heads, 64, dim, dtype=dtype) for _ in "kv"] for _ in "12")

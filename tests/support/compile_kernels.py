@@ -98,9 +98,8 @@ def compile_all(capability):
 
     triton.JITFunction.run = compile_only
     for shape in SHAPES.values():
-        launch_all(gpu, torch.bfloat16, *shape)
-    for name in ("4B", "SmolVLM"):  # The 27B in fp32 takes 108 GB, and is slow to compile.
-        launch_all(gpu, torch.float32, *SHAPES[name])
+        for dtype in (torch.bfloat16, torch.float32):
+            launch_all(gpu, dtype, *shape)
     return shared
 
 
