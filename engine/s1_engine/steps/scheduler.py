@@ -39,7 +39,6 @@ class Batch(NamedTuple):
 class _Lane:
     """Only a lane's open job holds memory between steps."""
 
-    queue: list[Job] = field(default_factory=list)  # Waiting jobs that once fitted in no step.
     job: Job | None = None
     unfinished: deque[Segment] = field(default_factory=deque)  # Of that job.
 
@@ -50,7 +49,7 @@ class Scheduler:
         self._pool, self._max_rows, self._gather_rows = pool, max_rows, gather_rows
         self._waiting: dict[Job, Demand] = {}  # Oldest first. None of them has begun.
         self._fast, self._slow = _Lane(), _Lane()
-        self._lane_of: dict[Job, _Lane] = {}
+        self._lane_of: dict[Job, _Lane] = {}  # Waiting jobs that once fitted in no step, in order.
         self._last_gathered: Modality | None = None
         self._last_spread: _Lane | None = None
         self._is_spreads_turn = False
@@ -105,9 +104,8 @@ class Scheduler:
                 short.append(job)
             elif job not in self._lane_of:
                 rows = sum(len(segment.tokens) for segment in job.segments)
-                lane = self._fast if rows <= _FAST_LANE_STEPS * self._max_rows else self._slow
-                self._lane_of[job] = lane
-                lane.queue.append(job)
+                is_fast = rows <= _FAST_LANE_STEPS * self._max_rows
+                self._lane_of[job] = self._fast if is_fast else self._slow
         return short
 
     def _gather(self, draft: Draft, short: list[Job]) -> list[Share]:
@@ -140,10 +138,11 @@ class Scheduler:
     def _spread(self, draft: Draft) -> list[Share]:
         lanes = sorted((self._fast, self._slow), key=lambda lane: lane is self._last_spread)
         for lane, other in itertools.permutations(lanes):
-            if not lane.job and lane.queue and self._can_both_finish(lane.queue[0], other.job):
-                lane.job = lane.queue[0]
-                lane.unfinished.extend(lane.job.segments)
-                self._leave_queues(lane.job)
+            head = next((job for job, own in self._lane_of.items() if own is lane), None)
+            if head and not lane.job and self._can_both_finish(head, other.job):
+                lane.job = head
+                lane.unfinished.extend(head.segments)
+                self._leave_queues(head)
             if job := lane.job:
                 draft.take(lane.unfinished)
                 assert draft.step, "the pool holds the longest prompt"
@@ -159,8 +158,7 @@ class Scheduler:
 
     def _leave_queues(self, job: Job) -> None:
         self._waiting.pop(job, None)
-        if lane := self._lane_of.pop(job, None):
-            lane.queue.remove(job)
+        self._lane_of.pop(job, None)
 
     def _forget(self, unlaunched: Step) -> None:
         for piece in unlaunched:
