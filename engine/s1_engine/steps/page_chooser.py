@@ -2,11 +2,13 @@
 
 A chunk lies within one segment and scores only its own prompt's pages, so its choice cannot depend
 on another question. A page's score is the mean of its scores for the chunk's rows.
+
+This runs eagerly in every attention layer, and the public operators' checks of their arguments take
+longer than their kernels. So it calls the operators beneath them.
 """
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +20,7 @@ from s1_engine.steps.page_lists import PAGES_BEFORE, PATH_START, PageLists, by_h
 from s1_engine.steps.segments import Segment, Step
 from s1_engine.steps.shapes import pages_for
 from s1_engine.steps.staging import to_device
-from s1_kernels import mm_bpr, ops, reduce_rr, softmax_inplace_r, summarize_pages, top_k_pages
+from s1_kernels import ops
 from s1_kernels.tables import StepTables
 
 _MIN_NEAREST = 2  # A chunk's own page, and the one before it for the sake of its first rows.
@@ -43,7 +45,7 @@ class PageChooser:
         self._budget, self._scorer, self.has_dense_questions = segment.sparsity
         first = _num_first_pages(next(segment.lineage()))
         nearest = max(_MIN_NEAREST, (self._budget - first) // _NEAREST_SHARE)
-        self._reserved: dict[str, Any] = {"reserved_first": first, "reserved_last": nearest}
+        self._reserved = first, nearest
         self._tables, self._kv_heads = tables, kv_heads
         self._all_pages = tables.paths[: len(packed.paths)].expand(kv_heads, -1, -1)
         # By layer, rows of the step's `paths`: [KV heads, chunks, budget], padded with -1.
@@ -66,9 +68,10 @@ class PageChooser:
         """Summarizes the step's own pages, which are in `keys` by now, and picks among all."""
         offsets, _, entries = self._candidates
         by_query = self._score(q, keys.flatten(0, 1), summaries.flatten(0, 1))
-        scores = reduce_rr(by_query, offsets, 2, "max", out=by_query.new_empty(len(entries), 1))
-        chosen = top_k_pages(scores[:, 0], entries, offsets, self._budget, **self._reserved)
-        self.chosen[layer] = chosen.unflatten(0, (self._kv_heads, -1))
+        scores = ops.reduce_rr(by_query, offsets, 2, "max", by_query.new_empty(len(entries), 1))
+        chosen = entries.new_empty(len(offsets) - 1, self._budget)
+        ops.top_k_pages(scores.view(-1), entries, offsets, *self._reserved, chosen)
+        self.chosen[layer] = chosen.view(self._kv_heads, -1, self._budget)
         chosen_pages = self._tables.paths[chosen.view(self._kv_heads, -1)]
         paths = torch.cat([self._all_pages, chosen_pages], dim=1)
         return replace(self._tables, chunks=self._chunks, paths=paths)
@@ -80,13 +83,13 @@ class PageChooser:
         is_quest = self._scorer is PageScorer.QUEST
         if is_quest:
             # The bound is a product: a query's positive part meets the maxima, the rest the minima.
-            summarize_pages(*own, "max", out=summaries[:, :dim])
-            summarize_pages(*own, "min", out=summaries[:, dim:])
+            ops.summarize_pages(*own, "max", summaries[:, :dim])
+            ops.summarize_pages(*own, "min", summaries[:, dim:])
         else:
-            summaries = summarize_pages(*own, "mean", out=summaries[:, :dim])
+            summaries = ops.summarize_pages(*own, "mean", summaries[:, :dim])
         queries = ops.mean_queries(q, self._chunks, self._kv_heads, is_quest).flatten(0, 1)
         scores = q.new_empty(len(indices), 1, queries.shape[1], dtype=torch.float32)
-        mm_bpr(queries, summaries[:, None], indices, offsets, out=scores)
+        ops.mm_bpr(queries, summaries[:, None], indices, offsets, scores)
         if not is_quest:
-            softmax_inplace_r(scores, offsets, dim**-0.5, **self._reserved)
+            ops.softmax_inplace_r(scores, offsets, dim**-0.5, *self._reserved)
         return scores
