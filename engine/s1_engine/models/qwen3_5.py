@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL.Image import Resampling
-from torchvision.transforms.v2 import InterpolationMode
-from torchvision.transforms.v2.functional import resize
 from transformers import AutoImageProcessor
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
@@ -48,9 +47,10 @@ class Qwen35(Family):
         size = smart_resize(*picture.shape[:2], self.patch * self.merge, *self._pixel_range)
         if size == picture.shape[:2]:
             return picture
-        by_colour = torch.from_numpy(np.require(picture, requirements="W")).permute(2, 0, 1)
-        resized = resize(by_colour, size, InterpolationMode.BICUBIC, antialias=True)
-        return resized.permute(1, 2, 0).numpy()
+        # As torchvision calls it for the stock processor. With colours last in memory, it is fast.
+        batch = torch.from_numpy(np.require(picture, requirements="W"))[None].permute(0, 3, 1, 2)
+        resized = F.interpolate(batch, size, mode="bicubic", antialias=True)
+        return resized.numpy()[0].transpose(1, 2, 0)
 
     def vision_tower(self, weights: Weights) -> VisionTower:
         root = "model.visual"
