@@ -11,6 +11,7 @@ from s1_kernels.gpu.common import (
     PAGE,
     PATH_FIELDS,
     Tiling,
+    cdiv,
     chunk_path,
     chunk_rows,
     dot,
@@ -180,7 +181,7 @@ def full_attention(q: Tensor, k: Tensor, v: Tensor, length: Tensor) -> Tensor:
     out = q.new_empty(q.shape)
     tile = _tiling(q)
     by_head = (tiles(part.transpose(0, 1), (1, tile.columns, padded(dim))) for part in (k, v))
-    _full_attention[triton.cdiv(rows, tile.rows), heads](
+    _full_attention[cdiv(rows, tile.rows), heads](
         *(q, *by_head, out, length, q.stride(0), _exp2_scale(dim)),
         *(heads, dim, padded(dim), tile.rows, tile.columns),
         num_warps=tile.warps,

@@ -27,9 +27,18 @@ class Tiling(NamedTuple):
     stages: int
 
 
+# Triton's own pair takes microseconds a call, and an eager step makes hundreds.
+def cdiv(extent: int, block: int) -> int:
+    return -(-extent // block)
+
+
+def next_power_of_2(extent: int) -> int:
+    return 1 << (extent - 1).bit_length()
+
+
 def padded(extent: int) -> int:
     """The range that covers `extent`: a power of two, and no less than `tl.dot` takes."""
-    return max(16, 1 << (extent - 1).bit_length())
+    return max(16, next_power_of_2(extent))
 
 
 @triton.jit

@@ -5,7 +5,16 @@ import triton.language as tl
 from torch import Tensor
 
 from s1_kernels import tables as layout
-from s1_kernels.gpu.common import CHUNK_FIELDS, IS_HOPPER, NO_SLOT, PAGE, chunk_rows, padded, silu
+from s1_kernels.gpu.common import (
+    CHUNK_FIELDS,
+    IS_HOPPER,
+    NO_SLOT,
+    PAGE,
+    cdiv,
+    chunk_rows,
+    padded,
+    silu,
+)
 from s1_kernels.gpu.overlap import await_inputs, stand_down
 from s1_kernels.tables import StepTables
 from s1_kernels.twins.deltanet import L2_EPS
@@ -114,7 +123,7 @@ def causal_conv(
     out = x.new_empty(x.shape)
     channels = x.shape[1]
     parts, at_once = layout.PAGE // (_RUNS * _RUN), min(len(tables.chunks), _CHUNKS_AT_ONCE)
-    _causal_conv[triton.cdiv(channels, key_dim), parts, at_once](
+    _causal_conv[cdiv(channels, key_dim), parts, at_once](
         *(x, weight, tails, out, tables.chunks, len(tables.chunks), x.stride(0), L2_EPS),
         *(channels, 2 * key_heads, key_dim, padded(key_dim), _RUNS, _RUN),
         launch_pdl=IS_HOPPER,

@@ -18,7 +18,17 @@ import triton.language as tl
 from torch import Tensor
 
 from s1_kernels import tables as layout
-from s1_kernels.gpu.common import IS_HOPPER, LOG2_E, NO_SLOT, PAGE, chunk_rows, dot, padded, sigmoid
+from s1_kernels.gpu.common import (
+    IS_HOPPER,
+    LOG2_E,
+    NO_SLOT,
+    PAGE,
+    cdiv,
+    chunk_rows,
+    dot,
+    padded,
+    sigmoid,
+)
 from s1_kernels.gpu.overlap import await_inputs, prefetch, stand_down
 from s1_kernels.gpu.tiles import load_tile, store_tile, tiles
 from s1_kernels.tables import StepTables
@@ -224,7 +234,7 @@ def delta_rule(
     in_turn = num_scans <= _SCANS_IN_TURN
     at_once = 1 if in_turn else min(num_scans, _SCANS_AT_ONCE)
     for waves in tables.scans.split(num_waves if in_turn else 1):
-        _scan_chunks[triton.cdiv(value_dim, block_v), heads, at_once](
+        _scan_chunks[cdiv(value_dim, block_v), heads, at_once](
             *(*inputs, values, *squares, log_decays, states, outputs),
             *(waves, num_scans, len(waves), scale),
             *(heads, group, key_dim, value_dim, padded(key_dim), block_v),

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from s1_kernels.gpu.common import IS_HOPPER, PAGE, PATH_FIELDS, chunk_path, chunk_rows, padded
+from s1_kernels.gpu.common import IS_HOPPER, PAGE, PATH_FIELDS, cdiv, chunk_path, chunk_rows, padded
 from s1_kernels.gpu.overlap import await_inputs, stand_down
 from s1_kernels.tables import StepTables
 
@@ -81,7 +81,7 @@ def mean_queries(q: Tensor, chunks: Tensor, kv_heads: int, by_sign: bool) -> Ten
     _, heads, dim = q.shape
     group, block = heads // kv_heads, min(128, padded(dim))
     out = q.new_empty(kv_heads, len(chunks), group, 2 * dim if by_sign else dim)
-    _mean_queries[triton.cdiv(dim, block), heads, len(chunks)](
+    _mean_queries[cdiv(dim, block), heads, len(chunks)](
         q, chunks, out, q.stride(0), group, dim, by_sign, block
     )
     return out

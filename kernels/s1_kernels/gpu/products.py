@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from s1_kernels.gpu.common import IS_HOPPER, dot, padded, silu
+from s1_kernels.gpu.common import IS_HOPPER, cdiv, dot, padded, silu
 from s1_kernels.gpu.overlap import await_inputs, prefetch
 from s1_kernels.gpu.rowwise import swiglu
 from s1_kernels.gpu.tiles import load_tile, tiles
@@ -24,7 +24,7 @@ class _Tiling(NamedTuple):
     ahead: int = 0  # Weights of each column to prefetch while the kernel before still runs.
 
     def num_tiles(self, num_rows: int, num_columns: int) -> int:
-        return triton.cdiv(num_rows, self.rows) * triton.cdiv(num_columns, self.columns)
+        return cdiv(num_rows, self.rows) * cdiv(num_columns, self.columns)
 
 
 _PINNED_FP32, _PINNED_HALF = _Tiling(64, 64, 32, 4, 2), _Tiling(128, 128, 64, 8, 3)
@@ -81,7 +81,7 @@ def _multiply(x: Tensor, weights: Tensor, bias: Tensor | None, tile: _Tiling) ->
     """`weights` is [1, out, in]; or [2, out, in] for gates and what they gate, with no bias."""
     parts, num_out, num_in = weights.shape
     out, columns = x.new_empty(len(x), num_out), tile.columns // parts
-    _linear[triton.cdiv(len(x), tile.rows), triton.cdiv(num_out, columns)](
+    _linear[cdiv(len(x), tile.rows), cdiv(num_out, columns)](
         tiles(x[None], (1, tile.rows, tile.depth)),
         tiles(weights, (parts, columns, tile.depth)),
         *(weights, bias, out, len(x), num_in, num_out),
@@ -114,7 +114,7 @@ def _fit(x: Tensor, num_columns: int, is_gated: bool) -> _Tiling | None:
         return next(one_wave, otherwise) if num_rows <= _FEW_ROWS else None
     if num_rows <= _GATED_NARROW.rows:
         return _GATED_NARROW
-    waves = triton.cdiv(_GATED_WIDE.num_tiles(num_rows, num_columns), processors)
+    waves = cdiv(_GATED_WIDE.num_tiles(num_rows, num_columns), processors)
     computed = waves * processors * _GATED_WIDE.rows * _GATED_WIDE.columns
     return _GATED_WIDE if num_rows * num_columns >= _MIN_USEFUL_SHARE * computed else None
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from s1_kernels.gpu.common import entries_between
+from s1_kernels.gpu.common import cdiv, entries_between, next_power_of_2
 from s1_kernels.twins.indexer import Reduction
 
 _TILE = 2048  # Elements that a program of four warps takes at once.
@@ -73,8 +73,8 @@ def _reduce(
 def reduce_rr(x: Tensor, offsets: Tensor, axis: int, reduction: Reduction, out: Tensor) -> Tensor:
     _, height, width = x.shape
     kept, folded = ((width, 1), (height, width)) if axis == 1 else ((height, width), (width, 1))
-    block = min(triton.next_power_of_2(folded[0]), 16 if axis == 1 else 256)
-    _reduce[(triton.cdiv(out.numel(), _TILE // block),)](
+    block = min(next_power_of_2(folded[0]), 16 if axis == 1 else 256)
+    _reduce[(cdiv(out.numel(), _TILE // block),)](
         *(x, offsets, out, len(x), len(offsets) - 1),
         *(*kept, *folded, reduction, _TILE // block, block),
     )
@@ -112,7 +112,7 @@ def summarize_pages(
 ) -> Tensor:
     num_pages, keys, dim = pages.shape
     block_d = 64
-    _summarize[len(indices), triton.cdiv(dim, block_d)](
+    _summarize[len(indices), cdiv(dim, block_d)](
         *(pages, indices, lengths, out, num_pages, out.stride(0)),
         *(*pages.stride()[:2], keys, dim, reduction, block_d, _TILE // block_d),
     )
@@ -161,8 +161,8 @@ def _softmax(
 
 def softmax_inplace_r(x: Tensor, offsets: Tensor, scale: float, first: int, last: int) -> Tensor:
     width = x.shape[1] * x.shape[2]
-    block_w = min(64, triton.next_power_of_2(width))
-    _softmax[len(offsets) - 1, triton.cdiv(width, block_w)](
+    block_w = min(64, next_power_of_2(width))
+    _softmax[len(offsets) - 1, cdiv(width, block_w)](
         *(x, offsets, len(x), scale, first, last, width, _TILE // block_w, block_w), num_warps=8
     )
     return x

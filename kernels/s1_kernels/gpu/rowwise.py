@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from s1_kernels.gpu.common import IS_HOPPER, padded, silu
+from s1_kernels.gpu.common import IS_HOPPER, cdiv, padded, silu
 from s1_kernels.gpu.overlap import await_inputs, prefetch
 from s1_kernels.gpu.tap import tap_row
 from s1_kernels.tables import Tap
@@ -95,7 +95,7 @@ def _head_tiling(x: Tensor) -> tuple[tuple[int, int], tuple[int, ...]]:
     rows, heads, dim = x.shape
     block_d = padded(dim)
     block_h = max(1, _TILE // block_d)
-    return (rows, triton.cdiv(heads, block_h)), (heads, dim, block_h, block_d)
+    return (rows, cdiv(heads, block_h)), (heads, dim, block_h, block_d)
 
 
 @triton.jit
@@ -198,5 +198,5 @@ def _swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.c
 def swiglu(gate_up: Tensor) -> Tensor:
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _swiglu[rows, triton.cdiv(width, _TILE)](gate_up, out, width, _TILE, launch_pdl=IS_HOPPER)
+    _swiglu[rows, cdiv(width, _TILE)](gate_up, out, width, _TILE, launch_pdl=IS_HOPPER)
     return out

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from s1_kernels.gpu.common import Tiling, dot, entries_between, padded
+from s1_kernels.gpu.common import Tiling, cdiv, dot, entries_between, padded
 
 _MAX_GRID = 65_535  # Along a grid's second axis.
 
@@ -82,8 +82,8 @@ def _launch(
     block_k = min(tile.rows, padded(keys)) if tile_per_entry else tile.rows
     block_g = min(64, padded(group))
     # As many programs for each tile as an average one has blocks. A longer one's programs loop.
-    splits = min(_MAX_GRID, triton.cdiv(num_entries * keys, num_tiles * block_k))
-    _scores[num_tiles, splits, triton.cdiv(group, block_g)](
+    splits = min(_MAX_GRID, cdiv(num_entries * keys, num_tiles * block_k))
+    _scores[num_tiles, splits, cdiv(group, block_g)](
         *(queries, pages, indices, offsets, out, num_entries, len(offsets) - 1, len(pages), group),
         *(*queries.stride()[:2], *pages.stride()[:2], keys, dim, tile_per_entry),
         *(block_k, block_g, min(tile.columns, padded(dim))),
