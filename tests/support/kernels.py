@@ -7,6 +7,7 @@ from s1_engine.steps import shapes
 from s1_engine.steps.drafts import steps_for
 from s1_engine.steps.packing import pack
 from s1_engine.steps.pool import Pool
+from s1_engine.steps.staging import to_device
 from s1_kernels import twins
 from s1_kernels.tables import StepTables
 
@@ -28,4 +29,4 @@ def steps(segments, max_rows=512, pages=range(PAGES), slots=range(1, SLOTS)):
         rows = sum(piece.length for piece in step)
         padded = shapes.step_bucket(rows, len(step))
         tables = pack(step, padded, False)[-3:]
-        yield StepTables(*(torch.from_numpy(t).to(DEVICE) for t in tables)), rows, padded
+        yield StepTables(*to_device(tables, torch.device(DEVICE))), rows, padded

@@ -59,7 +59,7 @@ class DecoderPasses:
         }
         longest_path = shapes.pages_for(max_prompt_tokens) + shapes.SEGMENTS_IN_A_PROMPT
         path_shape = (shapes.MAX_SEGMENTS * longest_path, len(PathEntry._fields))
-        self._longest_paths = np.empty(path_shape, np.int32)
+        self._longest_paths = np.empty(path_shape, np.int32).data
         self._staging = Staging(self._blank(rows), device)
         width, dtype = first.embedding.shape[1], first.embedding.dtype
         self.image_features = first.embedding.new_zeros(rows, width)

@@ -1,54 +1,52 @@
-"""Writes a step as the int32 arrays that the decoder and its kernels read. No torch.
+"""Writes a step as the int32 tables that the decoder and its kernels read. No torch.
 
-A lone request waits for this, so the tables grow as plain arrays, with few calls to numpy.
+A lone request waits for this with every cache cold, when each kind of call to numpy costs more than
+a small table does. So the tables are plain arrays, some cut from ones that are made once.
 """
 
 import functools
+import math
 from array import array
 from typing import NamedTuple
 
-import numpy as np
-
 from s1_engine.messages import Size
+from s1_engine.settings import Limits
 from s1_engine.steps import shapes
 from s1_engine.steps.segments import Carry, Piece, Segment, Step
 from s1_kernels.tables import CONV_HISTORY, NO_SLOT, PAGE, WAVES, Chunk, PathEntry, Scan, saved_row
 
 NO_IMAGE = -1
-_ROWS = np.arange(shapes.MAX_STEP_ROWS, dtype=np.int32)
+_AXES = 3
+_ROWS = array("i", range(shapes.MAX_STEP_ROWS))
+_IN_LINE = array("i", (place for place in range(Limits.max_prompt_tokens) for _ in range(_AXES)))
 
 
 class PackedStep(NamedTuple):
     """Every shape but that of `paths` depends on the bucket alone."""
 
-    tokens: np.ndarray  # [rows]
-    image_rows: np.ndarray  # [rows]: a row of the step's image features, or NO_IMAGE
-    positions: np.ndarray  # [rows, 3]: time, row, column
-    answer_rows: np.ndarray  # [MAX_SEGMENTS], in the order of the pieces that give answers
-    chunks: np.ndarray
-    scans: np.ndarray
-    paths: np.ndarray
+    tokens: memoryview  # [rows]
+    image_rows: memoryview  # [rows]: a row of the step's image features, or NO_IMAGE
+    positions: memoryview  # [rows, 3]: time, row, column
+    answer_rows: memoryview  # [MAX_SEGMENTS], in the order of the pieces that give answers
+    chunks: memoryview
+    scans: memoryview
+    paths: memoryview
 
 
 def pack(step: Step, rows: int, spatial_positions: bool) -> PackedStep:
     """`spatial_positions` gives image tokens their row and column, not their place in line."""
-    tokens, answer_rows, chunks, paths = (array("i") for _ in range(4))
-    image_rows = np.full(rows, NO_IMAGE, np.int32)
-    positions = np.zeros((rows, 3), np.int32)
+    tokens, positions, answer_rows, chunks, paths = (array("i") for _ in range(5))
+    image_rows = array("i", [NO_IMAGE]) * rows
     scans = [array("i") for _ in range(WAVES)]
     known_paths: dict[Carry, array] = {}
 
     for piece in step:
         segment, start, length, first_row = piece[:4]
         tokens.extend(segment.tokens[start : start + length])
-        first = _next_position(segment.parent, spatial_positions)
-        offset = first - _saved_positions(segment, spatial_positions) + start
-        positions[first_row : first_row + length] = _ROWS[:length, None] + offset
+        positions += _positions(piece, spatial_positions)
         if seen := image_tokens(piece):
             own = slice(first_row, first_row + len(seen))
             image_rows[own] = _ROWS[own]
-            if spatial_positions and segment.image:
-                positions[own] = first + _grid_positions(segment.image.grid)[start : seen.stop]
         if piece.gives_answer:
             answer_rows.append(first_row + length - 1)
 
@@ -62,12 +60,12 @@ def pack(step: Step, rows: int, spatial_positions: bool) -> PackedStep:
 
     return PackedStep(
         _padded([tokens], rows),
-        image_rows,
-        positions,
+        memoryview(image_rows),
+        _padded([positions], rows, _AXES),
         _padded([answer_rows], shapes.MAX_SEGMENTS),
         _padded([chunks], shapes.max_chunks(rows), len(Chunk._fields)),
         _padded(scans, WAVES, shapes.max_segments(rows), len(Scan._fields)),
-        np.frombuffer(paths, np.int32).reshape(-1, len(PathEntry._fields)),
+        _padded([paths], len(paths) // len(PathEntry._fields) or 1, len(PathEntry._fields)),
     )
 
 
@@ -77,12 +75,11 @@ def image_tokens(piece: Piece) -> range:
     return range(piece.start, min(piece.start + piece.length, image.num_tokens if image else 0))
 
 
-def _padded(parts: list[array], *shape: int) -> np.ndarray:
+def _padded(parts: list[array], *shape: int) -> memoryview:
     """Each part begins an equal share of the table, whose rest is zeros."""
-    table = np.zeros(shape, np.int32)
-    for share, part in zip(table.reshape(len(parts), -1), parts, strict=True):
-        share[: len(part)] = part
-    return table
+    share_bytes = math.prod(shape) * _ROWS.itemsize // len(parts)
+    table = b"".join([part.tobytes().ljust(share_bytes, b"\0") for part in parts])
+    return memoryview(table).cast("i", shape)
 
 
 def _path(segment: Segment | None, known: dict[Carry, array]) -> array:
@@ -121,6 +118,16 @@ def _conv_input(piece: Piece, index: int) -> int:
     return saved_row(piece.from_slot, CONV_HISTORY + index)
 
 
+def _positions(piece: Piece, spatial: bool) -> array:
+    segment, start, stop = piece.segment, piece.start, piece.start + piece.length
+    first, positions = _next_position(segment.parent, spatial), array("i")
+    if spatial and segment.image and (seen := image_tokens(piece)):
+        positions = _grid_positions(segment.image.grid, first)[_AXES * start : _AXES * seen.stop]
+        start = seen.stop
+    first -= _saved_positions(segment, spatial)
+    return positions + _IN_LINE[_AXES * (first + start) : _AXES * (first + stop)]
+
+
 def _next_position(segment: Segment | None, spatial: bool) -> int:
     if not segment:
         return 0
@@ -134,5 +141,6 @@ def _saved_positions(segment: Segment, spatial: bool) -> int:
 
 
 @functools.lru_cache(maxsize=32)  # An agent's screens nearly all have one size.
-def _grid_positions(grid: Size) -> np.ndarray:
-    return np.indices((1, grid.height, grid.width), np.int32).reshape(3, -1).T
+def _grid_positions(grid: Size, first: int) -> array:
+    rows, columns = range(first, first + grid.height), range(first, first + grid.width)
+    return array("i", [axis for row in rows for column in columns for axis in (first, row, column)])

@@ -47,7 +47,8 @@ class PageChooser:
         nearest = max(_MIN_NEAREST, (self._budget - first) // _NEAREST_SHARE)
         self._reserved = first, nearest
         self._tables, self._kv_heads = tables, kv_heads
-        self._all_pages = tables.paths[: len(packed.paths)].expand(kv_heads, -1, -1)
+        paths = np.asarray(packed.paths)
+        self._all_pages = tables.paths[: len(paths)].expand(kv_heads, -1, -1)
         # By layer, rows of the step's `paths`: [KV heads, chunks, budget], padded with -1.
         self.chosen: dict[int, Tensor] = {}
 
@@ -55,20 +56,21 @@ class PageChooser:
             [not (piece.segment.is_question and self.has_dense_questions) for piece in step],
             [pages_for(piece.length) for piece in step],
         )
-        chunks = packed.chunks[: len(is_sparse)].copy()
-        self._candidates = PageLists.of(chunks, packed.paths, kv_heads, device)
-        pages, lengths = packed.paths[chunks[:, PATH_START] + chunks[:, PAGES_BEFORE]].T
+        chunks = np.array(packed.chunks[: len(is_sparse)])
+        self._candidates = PageLists.of(chunks, paths, kv_heads, device)
+        pages, lengths = paths[chunks[:, PATH_START] + chunks[:, PAGES_BEFORE]].T
         # The same chunks in the tables that `choose` gives: all pages, and then the chosen ones.
-        chunks[is_sparse, PATH_START] = len(packed.paths) + self._budget * np.flatnonzero(is_sparse)
+        chunks[is_sparse, PATH_START] = len(paths) + self._budget * np.flatnonzero(is_sparse)
         chunks[is_sparse, PAGES_BEFORE] = chunks[is_sparse, PAGES_BEFORE].clip(max=self._budget - 1)
         arrays = [chunks, by_head(pages, kv_heads), np.tile(lengths, kv_heads)]
         self._chunks, self._own_pages, self._own_lengths = to_device(arrays, device)
+        self._scores = torch.empty(len(self._candidates.entries), 1, device=device)
 
     def choose(self, layer: int, q: Tensor, keys: Tensor, summaries: Tensor) -> StepTables:
         """Summarizes the step's own pages, which are in `keys` by now, and picks among all."""
         offsets, _, entries = self._candidates
         by_query = self._score(q, keys.flatten(0, 1), summaries.flatten(0, 1))
-        scores = ops.reduce_rr(by_query, offsets, 2, "max", by_query.new_empty(len(entries), 1))
+        scores = ops.reduce_rr(by_query, offsets, 2, "max", self._scores)
         chosen = entries.new_empty(len(offsets) - 1, self._budget)
         ops.top_k_pages(scores.view(-1), entries, offsets, *self._reserved, chosen)
         self.chosen[layer] = chosen.view(self._kv_heads, -1, self._budget)

@@ -11,46 +11,48 @@ from torch import Tensor
 
 _ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that is aligned otherwise.
 
+Table = np.ndarray | memoryview  # Contiguous, and not empty.
 
-def _spans(arrays: Sequence[np.ndarray]) -> Iterator[slice]:
+
+def _spans(tables: Sequence[Table]) -> Iterator[slice]:
     start = 0
-    for array in arrays:
-        yield slice(start, start + array.nbytes)
-        start += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
+    for table in tables:
+        yield slice(start, start + table.nbytes)
+        start += -(-table.nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-def _views(memory: Tensor, arrays: Sequence[np.ndarray]) -> list[Tensor]:
+def _views(memory: Tensor, tables: Sequence[Table]) -> list[Tensor]:
     return [
         memory[span].view(getattr(torch, array.dtype.name)).view(array.shape)
-        for array, span in zip(arrays, _spans(arrays), strict=True)
+        for array, span in zip(map(np.asarray, tables), _spans(tables), strict=True)
     ]
 
 
-def _joined(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
-    spans = list(_spans(arrays))
+def _joined(tables: Sequence[Table], device: torch.device) -> Tensor:
+    spans = list(_spans(tables))
     joined = torch.empty(spans[-1].stop, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    host = joined.numpy()
-    for array, span in zip(arrays, spans, strict=True):
-        host[span] = array.reshape(-1).view(np.uint8)
+    host = joined.numpy().data
+    for table, span in zip(tables, spans, strict=True):
+        host[span] = (table if isinstance(table, memoryview) else table.data).cast("B")
     return joined
 
 
-def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+def to_device(tables: Sequence[Table], device: torch.device) -> list[Tensor]:
     """In new memory, for launches that no graph holds."""
-    return _views(_joined(arrays, device).to(device, non_blocking=True), arrays)
+    return _views(_joined(tables, device).to(device, non_blocking=True), tables)
 
 
 class Staging:
     """Addresses that never change, for launches that a graph may hold."""
 
-    def __init__(self, largest: Sequence[np.ndarray], device: torch.device) -> None:
+    def __init__(self, largest: Sequence[Table], device: torch.device) -> None:
         *_, last = _spans(largest)
         self._memory = torch.zeros(last.stop, dtype=torch.uint8, device=device)
 
-    def views(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
-        """Where `upload` puts arrays of these shapes. Only the last may come shorter."""
-        return _views(self._memory, arrays)
+    def views(self, tables: Sequence[Table]) -> list[Tensor]:
+        """Where `upload` puts tables of these shapes. Only the last may come shorter."""
+        return _views(self._memory, tables)
 
-    def upload(self, arrays: Sequence[np.ndarray]) -> None:
-        joined = _joined(arrays, self._memory.device)
+    def upload(self, tables: Sequence[Table]) -> None:
+        joined = _joined(tables, self._memory.device)
         self._memory[: len(joined)].copy_(joined, non_blocking=True)

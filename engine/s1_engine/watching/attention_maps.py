@@ -28,8 +28,9 @@ class AttentionMaps:
         last_chunks = np.cumsum([pages_for(piece.length) for piece in step]) - 1
         answer_chunks = last_chunks[[piece.segment in questions for piece in step]]
         [self._answer_chunks] = to_device([answer_chunks], device)
-        self._pages = PageLists.of(packed.chunks[answer_chunks], packed.paths, kv_heads, device)
-        self._key_offsets, self._num_entries = self._pages.offsets * PAGE, len(packed.paths)
+        chunks, paths = np.asarray(packed.chunks), np.asarray(packed.paths)
+        self._pages = PageLists.of(chunks[answer_chunks], paths, kv_heads, device)
+        self._key_offsets, self._num_entries = self._pages.offsets * PAGE, len(paths)
         _, lengths = self._buffers.tables.paths[self._pages.entries].unbind(1)
         self._is_padding = torch.arange(PAGE, device=device) >= lengths[:, None]
 
