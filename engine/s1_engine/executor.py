@@ -22,7 +22,7 @@ from s1_engine.steps.decoder_passes import DecoderPasses
 from s1_engine.steps.invariance import pin_varying_products
 from s1_engine.steps.packing import image_tokens
 from s1_engine.steps.page_chooser import min_page_budget
-from s1_engine.steps.scheduler import Batch
+from s1_engine.steps.scheduler import Batch, StepRows
 from s1_engine.steps.segments import Carry, Piece, Segment
 from s1_engine.steps.vision_passes import VisionPasses
 from s1_engine.watching.attention_maps import AttentionMaps
@@ -75,8 +75,9 @@ class Executor:
         self.pinned_products: list[str] = []
         # An eager step holds the interpreter for tens of milliseconds. So two large steps in graphs
         # are faster than one without, but many small ones are not.
-        has_large_graphs = self.graphs.max_rows >= shapes.MAX_STEP_ROWS // 4
-        self.gather_rows = self.graphs.max_rows if has_large_graphs else shapes.MAX_STEP_ROWS
+        in_graph = min(self.graphs.max_rows, shapes.STEP_ROWS)
+        gathered = in_graph if in_graph >= shapes.STEP_ROWS // 4 else shapes.STEP_ROWS
+        self.step_rows = StepRows(gathered, shapes.STEP_ROWS, shapes.MAX_STEP_ROWS)
 
     def start(self) -> None:
         """Does all the one-time work, so that no request pays for it."""
@@ -167,8 +168,8 @@ class Executor:
 
     def _programs(self) -> Iterator[Program]:
         """Every layout, largest first."""
-        for rows in shapes.buckets_through(max(shapes.MAX_STEP_ROWS, self._max_image_rows)):
-            if rows <= shapes.MAX_STEP_ROWS:
+        for rows in shapes.buckets_through(max(shapes.STEP_ROWS, self._max_image_rows)):
+            if rows <= shapes.STEP_ROWS:
                 yield from (self._passes.program(decoder, rows) for decoder in self._distinct)
             if self._vision and rows <= self._max_image_rows:
                 yield self._vision.program(rows)

@@ -15,7 +15,6 @@ from dataclasses import dataclass, field
 
 from s1_engine.executor import Executor, Launched
 from s1_engine.messages import Execution
-from s1_engine.steps import shapes
 from s1_engine.steps.scheduler import Batch, Scheduler
 from s1_engine.steps.segments import Job, Segment
 from s1_engine.watching.audience import Audience
@@ -43,7 +42,7 @@ class Runner:
         self, executor: Executor, engine_thread: futures.Executor, loop: asyncio.AbstractEventLoop
     ) -> None:
         self._executor, self._engine_thread, self._loop = executor, engine_thread, loop
-        self._scheduler = Scheduler(executor.pool, shapes.MAX_STEP_ROWS, executor.gather_rows)
+        self._scheduler = Scheduler(executor.pool, executor.step_rows)
         self._tickets: dict[Job, _Ticket] = {}  # Of the jobs that the scheduler has.
         self._orders: deque[Callable[[], None]] = deque()
         self._will_look = False  # A call of `_work` has been submitted, and has yet to begin.

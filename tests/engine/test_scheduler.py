@@ -10,7 +10,7 @@ from s1_engine.messages import PageScorer, Sparsity
 from s1_engine.steps import shapes
 from s1_engine.steps.drafts import steps_for
 from s1_engine.steps.pool import Budget, Pool
-from s1_engine.steps.scheduler import Scheduler
+from s1_engine.steps.scheduler import Scheduler, StepRows
 from s1_engine.steps.segments import BLANK_SLOT, Job, Segment
 from s1_kernels.tables import NO_SLOT, PAGE
 
@@ -30,7 +30,7 @@ class Bench:
 
     def __init__(self, pages=100, slots=20, budget=0, gather_rows=256):
         self.pool = Pool(range(pages), range(1, 1 + slots), Budget(budget, 1, 1))
-        self.scheduler = Scheduler(self.pool, 256, gather_rows)
+        self.scheduler = Scheduler(self.pool, StepRows(gather_rows, 256, 512))
         self.jobs = {}
 
     def add(self, name, *lengths, key=None, modality="text"):
@@ -94,6 +94,15 @@ def test_jobs_are_gathered_only_up_to_the_largest_graph_but_none_is_cut_for_it()
     for name, length in (("a", 50), ("b", 50), ("c", 50), ("d", 200)):
         bench.add(name, length, 10)
     assert bench.run() == [{"a": 60, "b": 60}, {"c": 60}, {"d": 210}]
+
+
+def test_a_long_sparse_job_takes_larger_steps():
+    bench = Bench()
+    for segment in bench.add("sparse", 1100, 10).segments:
+        segment.sparsity = Sparsity(8, PageScorer.QUEST)
+    bench.add("dense", 300, 10)
+    steps = [{"dense": 256}, {"sparse": 512}, {"dense": 54}, {"sparse": 512}, {"sparse": 86}]
+    assert bench.run() == steps
 
 
 def test_a_short_job_waits_for_one_step_of_a_long_one_and_does_not_stall_it():

@@ -11,14 +11,14 @@ from s1_engine import runner
 from s1_engine.executor import Executor
 from s1_engine.runner import Runner
 from s1_engine.steps import shapes
-from s1_engine.steps.scheduler import Scheduler
+from s1_engine.steps.scheduler import Scheduler, StepRows
 from support.mixed import assert_served_alike
 from support.records import assert_numbered, kind, of_kind, subscribed, through_decisions
 from support.samples import QUESTIONS, TREE, launches, logits, png, serve, tree
 from support.waiting import PATIENCE, blocked, held_engine, until
 
 ONE = QUESTIONS[:1]
-LONG = shapes.MAX_STEP_ROWS + 100
+LONG = shapes.STEP_ROWS + 100
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -81,7 +81,8 @@ def test_a_long_tree_lets_short_requests_through(client):
 
 
 def test_an_image_that_spans_steps_is_seen_once_with_others_between(tiny, monkeypatch):
-    monkeypatch.setattr(runner, "Scheduler", lambda pool, *_: Scheduler(pool, 256, 256))
+    rows = StepRows(256, 256, 256)
+    monkeypatch.setattr(runner, "Scheduler", lambda pool, _: Scheduler(pool, rows))
     large, small = png(640, 480), png(90, 70)
     with serve(tiny) as client:
         alone = client.predict(ONE, image=large)

@@ -37,7 +37,7 @@ class Carries:
             cache_pages = (cache_bytes - cache_slots * slot_bytes) // page_bytes
 
         self._num_pages, self._num_slots = 0, BLANK_SLOT + 1
-        scratch_pages = shapes.max_chunks(shapes.bucket(min(shapes.MAX_STEP_ROWS, max_probe_rows)))
+        scratch_pages = shapes.max_chunks(shapes.bucket(min(shapes.STEP_ROWS, max_probe_rows)))
         self.scratch_pool = self._set_aside(scratch_pages, 1)
         # Each is used once, so what it hands out is never handed out again.
         self.preamble_pools = {p: self._set_aside(p.prompt_pages, 1) for p in preambles}

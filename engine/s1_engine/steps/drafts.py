@@ -26,9 +26,9 @@ class Demand(NamedTuple):
 
 
 class Draft:
-    def __init__(self, pool: Pool, max_rows: int) -> None:
+    def __init__(self, pool: Pool) -> None:
         self.step: Step = []
-        self._pool, self._max_rows = pool, max_rows
+        self._pool = pool
         self._rows = 0
         self._pieces: dict[Carry, Piece] = {}
 
@@ -46,23 +46,23 @@ class Draft:
             if left:
                 rows, pieces, slots = rows + left, pieces + 1, slots + 1
         return (
-            rows <= min(max_rows, self._max_rows)
+            rows <= max_rows
             and pieces <= MAX_SEGMENTS
             and pages <= pool.spare_pages
             and slots <= pool.spare_slots
         )
 
-    def take(self, segments: deque[Segment]) -> None:
+    def take(self, segments: deque[Segment], max_rows: int) -> None:
         """Takes from the left, and leaves what it could not finish. Parents must come first."""
-        while segments and self.place(segments[0]):
+        while segments and self.place(segments[0], max_rows):
             segments.popleft()
 
-    def place(self, segment: Segment) -> bool:
+    def place(self, segment: Segment, max_rows: int) -> bool:
         """Adds as much of a segment as fits. True if nothing of it is left."""
         pool = self._pool
         pool.reuse(segment)
         carry, parent = segment.carry, segment.parent
-        start, room = carry.num_planned, self._max_rows - self._rows
+        start, room = carry.num_planned, max_rows - self._rows
         if not (left := len(segment.tokens) - start):
             return True
         length = left if left <= room else room // PAGE * PAGE
@@ -94,7 +94,7 @@ def steps_for(
     """For segments that have the pool to themselves. Launch each step before taking the next."""
     left = deque(segments)
     while left:
-        (draft := Draft(pool, max_rows)).take(left)
+        (draft := Draft(pool)).take(left, max_rows)
         if not draft.step:
             raise MemoryError("the pool cannot hold this prompt")
         pool.release(left)

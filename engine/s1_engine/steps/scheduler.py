@@ -28,6 +28,14 @@ class Share(NamedTuple):
     is_last: bool
 
 
+class StepRows(NamedTuple):
+    """The most in a step."""
+
+    gathered: int  # No job joins another's step if that would take it past this.
+    one_job: int
+    spread_sparse: int
+
+
 class Batch(NamedTuple):
     """Its jobs have the same modality and sparsity."""
 
@@ -44,9 +52,9 @@ class _Lane:
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, max_rows: int, gather_rows: int) -> None:
-        """No job joins another's step if that would take it past `gather_rows`."""
-        self._pool, self._max_rows, self._gather_rows = pool, max_rows, gather_rows
+    def __init__(self, pool: Pool, rows: StepRows) -> None:
+        assert rows.gathered <= rows.one_job
+        self._pool, self._rows = pool, rows
         self._waiting: dict[Job, Demand] = {}  # Oldest first. None of them has begun.
         self._fast, self._slow = _Lane(), _Lane()
         self._lane_of: dict[Job, _Lane] = {}  # Waiting jobs that once fitted in no step, in order.
@@ -70,7 +78,7 @@ class Scheduler:
 
     def next_batch(self) -> Batch | None:
         """Launch it before any other call: its memory is free to be handed out again."""
-        draft = Draft(self._pool, self._max_rows)
+        draft = Draft(self._pool)
         short, shares = self._sort(draft), []
         try:
             if self._is_spreads_turn or not short:
@@ -100,11 +108,11 @@ class Scheduler:
         """Gives the jobs that fit, which depends on the cache, and queues the others in lanes."""
         short = []
         for job, demand in self._waiting.items():
-            if empty.has_room_for(demand, self._max_rows):
+            if empty.has_room_for(demand, self._rows.one_job):
                 short.append(job)
             elif job not in self._lane_of:
                 rows = sum(len(segment.tokens) for segment in job.segments)
-                is_fast = rows <= _FAST_LANE_STEPS * self._max_rows
+                is_fast = rows <= _FAST_LANE_STEPS * self._rows.one_job
                 self._lane_of[job] = self._fast if is_fast else self._slow
         return short
 
@@ -119,7 +127,7 @@ class Scheduler:
         for job in short:
             if (job.modality, job.sparsity) != (first.modality, first.sparsity):
                 continue
-            if shares and not draft.has_room_for(self._waiting[job], self._gather_rows):
+            if shares and not draft.has_room_for(self._waiting[job], self._rows.gathered):
                 break
             for state in self._waiting[job].states:  # First, so that none pushes another out.
                 self._pool.reuse(state)
@@ -130,7 +138,7 @@ class Scheduler:
                     twin = asked.setdefault((segment.state.carry, tuple(segment.tokens)), segment)
                     answers[segment] = segment if job.is_watched else twin
                 if answers.get(segment, segment) is segment:
-                    is_whole = draft.place(segment)
+                    is_whole = draft.place(segment, self._rows.one_job)
                     assert is_whole
             shares.append(Share(job, draft.step[num_before:], answers, is_last=True))
         return shares
@@ -144,7 +152,8 @@ class Scheduler:
                 lane.unfinished.extend(head.segments)
                 self._leave_queues(head)
             if job := lane.job:
-                draft.take(lane.unfinished)
+                max_rows = self._rows.spread_sparse if job.sparsity else self._rows.one_job
+                draft.take(lane.unfinished, max_rows)
                 assert draft.step, "the pool holds the longest prompt"
                 self._last_spread, lane.job = lane, job if lane.unfinished else None
                 ended = [piece.segment for piece in draft.step if piece.gives_answer]

@@ -2,7 +2,10 @@
 
 from s1_kernels.tables import PAGE, READERS
 
-MAX_STEP_ROWS = 4096  # What a short request may have to wait for. Larger steps are little faster.
+STEP_ROWS = 4096  # What a short request may have to wait for. Larger steps are little faster.
+# For a long sparse job, which has more to launch and less to run. Such a step takes about as long
+# as a dense one late in the longest prompt.
+MAX_STEP_ROWS = 8192
 # In a step. Each may be watched by itself. Also the number of answer rows, so it is a bucket.
 MAX_SEGMENTS = READERS
 SEGMENTS_IN_A_PROMPT = 3  # Each can end in a partial page.

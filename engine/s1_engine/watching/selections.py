@@ -6,7 +6,7 @@ from collections import Counter
 from s1_engine.errors import InvalidRequest
 from s1_engine.messages import ModelShape, Question, RecordKind, Request, Rows, Selection
 from s1_engine.steps.segments import Job, Segment
-from s1_engine.steps.shapes import MAX_SEGMENTS, MAX_STEP_ROWS
+from s1_engine.steps.shapes import MAX_SEGMENTS, STEP_ROWS
 from s1_kernels.tables import PAGE
 
 _DEFAULT_KINDS = frozenset({RecordKind.STEP, RecordKind.DECISION})
@@ -88,4 +88,4 @@ def _extent(question: Segment, rows: Rows) -> tuple[int, int]:
 
 
 def _most_pieces(segment: Segment) -> int:
-    return 2 + len(segment.tokens) // (MAX_STEP_ROWS - PAGE)
+    return 2 + len(segment.tokens) // (STEP_ROWS - PAGE)
