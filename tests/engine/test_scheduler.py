@@ -235,6 +235,27 @@ def test_the_least_recently_used_state_goes_first():
     assert [key for key in "abcde" if bench.is_cached(key)] == ["a", "c", "d"]
 
 
+def test_one_state_too_many_does_not_push_out_all_that_are_awaited():
+    bench = Bench(slots=4, gather_rows=1)
+    for turn in ("first", "second"):
+        for key in "abcde":
+            bench.add(f"{turn} {key}", 50, 10, key=key)
+    assert [rows for step in bench.run() for rows in step.values()][5:] == [10, 10, 10, 60, 10]
+
+
+def test_an_unfinished_state_gives_up_its_slot_before_an_older_one():
+    bench = Bench(slots=3, budget=100)
+    bench.add("old", 50, 10, key="old")
+    bench.run()
+    cancelled = bench.add("cancelled", 1000, 10, key="unfinished")
+    bench.step()
+    bench.scheduler.drop(cancelled)
+    for key in "ab":
+        bench.add(key, 50, 10, key=key)
+    bench.run()
+    assert bench.is_cached("old") and not bench.is_cached("unfinished")
+
+
 def test_a_state_that_is_evicted_while_its_job_waits_is_computed_anew():
     bench = Bench(pages=10, budget=100)
     bench.add("seen", 200, 10, key="k")

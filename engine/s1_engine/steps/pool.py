@@ -2,12 +2,12 @@
 
 A carry is *held* while the step being planned, or a job that is part of the way through, needs it.
 A *kept* one can be found by its key. Unless it is also held, it gives way to whatever needs its
-memory, least recently used first. All steps run on one stream, so memory may be handed out again
-as soon as the step that used it has been launched.
+memory: least recently used first, but last if it is *awaited* by a job that has not begun. All
+steps run on one stream, so memory may be handed out again once its step has been launched.
 """
 
-from collections import OrderedDict
-from collections.abc import Collection, Hashable, Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from s1_engine.messages import CacheStats
@@ -39,6 +39,7 @@ class Pool:
         self._spent_slots: list[int] = []  # Read by the step being planned, and by no later one.
         self._kept: OrderedDict[Hashable, Carry] = OrderedDict()  # Least recent first.
         self._keys: dict[Carry, Hashable] = {}
+        self._awaited: Counter[Hashable] = Counter()  # By key, with no zeros.
         self._kept_bytes = self._hits = self._misses = self._evictions = 0
         self._publish_stats()
 
@@ -49,10 +50,16 @@ class Pool:
     def is_held(self, carry: Carry) -> bool:
         return carry in self._held
 
-    def touch(self, segment: Segment) -> None:
-        """Makes it likely that a kept carry lasts until this segment's turn."""
-        if segment.key in self._kept:
-            self._kept.move_to_end(segment.key)
+    def start_awaiting(self, state: Segment) -> None:
+        """Its carry may outstay the budget, so that it is computed once."""
+        self._awaited[state.key] += 1
+        if state.key in self._kept:
+            self._kept.move_to_end(state.key)
+
+    def stop_awaiting(self, state: Segment) -> None:
+        self._awaited[state.key] -= 1
+        if not self._awaited[state.key]:
+            del self._awaited[state.key]
 
     def reuse(self, segment: Segment) -> None:
         """Gives a segment that has not begun the kept carry of its key, if there is one."""
@@ -60,7 +67,7 @@ class Pool:
             return
         segment.carry = carry
         self._hits += 1
-        self.touch(segment)
+        self._kept.move_to_end(segment.key)
         if carry not in self._held:
             self._held.add(carry)
             self.spare_pages -= len(carry.pages)
@@ -89,11 +96,8 @@ class Pool:
             carry.slot = self._free_slots.pop()
             self.spare_slots -= 1
 
-    def release(self, unfinished: Iterable[Segment], waiting: Iterable[Segment] = ()) -> None:
-        """Ends the planning of a step. Only what `unfinished` segments continue from stays held.
-
-        The states of `waiting` segments may outstay the budget, so that they are computed once.
-        """
+    def release(self, unfinished: Iterable[Segment]) -> None:
+        """Ends the planning of a step. Only what `unfinished` segments continue from stays held."""
         needed = {ancestor.carry for segment in unfinished for ancestor in segment.lineage()}
         for carry in self._held - needed:
             self.spare_pages += len(carry.pages)
@@ -105,7 +109,7 @@ class Pool:
         self.spare_slots += len(self._spent_slots)
         self._spent_slots.clear()
         if self._kept_bytes > self._budget.max_bytes:
-            self._trim({self.find(segment) for segment in waiting} | self._held)
+            self._trim()
         self._publish_stats()
 
     def forget(self, carry: Carry) -> None:
@@ -116,10 +120,10 @@ class Pool:
             if carry not in self._held:
                 self._free(carry)
 
-    def _trim(self, spared: Collection[Carry | None]) -> None:
+    def _trim(self) -> None:
         """Those that are unfinished, or too large by themselves, go first and push no other out."""
         max_bytes, bytes_of = self._budget.max_bytes, self._budget.bytes_of
-        fitting = []
+        spared, fitting = {self._kept.get(key) for key in self._awaited} | self._held, []
         for carry in list(self._kept.values()):
             if bytes_of(carry) <= max_bytes and not carry.is_unfinished:
                 fitting.append(carry)
@@ -132,7 +136,10 @@ class Pool:
                 self._evict(carry)
 
     def _evict_one(self) -> None:
-        self._evict(next(carry for carry in self._kept.values() if carry not in self._held))
+        """If all are awaited, the most recent goes: jobs come back for them in the same order."""
+        idle = [carry for carry in self._kept.values() if carry not in self._held]
+        unawaited = (carry for carry in idle if self._keys[carry] not in self._awaited)
+        self._evict(max(unawaited, key=lambda carry: carry.is_unfinished, default=idle[-1]))
 
     def _evict(self, carry: Carry) -> None:
         self.forget(carry)

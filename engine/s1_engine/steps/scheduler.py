@@ -65,7 +65,7 @@ class Scheduler:
     def add(self, job: Job) -> None:
         self._waiting[job] = demand = Demand.of(job)
         for state in demand.states:
-            self._pool.touch(state)
+            self._pool.start_awaiting(state)
 
     def drop(self, job: Job) -> None:
         """Another job that waits with the same state will finish what this one began of it."""
@@ -166,7 +166,9 @@ class Scheduler:
         return not other or sum(longest) <= self._pool.num_pages
 
     def _leave_queues(self, job: Job) -> None:
-        self._waiting.pop(job, None)
+        if demand := self._waiting.pop(job, None):
+            for state in demand.states:
+                self._pool.stop_awaiting(state)
         self._lane_of.pop(job, None)
 
     def _forget(self, unlaunched: Step) -> None:
@@ -174,5 +176,4 @@ class Scheduler:
             self._pool.forget(piece.segment.carry)
 
     def _release(self) -> None:
-        waiting = (state for demand in self._waiting.values() for state in demand.states)
-        self._pool.release([*self._fast.unfinished, *self._slow.unfinished], waiting)
+        self._pool.release([*self._fast.unfinished, *self._slow.unfinished])
