@@ -195,7 +195,7 @@ class Executor:
         if self._observer:
             maps = AttentionMaps(finished, step, decoder.kv_heads)
             with ops.cross_checking():
-                maps.compute(layers[0], torch.empty(maps.num_values, device=self._device))
+                maps.compute(layers[0], self._passes.logits.new_empty(maps.num_values))
 
     def _run_largest(self) -> None:
         """Reserves the most memory that an eager pass needs, and loads the lens's kernels."""

@@ -10,7 +10,7 @@ from s1_engine.models.mixers import Attention
 from s1_engine.steps import shapes
 from s1_engine.steps.drafts import steps_for
 from s1_engine.steps.segments import Segment
-from support.samples import QUESTIONS, TREE, logits, png, question, serve
+from support.samples import QUESTIONS, TREE, logits, png, question, serve, tree
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -74,3 +74,17 @@ def test_answer_does_not_depend_on_its_neighbours(client, screen):
     for before in ([same_goal], QUESTIONS[1:], [question("7" * 61, "y"), same_goal]):
         *_, packed, _ = logits(client.predict([*before, asked, question("Last", "z")], **screen))
         assert packed == pytest.approx(alone, abs=1e-5)
+
+
+def test_answers_do_not_depend_on_the_default_dtype_of_the_process(tiny):
+    def answers():
+        with serve(tiny, dtype="float32") as client:
+            screens = {"image": png(90, 70)}, {"text": tree(1300), "page_budget": 8}
+            return [logits(client.predict(QUESTIONS, **screen)) for screen in screens]
+
+    expected = answers()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert answers() == expected
+    finally:
+        torch.set_default_dtype(torch.float32)

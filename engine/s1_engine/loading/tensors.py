@@ -63,7 +63,7 @@ class RandomTensors:
 
     def read(self, name: str, device: torch.device) -> Tensor:
         generator = torch.Generator(device).manual_seed(zlib.crc32(f"{self._seed}{name}".encode()))
-        tensor = torch.empty(self.shapes[name], device=device)
+        tensor = torch.empty(self.shapes[name], dtype=torch.float32, device=device)
         if name.endswith("A_log"):  # Slow decay, so that DeltaNet's state matters.
             tensor.uniform_(-7, -1, generator=generator)
         elif name.endswith("bias"):

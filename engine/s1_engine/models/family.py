@@ -89,7 +89,8 @@ class Family(ABC):
 
     def _pixel_statistics(self, device: torch.device) -> tuple[Tensor, Tensor]:
         processor = self.image_processor
-        statistics = torch.tensor([processor.image_mean, processor.image_std], device=device)
+        by_colour = [processor.image_mean, processor.image_std]
+        statistics = torch.tensor(by_colour, dtype=torch.float32, device=device)
         mean, std = (statistics * (1 / processor.rescale_factor)).repeat(1, self.patch**2)
         return mean, std
 

@@ -43,7 +43,7 @@ class Stream(NamedTuple):
 
     @classmethod
     def allocate(cls, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> "Stream":
-        residual = torch.zeros(rows, width, device=device)
+        residual = torch.zeros(rows, width, dtype=torch.float32, device=device)
         return cls(residual, torch.empty_like(residual, dtype=dtype))
 
     def first(self, rows: int) -> "Stream":

@@ -48,7 +48,8 @@ class Qwen35(Family):
         if size == picture.shape[:2]:
             return picture
         # As torchvision calls it for the stock processor. With colours last in memory, it is fast.
-        batch = torch.from_numpy(np.require(picture, requirements="W"))[None].permute(0, 3, 1, 2)
+        pixels = torch.from_numpy(np.require(picture, requirements=("C", "W")))
+        batch = pixels[None].permute(0, 3, 1, 2)
         resized = F.interpolate(batch, size, mode="bicubic", antialias=True)
         return resized.numpy()[0].transpose(1, 2, 0)
 

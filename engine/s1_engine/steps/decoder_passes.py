@@ -65,9 +65,10 @@ class DecoderPasses:
         self.image_features = first.embedding.new_zeros(rows, width)
         self._stream = Stream.allocate(rows, width, dtype, device)
         self._answers = Stream.allocate(shapes.MAX_SEGMENTS, width, torch.float32, device)
-        self._turns = torch.zeros(rows, 2, len(first.rotary.frequencies), device=device)
-        self._variances = torch.zeros(len(first.layers), rows, device=device)
-        self.logits = torch.zeros(shapes.MAX_SEGMENTS, len(first.letter_head), device=device)
+        zeros = functools.partial(torch.zeros, dtype=torch.float32, device=device)
+        self._turns = zeros(rows, 2, len(first.rotary.frequencies))
+        self._variances = zeros(len(first.layers), rows)
+        self.logits = zeros(shapes.MAX_SEGMENTS, len(first.letter_head))
 
     def program(self, decoder: Decoder, rows: int) -> Program:
         layout = Layout(decoder.name, rows)

@@ -64,13 +64,12 @@ class PageChooser:
         chunks[is_sparse, PAGES_BEFORE] = chunks[is_sparse, PAGES_BEFORE].clip(max=self._budget - 1)
         arrays = [chunks, by_head(pages, kv_heads), np.tile(lengths, kv_heads)]
         self._chunks, self._own_pages, self._own_lengths = to_device(arrays, device)
-        self._scores = torch.empty(len(self._candidates.entries), 1, device=device)
 
     def choose(self, layer: int, q: Tensor, keys: Tensor, summaries: Tensor) -> StepTables:
         """Summarizes the step's own pages, which are in `keys` by now, and picks among all."""
         offsets, _, entries = self._candidates
         by_query = self._score(q, keys.flatten(0, 1), summaries.flatten(0, 1))
-        scores = ops.reduce_rr(by_query, offsets, 2, "max", self._scores)
+        scores = ops.reduce_rr(by_query, offsets, 2, "max", by_query.new_empty(len(entries), 1))
         chosen = entries.new_empty(len(offsets) - 1, self._budget)
         ops.top_k_pages(scores.view(-1), entries, offsets, *self._reserved, chosen)
         self.chosen[layer] = chosen.view(self._kv_heads, -1, self._budget)

@@ -38,7 +38,7 @@ class VisionPasses:
         self._programs: dict[int, Program] = {}
         self._staging = Staging(self._blank(len(features)), features.device)
         patches = len(features) * tower.merge**2
-        self._variances = torch.zeros(len(tower.blocks), patches, device=features.device)
+        self._variances = features.new_zeros(len(tower.blocks), patches, dtype=torch.float32)
 
     def program(self, rows: int) -> Program:
         if rows not in self._programs:
