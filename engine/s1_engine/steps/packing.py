@@ -18,6 +18,7 @@ from s1_kernels.tables import CONV_HISTORY, NO_SLOT, PAGE, WAVES, Chunk, PathEnt
 NO_IMAGE = -1
 _AXES = 3
 _ROWS = array("i", range(shapes.MAX_STEP_ROWS))
+# [positions, 3]: text has its place in line on every axis.
 _IN_LINE = array("i", (place for place in range(Limits.max_prompt_tokens) for _ in range(_AXES)))
 
 
@@ -30,7 +31,7 @@ class PackedStep(NamedTuple):
     answer_rows: memoryview  # [MAX_SEGMENTS], in the order of the pieces that give answers
     chunks: memoryview
     scans: memoryview
-    paths: memoryview
+    paths: memoryview  # One blank entry in an empty step, since a view cannot have no rows.
 
 
 def pack(step: Step, rows: int, spatial_positions: bool) -> PackedStep:
