@@ -7,7 +7,16 @@ class LoadError(Exception):
 
 class InvalidRequest(Exception):
     def __init__(self, field: str, cause: str) -> None:
+        """`field` is a path in the request, or several with commas between them."""
         super().__init__(f"{field}: {cause}")
+        self.fields, self.cause = field.split(", "), cause
+
+
+class OverLimit(InvalidRequest):
+    def __init__(self, field: str, amount: str, name: str, limit: int) -> None:
+        """`name` is the limit's in `Limits`, which is also its flag's."""
+        super().__init__(field, f"{amount}; the limit is {limit} ({name})")
+        self.name = name
 
 
 class Overloaded(Exception):

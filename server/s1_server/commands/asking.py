@@ -1,7 +1,6 @@
 """What `s1 predict` and `s1 explain` share: a request from flags and files."""
 
 import argparse
-import codecs
 import json
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from s1_client.clients import DEFAULT_ADDRESS
 from s1_client.enums import by_short_name
 from s1_server.commands.flags import int32, positive_float, unicode_text
 from s1_server.commands.terminal import CommandError
+from s1_server.commands.text_files import read_text
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -82,30 +82,13 @@ def read_request(parsed: argparse.Namespace) -> tuple[list[Question], dict[str, 
     as_given = ("app", "task_family", "skip_cache", "timeout", *sparsity)
     return questions, {name: getattr(parsed, name) for name in as_given} | {
         "image": parsed.image.read_bytes() if parsed.image else None,
-        "text": _read_text(parsed.text_file) if parsed.text_file else parsed.text or "",
+        "text": read_text(parsed.text_file) if parsed.text_file else parsed.text or "",
     }
-
-
-def _read_text(path: Path) -> str:
-    """UTF-8, or what a byte-order mark says, with any line ending."""
-    data = path.read_bytes()
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    try:
-        text = data.decode(encoding)
-    except UnicodeError as error:
-        raise CommandError(f"{path} is not UTF-8 or UTF-16 text: {error}") from None
-    if "\0" in text:
-        raise CommandError(f"{path} holds NUL bytes; if it is UTF-16, it needs a byte-order mark")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _read_questions(path: Path) -> list[Question]:
     try:
-        listed = json.loads(_read_text(path))
+        listed = json.loads(read_text(path))
         if not isinstance(listed, list):
             raise ValueError("it must hold a JSON list of questions")
         return list(json_format.ParseDict({"questions": listed}, PredictRequest()).questions)
