@@ -6,16 +6,19 @@ Its coroutines run on the caller's event loop, and hand everything heavy to a th
 import asyncio
 import contextlib
 import dataclasses
+import logging
 import time
 import uuid
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from s1_engine import readout
-from s1_engine.errors import Overloaded, TelemetryOff
+from s1_engine.admission import Admission
+from s1_engine.errors import TelemetryOff, Unavailable
 from s1_engine.inputs.validation import validate
 from s1_engine.messages import EngineInfo, Prediction, RecordKind, Request, Selection
-from s1_engine.settings import Limits, Settings
+from s1_engine.settings import ServedLimits, Settings
 from s1_engine.watching import selections
 from s1_engine.watching.audience import Audience
 from s1_engine.watching.hub import Hub
@@ -26,49 +29,63 @@ from s1_engine.watching.watchers import Watcher
 if TYPE_CHECKING:
     from s1_engine.runtime import Runtime
 
+logger = logging.getLogger(__name__)
+
 _WORKERS = 8
 
 
 class Engine:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, on_failure: Callable[[str], None]) -> None:
+        """`on_failure` gets the cause if no step can ever run again. Every call has ended then."""
+        self.settings, self._on_failure = settings, on_failure
+        self.admission = Admission(settings)
         self._workers = ThreadPoolExecutor(_WORKERS, "s1-worker")
         self._engine_thread = ThreadPoolExecutor(1, "s1-engine")  # Launches all model work.
         self._runtime: Runtime | None = None
-        self._num_accepted = 0
-        self._emptied = asyncio.Event()
-        self._emptied.set()
-        self._hub = Hub(settings.telemetry_queue_mib << 20)
+        self._unavailability: str | None = "the model is still loading"
+        self._hub = Hub(settings.max_subscribers, settings.telemetry_queue_mib << 20)
         self.lulls = Lulls()
-
-    @property
-    def is_ready(self) -> bool:
-        return self._runtime is not None
 
     @property
     def has_subscribers(self) -> bool:
         return bool(self._hub.subscribers)
 
     @property
-    def limits(self) -> Limits:
+    def limits(self) -> ServedLimits:
         assert self._runtime
         return self._runtime.limits
 
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
         self._runtime = await loop.run_in_executor(self._engine_thread, self._load, loop)
+        runner, max_step_seconds = self._runtime.runner, self._runtime.max_step_seconds
+        runner.failure.add_done_callback(self._halt)
+        self._watchdog = asyncio.create_task(runner.watch_steps(max_step_seconds))
+        self._unavailability = None
+
+    def check_available(self) -> None:
+        if self._unavailability:
+            raise Unavailable(self._unavailability)
+
+    def refuse_new_calls(self) -> None:
+        self._unavailability = self._unavailability or "the server is stopping"
 
     async def close(self) -> None:
-        """Waits for the work in hand, then lets go of the model."""
+        """Waits for the work in hand, then lets go of the model. A failed engine can do neither."""
         runtime, self._runtime = self._runtime, None
         if runtime:
-            await asyncio.wrap_future(self._engine_thread.submit(runtime.close))
+            if not (failure := runtime.runner.failure).done():
+                closed = asyncio.wrap_future(self._engine_thread.submit(runtime.close))
+                either: list[asyncio.Future] = [closed, failure]
+                done, _ = await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                done.pop().result()
+            self._watchdog.cancel()
         self._workers.shutdown(wait=False)
         self._engine_thread.shutdown(wait=False)
 
     def info(self) -> EngineInfo:
         assert self._runtime
-        return self._runtime.info()
+        return self._runtime.info(self.admission.stats())
 
     def subscription(
         self, selection: Selection, request_id_prefix: str, sample_rate: float
@@ -76,27 +93,23 @@ class Engine:
         """Sees the requests that join the queue while it is entered."""
         return self._hub.subscription(self._resolve(selection), request_id_prefix, sample_rate)
 
-    async def end_subscriptions(self) -> None:
-        """Each ends once it has been read up to the last of the requests in hand."""
-        await self._emptied.wait()
+    def end_subscriptions(self) -> None:
+        """Each ends once it has been read up to the last step that has been launched."""
         self._hub.end_subscriptions()
 
     async def predict(self, request: Request) -> tuple[Prediction, list[Records]]:
-        """The answers, and the records of the request's own `capture`."""
-        if self._num_accepted >= self.limits.max_queued_requests:
-            raise Overloaded(f"{self._num_accepted} requests are waiting already; try again later")
-        self._num_accepted += 1
-        self._emptied.clear()
-        try:
-            with self.lulls.request():
-                if not request.capture:
-                    return await self._predict(request, None), []
-                with self._hub.capture(self._resolve(request.capture, "capture.")) as capture:
-                    return await self._predict(request, capture), await capture.collect()
-        finally:
-            self._num_accepted -= 1
-            if not self._num_accepted:
-                self._emptied.set()
+        """The answers, and the records of its own `capture`, for a request that has a place."""
+        with self.lulls.request():
+            if not request.capture:
+                return await self._predict(request, None), []
+            with self._hub.capture(self._resolve(request.capture, "capture.")) as capture:
+                return await self._predict(request, capture), await capture.collect()
+
+    def _halt(self, failure: asyncio.Future[str]) -> None:
+        self._unavailability = cause = failure.result()
+        logger.critical("the engine has failed for good: %s", cause)
+        self._hub.halt(cause)
+        self._on_failure(cause)
 
     def _resolve(self, selection: Selection, field_prefix: str = "") -> Selection:
         assert self._runtime

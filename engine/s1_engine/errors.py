@@ -20,7 +20,18 @@ class OverLimit(InvalidRequest):
 
 
 class Overloaded(Exception):
-    """The queue is full."""
+    def __init__(self, cause: str, retry_seconds: float | None) -> None:
+        """`retry_seconds` is None if nothing tells when there will be room."""
+        super().__init__(cause)
+        self.retry_seconds = retry_seconds
+
+
+class StepFailed(Exception):
+    """Only the requests in that step are lost."""
+
+
+class Unavailable(Exception):
+    """This server takes no calls now. Another one might."""
 
 
 class TelemetryOff(Exception):

@@ -53,6 +53,7 @@ class Executor:
     ) -> None:
         self._preambles, self._observer, self._lulls = preambles, observer, lulls
         self._num_steps = 0
+        max_prompt_tokens = max(max_prompt_tokens, shapes.STEP_ROWS)  # Probes fill a step.
         self._decoders = model.decoders
         self._distinct = list(
             {decoder.name: decoder for decoder in self._decoders.values()}.values()
@@ -92,7 +93,7 @@ class Executor:
             self._cross_check_indexer(min_page_budget(self._preambles.values()))
             torch.cuda.empty_cache()  # What loading and these checks left behind.
         if programs := self.graphs.wanted_at_start(list(self._programs())):
-            for program in tqdm(programs, desc="Capturing graphs", unit=" layouts", mininterval=1):
+            for program in tqdm(programs, "Capturing graphs", unit=" layouts", disable=None):
                 self.graphs.capture(program)
         if on_gpu:
             self._run_largest()
@@ -120,6 +121,11 @@ class Executor:
         """For one that will wait for steps, which must not make a context on another card."""
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
+
+    def check_device(self) -> None:
+        """Raises after an error that has cost the CUDA context: each later call repeats that."""
+        if self._device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
 
     def wait_until_nearly_done(self) -> None:
         if self._passes.nearly_done:

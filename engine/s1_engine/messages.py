@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum, StrEnum, auto
 from typing import NamedTuple
 
-from s1_engine.settings import Limits, Modality
+from s1_engine.settings import Modality, ServedLimits
 
 
 class Option(NamedTuple):
@@ -90,6 +90,7 @@ class Request:
     sparsity: Sparsity | None = None
     skip_cache: bool = False
     rgb_size: Size | None = None
+    tenant: str = ""  # Requests of different tenants share nothing that either has sent.
 
     @property
     def modality(self) -> Modality:
@@ -162,6 +163,12 @@ class CacheStats(NamedTuple):
     evictions: int
 
 
+class QueueStats(NamedTuple):
+    requests: int
+    bytes: int
+    refusals: int
+
+
 class LayerType(StrEnum):
     ATTENTION = auto()
     DELTANET = auto()
@@ -193,10 +200,12 @@ class EngineInfo:
     models: dict[Modality, str]
     device: str
     device_name: str
+    device_memory_bytes: int
     shape: ModelShape
-    limits: Limits
+    limits: ServedLimits
     pinned_products: list[str]
     graphs: GraphStats
     cache: CacheStats
+    queue: QueueStats
     telemetry: TelemetryStats
     warm_up_seconds: float

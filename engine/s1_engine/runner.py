@@ -7,17 +7,25 @@ and late enough to take in what has arrived meanwhile. A second thread waits for
 import asyncio
 import functools
 import itertools
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from dataclasses import dataclass, field
 
+from s1_engine.errors import StepFailed, Unavailable
 from s1_engine.executor import Executor, Launched
+from s1_engine.faults import log_fault, summary
 from s1_engine.messages import Execution
 from s1_engine.steps.scheduler import Batch, Scheduler
 from s1_engine.steps.segments import Job, Segment
 from s1_engine.watching.audience import Audience
+
+logger = logging.getLogger(__name__)
+
+# A stuck step is timed in polls, not by the clock, so that a pause of this process is only one.
+_STUCK_POLLS = 10
 
 
 @dataclass
@@ -46,21 +54,45 @@ class Runner:
         self._tickets: dict[Job, _Ticket] = {}  # Of the jobs that the scheduler has.
         self._orders: deque[Callable[[], None]] = deque()
         self._will_look = False  # A call of `_work` has been submitted, and has yet to begin.
+        self._task_numbers = itertools.count()
+        self._open_tasks: set[int] = set()  # Of the engine thread and of the collector.
+        self._awaited: set[asyncio.Future[None]] = set()  # The event loop's, like the next.
+        self.failure: asyncio.Future[str] = loop.create_future()  # Why no step will run again.
         self._collector = futures.ThreadPoolExecutor(1, "s1-collector", executor.adopt_thread)
 
     async def run(self, job: Job, audience: Audience | None) -> Outcome:
         """On the event loop. If it is cancelled, no further step is launched for the job."""
+        if self.failure.done():
+            raise Unavailable(self.failure.result())
         ticket = _Ticket(audience, self._loop.create_future())
+        self._awaited.add(ticket.done)
         self._order(functools.partial(self._add, job, ticket))
         try:
             await ticket.done
         except BaseException:
             self._order(functools.partial(self._drop, job))
             raise
+        finally:
+            self._awaited.remove(ticket.done)
         return ticket.outcome
+
+    async def watch_steps(self, max_seconds: float) -> None:
+        """On the event loop. Halts if a task stays the oldest open one for this long."""
+        oldest, polls = None, 0
+        while polls < _STUCK_POLLS:
+            await asyncio.sleep(max_seconds / _STUCK_POLLS)
+            before, oldest = oldest, min(self._open_tasks.copy(), default=None)
+            polls = polls + 1 if oldest is not None and oldest == before else 0
+        self._halt(f"a step is stuck: it has taken over {max_seconds:g} s (max_step_seconds)")
 
     def close(self) -> None:
         self._collector.shutdown()
+
+    def _halt(self, cause: str) -> None:
+        """On the event loop, since the other threads may never come back."""
+        if not self.failure.done():
+            self.failure.set_result(cause)
+            _end(self._awaited, Unavailable(cause))
 
     def _order(self, order: Callable[[], None]) -> None:
         self._orders.append(order)
@@ -71,12 +103,14 @@ class Runner:
     def _work(self) -> None:
         """Like the rest but `_collect`, on the engine thread. Returns when nothing waits."""
         self._will_look = False
-        while self._orders or self._tickets:
+        while (self._orders or self._tickets) and not self.failure.done():
+            self._open_tasks.add(number := next(self._task_numbers))
             try:
                 task = self._orders.popleft() if self._orders else self._step
                 task()
             except Exception as error:  # No one step's fault, so no job can be spared.
                 self._fail(list(self._tickets), error)
+            self._open_tasks.remove(number)
 
     def _add(self, job: Job, ticket: _Ticket) -> None:
         self._tickets[job] = ticket
@@ -95,7 +129,9 @@ class Runner:
         except Exception as error:
             self._fail(self._scheduler.abort(batch), error)
             return
-        self._collector.submit(self._collect, batch, tickets, launched, started)
+        self._open_tasks.add(number := next(self._task_numbers))
+        collected = self._collector.submit(self._collect, batch, tickets, launched, started)
+        collected.add_done_callback(lambda _: self._open_tasks.remove(number))
         for share in batch.shares:
             if share.is_last:
                 del self._tickets[share.job]
@@ -115,23 +151,35 @@ class Runner:
                 outcome.last_step = launched.number
                 outcome.started, outcome.finished = outcome.started or started, finished
         except Exception as error:
-            self._loop.call_soon_threadsafe(_end, tickets, error)
+            self._report([ticket.done for ticket in tickets], error)
         else:
-            ended = itertools.compress(tickets, [share.is_last for share in batch.shares])
+            ended = [
+                t.done for t, share in zip(tickets, batch.shares, strict=True) if share.is_last
+            ]
             self._loop.call_soon_threadsafe(_end, ended, None)
 
-    def _fail(self, jobs: Iterable[Job], error: Exception) -> None:
+    def _fail(self, jobs: list[Job], error: Exception) -> None:
         """Their handlers will order them dropped as well, but a step could come before that."""
+        self._report([self._tickets[job].done for job in jobs], error)
         for job in jobs:
-            self._loop.call_soon_threadsafe(_end, [self._tickets[job]], error)
             self._drop(job)
 
+    def _report(self, lost: list[asyncio.Future[None]], error: Exception) -> None:
+        """On either thread. `error` goes no further, since its frames hold the step's memory."""
+        log_fault(logger, "a step failed", error)
+        try:
+            self._executor.check_device()
+        except RuntimeError:
+            self._loop.call_soon_threadsafe(self._halt, f"the device is lost: {summary(error)}")
+        else:
+            self._loop.call_soon_threadsafe(_end, lost, StepFailed(summary(error)))
 
-def _end(tickets: Iterable[_Ticket], error: Exception | None) -> None:
-    for ticket in tickets:
-        if ticket.done.done():  # Cancelled, or failed in an earlier step.
+
+def _end(awaited: Iterable[asyncio.Future[None]], error: Exception | None) -> None:
+    for done in awaited:
+        if done.done():  # Cancelled, or failed in an earlier step.
             continue
         if error:
-            ticket.done.set_exception(error)
+            done.set_exception(error)
         else:
-            ticket.done.set_result(None)
+            done.set_result(None)

@@ -1,6 +1,7 @@
 """A loaded model with all that serves it. Built on the engine thread."""
 
 import asyncio
+import dataclasses
 import gc
 import time
 from concurrent import futures
@@ -13,9 +14,9 @@ from s1_engine.inputs.jobs import JobBuilder
 from s1_engine.inputs.tokens import PlainTokenizer
 from s1_engine.loading.checkpoint import open_checkpoint, pick_device
 from s1_engine.loading.model import load_model
-from s1_engine.messages import EngineInfo, TelemetryStats
+from s1_engine.messages import EngineInfo, QueueStats, TelemetryStats
 from s1_engine.runner import Runner
-from s1_engine.settings import Limits, Settings
+from s1_engine.settings import Limits, ServedLimits, Settings
 from s1_engine.steps.invariance import configure_blas
 from s1_engine.steps.page_chooser import min_page_budget
 from s1_engine.steps.segments import Segment
@@ -23,6 +24,9 @@ from s1_engine.watching.hub import Hub
 from s1_engine.watching.lulls import Lulls
 from s1_engine.watching.observer import Observer
 from s1_kernels.ops import KernelMismatch
+
+# For the 4B, the longest step takes a fraction of a second on a GPU, and many minutes on two cores.
+_MAX_STEP_SECONDS = {"cuda": 60.0, "cpu": 3600.0}
 
 
 class Runtime:
@@ -48,13 +52,16 @@ class Runtime:
         family = checkpoint.family
         tokenizer = PlainTokenizer(checkpoint.tokenizer.backend_tokenizer)
         letter_ids = tokenizer.single_ids(family.prompt.letters)
-        longest = min(Limits.max_prompt_tokens, family.text.max_position_embeddings)
+        longest = min(settings.max_prompt_tokens, family.text.max_position_embeddings)
         self.names = checkpoint.names
         preambles = {
             modality: Segment(tokenizer.encode([family.prompt.preamble(modality)])[0])
             for modality in settings.modalities
         }
-        self.limits = Limits(min_page_budget(preambles.values()), max_prompt_tokens=longest)
+        self.max_step_seconds = settings.max_step_seconds or _MAX_STEP_SECONDS[self._device.type]
+        given = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Limits)}
+        given |= {"max_prompt_tokens": longest, "max_step_seconds": self.max_step_seconds}
+        self.limits = ServedLimits(**given, min_page_budget=min_page_budget(preambles.values()))
         self.jobs = JobBuilder(family, tokenizer, preambles, self.limits, workers)
         try:
             model = load_model(checkpoint, letter_ids, self._device, dtype)
@@ -89,18 +96,21 @@ class Runtime:
         gc.collect()  # Programs and the buffers' owners refer to each other.
         torch.cuda.empty_cache()
 
-    def info(self) -> EngineInfo:
+    def info(self, queue: QueueStats) -> EngineInfo:
         observer, subscribers = self._observer, self._hub.subscribers
+        on_gpu = self._device.type == "cuda"
         return EngineInfo(
             models=self.names,
             device=str(self._device),
             device_name=self._device_name,
+            device_memory_bytes=torch.cuda.memory_reserved(self._device) if on_gpu else 0,
             shape=self.shape,
             limits=self.limits,
             pinned_products=self.executor.pinned_products,
             graphs=self.executor.graphs.stats(),
             warm_up_seconds=self._warm_up_seconds,
             cache=self.executor.pool.stats,
+            queue=queue,
             telemetry=TelemetryStats(
                 subscribers=len(subscribers),
                 ring_bytes=observer.recorder.held_bytes if observer else 0,

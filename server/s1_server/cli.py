@@ -24,6 +24,13 @@ _COMMANDS = {
 }
 
 
+class _Inert(logging.Formatter):
+    """Whatever a library logs, only an entry's first line starts at the margin."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n  ".join(map(printable, super().format(record).split("\n")))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="s1", description="Serve and query one-pass decision models.", allow_abbrev=False
@@ -37,7 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parsed = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every label.
         sys.stdout.reconfigure(errors="backslashreplace")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Inert("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    logging.basicConfig(handlers=[handler])
     try:
         return _COMMANDS[parsed.command].run(parsed)
     except (LoadError, CommandError, OSError) as error:

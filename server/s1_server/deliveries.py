@@ -19,7 +19,6 @@ _STALLED_POLLS = 50
 class Deliveries:
     def __init__(self) -> None:
         self.messages_streamed = 0
-        self.is_finishing = False
         self._num_open = 0
 
     def add(self, context: grpc.aio.ServicerContext) -> None:
@@ -29,13 +28,12 @@ class Deliveries:
 
     async def finish(self, deadline: float, awaits_readers: Callable[[], bool]) -> bool:
         """False if some are open at the monotonic `deadline`, or their readers have stalled."""
-        self.is_finishing, quiet_polls = True, 0
+        quiet_polls = 0
         while self._num_open and quiet_polls < _STALLED_POLLS and time.monotonic() < deadline:
             streamed = self.messages_streamed
             await asyncio.sleep(_POLL_SECONDS)
             is_quiet = self.messages_streamed == streamed and awaits_readers()
             quiet_polls = quiet_polls + 1 if is_quiet else 0
-        self.is_finishing = False
         return not self._num_open
 
     def _remove(self, _: object) -> None:

@@ -1,37 +1,47 @@
-"""Standard gRPC health, whose Watch calls end when the server stops instead of holding it up."""
+"""Standard gRPC health. It needs no token, and no place in the queue.
 
-import contextlib
-from types import SimpleNamespace
+The stock servicer starts as SERVING, and its Watch calls would hold up a server that stops. In
+release 1.84 it also forgets all watchers of a service when one of them leaves.
+"""
+
+import asyncio
 
 import grpc
-from grpc_health.v1.health import OVERALL_HEALTH, aio
+from grpc_health.v1.health import OVERALL_HEALTH
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthServicer
 
 
-class _NoMoreNews(Exception):
-    pass
+class Health(HealthServicer):
+    """NOT_SERVING, then SERVING, then NOT_SERVING for good, which ends every Watch."""
 
-
-class Health(aio.HealthServicer):
     def __init__(self, service_name: str) -> None:
-        super().__init__()
         self._names = OVERALL_HEALTH, service_name
-        self._is_stopping = False
+        self._started, self._stopped = asyncio.Event(), asyncio.Event()
 
-    async def report(self, is_serving: bool) -> None:
-        status = HealthCheckResponse.SERVING if is_serving else HealthCheckResponse.NOT_SERVING
-        for name in self._names:
-            await self.set(name, status)
+    def report_serving(self) -> None:
+        self._started.set()
 
-    async def report_stopping(self) -> None:
-        self._is_stopping = True
-        await self.enter_graceful_shutdown()
+    def report_stopped(self) -> None:
+        self._started.set()
+        self._stopped.set()
+
+    async def Check(
+        self, request: HealthCheckRequest, context: grpc.aio.ServicerContext
+    ) -> HealthCheckResponse:
+        if request.service not in self._names:
+            await context.abort(grpc.StatusCode.NOT_FOUND)
+        return self._status()
 
     async def Watch(self, request: HealthCheckRequest, context: grpc.aio.ServicerContext) -> None:
-        async def write(response: HealthCheckResponse) -> None:
-            await context.write(response)
-            if self._is_stopping and response.status != HealthCheckResponse.SERVING:
-                raise _NoMoreNews
+        is_known, sent = request.service in self._names, None
+        unknown = HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
+        for change in (None, self._started, self._stopped):
+            if change:
+                await change.wait()
+            if (status := self._status() if is_known else unknown) != sent:
+                await context.write(sent := status)
 
-        with contextlib.suppress(_NoMoreNews):
-            await super().Watch(request, SimpleNamespace(write=write))
+    def _status(self) -> HealthCheckResponse:
+        is_serving = self._started.is_set() and not self._stopped.is_set()
+        return HealthCheckResponse(status="SERVING" if is_serving else "NOT_SERVING")

@@ -30,7 +30,7 @@ _ROWS = {0: Rows.ANSWER} | {getattr(pb, f"ROWS_{rows.name}"): rows for rows in R
 _SCORERS = {0: PageScorer.MEAN_KEY} | {getattr(pb, f"PAGE_SCORER_{s.name}"): s for s in PageScorer}
 
 
-def to_request(message: pb.PredictRequest) -> Request:
+def to_request(message: pb.PredictRequest, tenant: str = "") -> Request:
     questions = tuple(
         Question(
             question.id,
@@ -51,6 +51,7 @@ def to_request(message: pb.PredictRequest) -> Request:
         _sparsity(message),
         message.skip_cache,
         Size(size.width, size.height) if message.HasField("rgb_size") else None,
+        tenant,
     )
 
 
@@ -117,21 +118,17 @@ def to_execution(run: Execution) -> pb.Execution:
     )
 
 
-def to_server_info(
-    info: EngineInfo, settings: Settings, max_message_bytes: int
-) -> pb.GetServerInfoResponse:
+def to_server_info(info: EngineInfo, settings: Settings) -> pb.GetServerInfoResponse:
     uses_graphs = settings.graph and info.device != "cpu"
     return pb.GetServerInfoResponse(
         models={str(modality): name for modality, name in info.models.items()},
         random_weights=settings.random_weights,
         device=info.device,
         device_name=info.device_name,
+        device_memory_bytes=info.device_memory_bytes,
         dtype=info.shape.dtype,
-        limits=pb.Limits(
-            max_message_bytes=max_message_bytes,
-            max_pixels=settings.max_pixels,
-            **dataclasses.asdict(info.limits),
-        ),
+        limits=pb.Limits(max_pixels=settings.max_pixels, **dataclasses.asdict(info.limits)),
+        queue=info.queue._asdict(),
         graphs=pb.GraphInfo(
             mode=_mode(settings.graph_mode if uses_graphs else "eager"),
             max_shapes=settings.graph_max_shapes,

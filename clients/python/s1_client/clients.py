@@ -2,12 +2,14 @@
 
 import asyncio
 import functools
-from typing import Self
+import time
+from typing import Any, Self
 
 import grpc
 
 from s1.v1.decision_pb2 import GetServerInfoRequest, GetServerInfoResponse, PredictResponse
 from s1.v1.decision_pb2_grpc import DecisionServiceStub
+from s1_client.credentials import File, metadata_for, tls_for
 from s1_client.records import SUBSCRIBED_KEY, AsyncRecordStream, RecordStream
 from s1_client.requests import (
     CaptureLike,
@@ -19,16 +21,43 @@ from s1_client.requests import (
     build_subscription,
     sparsity_fields,
 )
+from s1_client.retries import Attempts
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+_OPTIONS = (("grpc.max_receive_message_length", -1),)  # The server's limits bound a response.
 
 
-class Client:
+class _Connection:
+    _grpc: Any  # The module whose channels it uses.
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        token: str | None = None,
+        tls: bool = False,
+        tls_ca: File | None = None,
+        tls_cert: File | None = None,
+        tls_key: File | None = None,
+        retry: bool = True,
+    ) -> None:
+        """`tls` trusts the public authorities, and `tls_ca` those in a PEM file instead.
+
+        `tls_cert` and `tls_key` are for a server that wants a client's certificate. Any of these
+        turns TLS on. With `retry`, `predict` waits and tries again while the queue is full.
+        """
+        self._metadata, self._retry = metadata_for(token), retry
+        if credentials := tls_for(tls, tls_ca, tls_cert, tls_key):
+            self._channel = self._grpc.secure_channel(address, credentials, _OPTIONS)
+        else:
+            self._channel = self._grpc.insecure_channel(address, _OPTIONS)
+        self._stub = DecisionServiceStub(self._channel)
+
+
+class Client(_Connection):
     """Keeps one connection, and may be shared between threads."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address)
-        self._stub = DecisionServiceStub(self._channel)
+    _grpc = grpc
 
     def predict(
         self,
@@ -53,13 +82,18 @@ class Client:
         A question is a `Question` or a dict of its fields. `capture` is a `Capture`, or a dict with
         any of `stream_records`'s `kinds`, `layers` and `rows`. `page_budget` asks for sparse
         attention, whose `page_scorer` is "mean_key" or "quest"; `dense_questions` holds only the
-        screen to the budget. `timeout` is in seconds.
+        screen to the budget. `timeout` is in seconds, for all attempts together.
         """
         fields = {"text": text, "app": app, "task_family": task_family, "request_id": request_id}
         modes = sparsity_fields(page_budget, page_scorer, dense_questions)
         modes["skip_cache"] = skip_cache
         request = build_request(questions, image, capture, **fields, **modes)
-        return self._stub.Predict(request, timeout=timeout)
+        attempts = Attempts(timeout, self._retry)
+        while True:
+            try:
+                return self._stub.Predict(request, attempts.timeout(), self._metadata)
+            except grpc.RpcError as error:
+                time.sleep(attempts.pause_after(error))
 
     def stream_records(
         self,
@@ -83,13 +117,13 @@ class Client:
             request_id_prefix=request_id_prefix,
             sample_rate=sample_rate,
         )
-        call = self._stub.StreamRecords(request, timeout=timeout)
+        call = self._stub.StreamRecords(request, timeout=timeout, metadata=self._metadata)
         if SUBSCRIBED_KEY not in dict(call.initial_metadata() or ()):
             call.result()  # Raises the refusal.
         return RecordStream(call)
 
     def server_info(self, *, timeout: float | None = None) -> GetServerInfoResponse:
-        return self._stub.GetServerInfo(GetServerInfoRequest(), timeout=timeout)
+        return self._stub.GetServerInfo(GetServerInfoRequest(), timeout, self._metadata)
 
     def close(self) -> None:
         self._channel.close()
@@ -101,12 +135,10 @@ class Client:
         self.close()
 
 
-class AsyncClient:
+class AsyncClient(_Connection):
     """`Client` for asyncio. Create it on the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address)
-        self._stub = DecisionServiceStub(self._channel)
+    _grpc = grpc.aio
 
     async def predict(
         self,
@@ -132,7 +164,12 @@ class AsyncClient:
             request = build()
         else:  # Reading or encoding it would block the loop.
             request = await asyncio.to_thread(build)
-        return await self._stub.Predict(request, timeout=timeout)
+        attempts, predict = Attempts(timeout, self._retry), self._stub.Predict
+        while True:
+            try:
+                return await predict(request, timeout=attempts.timeout(), metadata=self._metadata)
+            except grpc.RpcError as error:
+                await asyncio.sleep(attempts.pause_after(error))
 
     async def stream_records(
         self,
@@ -151,7 +188,7 @@ class AsyncClient:
             request_id_prefix=request_id_prefix,
             sample_rate=sample_rate,
         )
-        call = self._stub.StreamRecords(request, timeout=timeout)
+        call = self._stub.StreamRecords(request, timeout=timeout, metadata=self._metadata)
         try:
             if SUBSCRIBED_KEY not in await call.initial_metadata():
                 await call.read()  # Raises the refusal.
@@ -161,7 +198,8 @@ class AsyncClient:
         return AsyncRecordStream(call)
 
     async def server_info(self, *, timeout: float | None = None) -> GetServerInfoResponse:
-        return await self._stub.GetServerInfo(GetServerInfoRequest(), timeout=timeout)
+        request = GetServerInfoRequest()
+        return await self._stub.GetServerInfo(request, timeout=timeout, metadata=self._metadata)
 
     async def close(self) -> None:
         await self._channel.close()

@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from s1_engine.errors import InvalidRequest
-from s1_engine.inputs import images
+from s1_engine.inputs import images, token_limits
 from s1_engine.inputs.pictures import Picture
 from s1_engine.inputs.states import State, States, digest
 from s1_engine.inputs.tokens import Parts, PlainTokenizer, spell
@@ -44,7 +43,7 @@ class JobBuilder:
     async def build(self, request: Request) -> tuple[Job, Size | None]:
         """Also gives an image's size as sent."""
         states, questions = await (self._read_image if request.image else self._read_text)(request)
-        job = self._tree(request.modality, states, questions)
+        job = self._tree(request, states, questions)
         sparsity = request.sparsity
         # A budget that covers every page gives dense attention's bits, which a graph gives sooner.
         if sparsity and sparsity.page_budget >= job.exact_page_budget(sparsity):
@@ -60,24 +59,23 @@ class JobBuilder:
     def characters(self, request: Request) -> dict[str, np.ndarray]:
         """By question id, the part of `request.text` in each token of its state: [tokens, 2]."""
         prompt, length = self._family.prompt, len(request.text)
-        states = {q.id: prompt.text_state(request, q) for q in request.questions}
+        states = self._text_states(request)
         distinct = list(set(states.values()))
         in_text = {
             state: (offsets - (len(state) - len(prompt.after_text) - length)).clip(0, length)
             for state, offsets in zip(distinct, self._tokenizer.offsets(distinct), strict=True)
         }
-        return {question_id: in_text[state] for question_id, state in states.items()}
+        return {question.id: in_text[states[question.goal]] for question in request.questions}
 
     async def _read_text(self, request: Request) -> tuple[list[State], list[tuple[int, ...]]]:
-        prompt, by_goal = self._family.prompt, {q.goal: q for q in request.questions}
-        texts = {goal: prompt.text_state(request, question) for goal, question in by_goal.items()}
+        texts = self._text_states(request)
         keys = {
-            text: None if request.skip_cache else digest("text", text.encode())
+            text: None if request.skip_cache else digest(request.tenant, "text", text.encode())
             for text in set(texts.values())
         }
         states = {text: state for text, key in keys.items() if (state := self._states.find(key))}
         new = [text for text in keys if text not in states]
-        ids = await self._tokenize([*((text,) for text in new), *self._questions(request)])
+        ids = await self._tokenize(request, new)
         for text, tokens in zip(new, ids, strict=False):
             states[text] = self._states.add(keys[text], State(tokens))
         return [states[texts[question.goal]] for question in request.questions], ids[len(new) :]
@@ -86,14 +84,14 @@ class JobBuilder:
         """The questions are tokenized while a worker decodes."""
         key = None
         if not request.skip_cache:
-            is_light = len(request.image) <= _LIGHT_BYTES
-            key = await self._call(is_light, digest, f"image {request.rgb_size}", request.image)
+            is_light, kind = len(request.image) <= _LIGHT_BYTES, f"image {request.rgb_size}"
+            key = await self._call(is_light, digest, request.tenant, kind, request.image)
         if state := self._states.find(key):
-            questions = await self._tokenize(self._questions(request))
+            questions = await self._tokenize(request, [])
         else:
             decoding = self._workers.submit(self._decode, key, request)
             try:
-                questions = await self._tokenize(self._questions(request))
+                questions = await self._tokenize(request, [])
                 state = await asyncio.wrap_future(decoding)
             finally:
                 decoding.cancel()
@@ -110,33 +108,42 @@ class JobBuilder:
             tokens = (self._image_id,) * image.num_tokens + (self._image_end_id,)
             return self._states.add(key, State(tokens, image, Size(*sent.shape[1::-1])))
 
-    def _questions(self, request: Request) -> list[Parts]:
-        return [self._family.prompt.question(request, question) for question in request.questions]
+    async def _tokenize(self, request: Request, states: list[str]) -> list[tuple[int, ...]]:
+        """The ids of these states, and then of each question."""
+        questions = [self._family.prompt.question(request, q) for q in request.questions]
+        pieces = [*((text,) for text in states), *questions]
+        characters = sum(len(spell(parts)) for parts in set(pieces))
+        if characters > token_limits.EARLY_COUNT_CHARACTERS:
+            await self._call(False, self._check_early, request, questions)
+        is_light, encode = characters <= _LIGHT_CHARACTERS, self._tokenizer.encode
+        return await self._call(is_light, encode, pieces, not is_light, request.tenant)
 
-    async def _tokenize(self, pieces: list[Parts]) -> list[tuple[int, ...]]:
-        is_light = sum(len(spell(parts)) for parts in set(pieces)) <= _LIGHT_CHARACTERS
-        return await self._call(is_light, self._tokenizer.encode, pieces, not is_light)
+    def _check_early(self, request: Request, prompts: list[Parts]) -> None:
+        if request.text:
+            states = self._text_states(request)
+            pairs = zip(request.questions, prompts, strict=True)
+            prompts = [(states[question.goal], *parts) for question, parts in pairs]
+        token_limits.check_early(request, prompts, self._tokenizer, self._limits)
+
+    def _text_states(self, request: Request) -> dict[str, str]:
+        """By goal."""
+        prompt, by_goal = self._family.prompt, {q.goal: q for q in request.questions}
+        return {goal: prompt.text_state(request, question) for goal, question in by_goal.items()}
 
     async def _call(self, is_light: bool, function: Callable[..., _Result], *args: Any) -> _Result:
         if is_light:
             return function(*args)
         return await asyncio.wrap_future(self._workers.submit(function, *args))
 
-    def _tree(
-        self, modality: Modality, states: list[State], questions: list[tuple[int, ...]]
-    ) -> Job:
-        preamble = self._preambles[modality]
+    def _tree(self, request: Request, states: list[State], questions: list[tuple[int, ...]]) -> Job:
+        preamble = self._preambles[request.modality]
         parents = {s: Segment(s.tokens, preamble, s.image) for s in dict.fromkeys(states)}
         below: dict[State, dict[tuple[int, ...], Segment]] = {state: {} for state in parents}
         answer_segments = []
         for index, (state, tokens) in enumerate(zip(states, questions, strict=True)):
             fresh = Segment(tokens, parents[state], is_question=True)
-            if fresh.prompt_tokens > self._limits.max_prompt_tokens:
-                raise InvalidRequest(
-                    f"{modality}, questions[{index}]",
-                    f"make a prompt of {fresh.prompt_tokens} tokens; "
-                    f"the limit is {self._limits.max_prompt_tokens}",
-                )
+            token_limits.check_prompt(request, index, fresh.prompt_tokens, self._limits)
             answer_segments.append(below[state].setdefault(tokens, fresh))
         segments = [s for state in parents for s in (parents[state], *below[state].values())]
-        return Job(modality, segments, answer_segments)
+        token_limits.check_total(request, sum(len(s.tokens) for s in segments), self._limits)
+        return Job(request.modality, segments, answer_segments)

@@ -22,9 +22,9 @@ class State:
     size_sent: Size | None = None
 
 
-def digest(kind: str, data: bytes) -> bytes:
+def digest(tenant: str, kind: str, data: bytes) -> bytes:
     """`kind` says how the bytes are read, which also settles the adapter."""
-    return blake3(f"{kind}\0".encode()).update(data).digest()
+    return blake3(f"{tenant}\0{kind}\0".encode()).update(data).digest()
 
 
 class States:

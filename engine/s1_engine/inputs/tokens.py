@@ -34,10 +34,12 @@ class PlainTokenizer:
         self._plain = Tokenizer.from_str(json.dumps(plain | {"added_tokens": []}))
         self._words = WordTokenizer.like(self._plain, definition)
 
-    def encode(self, prompts: Sequence[Parts], in_parallel: bool = False) -> list[tuple[int, ...]]:
+    def encode(
+        self, prompts: Sequence[Parts], in_parallel: bool = False, tenant: str = ""
+    ) -> list[tuple[int, ...]]:
         """Each prompt's ids. A text that several prompts hold is tokenized once."""
         texts = {part for parts in prompts for part in parts if isinstance(part, str)}
-        text_ids = self._ids(texts, in_parallel)
+        text_ids = self._ids(texts, in_parallel, tenant)
         encoded = []
         for parts in prompts:
             ids: list[int] = []
@@ -63,9 +65,9 @@ class PlainTokenizer:
             raise LoadError("the tokenizer does not have one token for each option letter")
         return [ids[0] for ids in encoded]
 
-    def _ids(self, texts: set[str], in_parallel: bool) -> dict[str, list[int]]:
+    def _ids(self, texts: set[str], in_parallel: bool, tenant: str) -> dict[str, list[int]]:
         words = self._words
-        found = {text: ids for text in texts if words and (ids := words.encode(text, in_parallel))}
+        found = {t: ids for t in texts if words and (ids := words.encode(t, in_parallel, tenant))}
         return found | ids_by_text(self._plain, list(texts.difference(found)), in_parallel)
 
     def _control_id(self, control: Control) -> int:

@@ -3,19 +3,20 @@
 from collections.abc import Collection, Sequence, Sized
 from typing import Any
 
-from s1_engine.errors import InvalidRequest
+from s1_engine.errors import InvalidRequest, OverLimit
 from s1_engine.messages import Option, Question, Request
-from s1_engine.settings import Limits, Modality
+from s1_engine.settings import Limits, Modality, ServedLimits
 
 
 def check_counts(questions: Sequence[Any], limits: Limits) -> None:
     """Takes questions in any form that has `options`, so a transport can call it first."""
-    _check_count("questions", questions, limits.max_questions)
+    _check_count("questions", questions, "max_questions", limits.max_questions)
     for index, question in enumerate(questions):
-        _check_count(f"questions[{index}].options", question.options, limits.max_options)
+        field = f"questions[{index}].options"
+        _check_count(field, question.options, "max_options", limits.max_options)
 
 
-def validate(request: Request, limits: Limits, modalities: Collection[Modality]) -> None:
+def validate(request: Request, limits: ServedLimits, modalities: Collection[Modality]) -> None:
     """For a request that has passed `check_counts`."""
     if request.image and request.text:
         raise InvalidRequest("image, text", "both are set; send one of them")
@@ -42,26 +43,25 @@ def validate(request: Request, limits: Limits, modalities: Collection[Modality])
             texts += option
     size = len("".join(texts).encode())
     if size > limits.max_text_bytes:
-        raise InvalidRequest(
-            "text, questions, request_id",
-            f"{size} bytes of text in all; the limit is {limits.max_text_bytes}",
-        )
+        fields, amount = "text, questions, request_id", f"{size} bytes of text in all"
+        raise OverLimit(fields, amount, "max_text_bytes", limits.max_text_bytes)
     # A small request can spell out to huge prompts, since each repeats these fields.
     copies = len({q.goal for q in request.questions} if request.text else request.questions)
     expanded = copies * len((request.text + request.app + request.task_family).encode())
     if expanded > limits.max_expanded_text_bytes:
-        raise InvalidRequest(
+        raise OverLimit(
             "text, app, task_family",
-            f"come to {expanded} bytes in the {copies} prompts that do not share them; "
-            f"the limit is {limits.max_expanded_text_bytes}",
+            f"come to {expanded} bytes in the {copies} prompts that do not share them",
+            "max_expanded_text_bytes",
+            limits.max_expanded_text_bytes,
         )
 
 
-def _check_count(field: str, items: Sized, limit: int) -> None:
+def _check_count(field: str, items: Sized, name: str, limit: int) -> None:
     if not items:
         raise InvalidRequest(field, "is empty; at least one is needed")
     if len(items) > limit:
-        raise InvalidRequest(field, f"has {len(items)} entries; the limit is {limit}")
+        raise OverLimit(field, f"has {len(items)} entries", name, limit)
 
 
 def _check_ids(field: str, items: Sequence[Question | Option]) -> None:

@@ -42,7 +42,8 @@ class WordTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._merger = Tokenizer(tokenizer.model)
         self._merger.pre_tokenizer = pre_tokenizers.ByteLevel(False, use_regex=False)
-        self._known: dict[str, list[int]] = {}
+        # By tenant, since the time that a word takes would tell whether another had sent it.
+        self._known: dict[str, dict[str, list[int]]] = {}
         self._known_characters = 0
 
     @classmethod
@@ -62,13 +63,13 @@ class WordTokenizer:
                 return cls(tokenizer)
         return None
 
-    def encode(self, text: str, in_parallel: bool) -> list[int] | None:
+    def encode(self, text: str, in_parallel: bool, tenant: str = "") -> list[int] | None:
         """None for a text that is not ordinary."""
         if len(text) > _MAX_TEXT_CHARACTERS or not _IS_ORDINARY.fullmatch(text):
             return None
         if self._known_characters > _MAX_KNOWN_CHARACTERS:
             self._known, self._known_characters = {}, 0
-        words, known = _WORD.findall(text), self._known
+        words, known = _WORD.findall(text), self._known.setdefault(tenant, {})
         if new := list(set(words).difference(known)):
             known.update(ids_by_text(self._merger, new, in_parallel))
             self._known_characters += sum(map(len, new))

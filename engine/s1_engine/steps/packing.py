@@ -18,8 +18,6 @@ from s1_kernels.tables import CONV_HISTORY, NO_SLOT, PAGE, WAVES, Chunk, PathEnt
 NO_IMAGE = -1
 _AXES = 3
 _ROWS = array("i", range(shapes.MAX_STEP_ROWS))
-# [positions, 3]: text has its place in line on every axis.
-_IN_LINE = array("i", (place for place in range(Limits.max_prompt_tokens) for _ in range(_AXES)))
 
 
 class PackedStep(NamedTuple):
@@ -126,7 +124,15 @@ def _positions(piece: Piece, spatial: bool) -> array:
         positions = _grid_positions(segment.image.grid, first)[_AXES * start : _AXES * seen.stop]
         start = seen.stop
     first -= _saved_positions(segment, spatial)
-    return positions + _IN_LINE[_AXES * (first + start) : _AXES * (first + stop)]
+    in_line = _in_line(-(-(first + stop) // Limits.max_prompt_tokens))
+    return positions + in_line[_AXES * (first + start) : _AXES * (first + stop)]
+
+
+@functools.cache
+def _in_line(multiple: int) -> array:
+    """[positions, 3] for a multiple of the usual limit: text has its place on every axis."""
+    places = range(multiple * Limits.max_prompt_tokens)
+    return array("i", (place for place in places for _ in range(_AXES)))
 
 
 def _next_position(segment: Segment | None, spatial: bool) -> int:

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from s1_engine.errors import InvalidRequest
+from s1_engine.errors import InvalidRequest, Overloaded, Unavailable
 from s1_engine.messages import Selection
 from s1_engine.watching.watchers import Watcher, fail_all
 
@@ -16,10 +16,10 @@ class _Filter(NamedTuple):
 
 
 class Hub:
-    def __init__(self, max_queued_bytes: int) -> None:
+    def __init__(self, max_subscribers: int, max_queued_bytes: int) -> None:
         self.subscribers: dict[Watcher, _Filter] = {}
         self._captures: set[Watcher] = set()
-        self._max_queued_bytes = max_queued_bytes
+        self._max_subscribers, self._max_queued_bytes = max_subscribers, max_queued_bytes
         self._has_ended = False
         self._random = random.Random()
 
@@ -29,6 +29,9 @@ class Hub:
     ) -> Iterator[Watcher]:
         if not 0 < sample_rate <= 1:
             raise InvalidRequest("sample_rate", f"is {sample_rate}; it must be above 0, up to 1")
+        if (count := len(self.subscribers)) >= (limit := self._max_subscribers):
+            cause = f"there are {count} subscribers; the limit is {limit} (max_subscribers)"
+            raise Overloaded(cause, retry_seconds=None)
         watcher = Watcher(selection, self._max_queued_bytes)
         if self._has_ended:
             watcher.end()
@@ -61,6 +64,11 @@ class Hub:
         self._has_ended = True
         for watcher in self.subscribers:
             watcher.end()
+
+    def halt(self, cause: str) -> None:
+        """The engine has failed for good, so what is still due will never come."""
+        for watcher in (*self.subscribers, *self._captures):
+            watcher.end(Unavailable(cause))
 
     def fail(self, error: BaseException) -> None:
         """The drain has stopped. A capture that was not waiting for it gets a fresh one."""

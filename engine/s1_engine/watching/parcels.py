@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from s1_engine.faults import log_fault
 from s1_engine.messages import ModelShape, Prediction, RecordKind
 from s1_engine.watching.records import (
     Gap,
@@ -117,7 +118,7 @@ class LayerParcel(Parcel):
     def when_whole(self, release: Callable[[], None]) -> None:
         def keep_own(done: Future[dict[str, np.ndarray]]) -> None:
             if error := done.exception():
-                logger.error("attention maps are lost, for want of offsets: %s", repr(error))
+                log_fault(logger, "attention maps are lost, for want of offsets", error)
                 self.is_void = True
             else:
                 questions = (span.ids.question for span in self._spans)

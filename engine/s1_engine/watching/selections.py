@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 
-from s1_engine.errors import InvalidRequest
+from s1_engine.errors import InvalidRequest, OverLimit
 from s1_engine.messages import ModelShape, Question, RecordKind, Request, Rows, Selection
 from s1_engine.steps.segments import Job, Segment
 from s1_engine.steps.shapes import MAX_SEGMENTS, STEP_ROWS
@@ -41,10 +41,11 @@ def check_capture_fits(
 ) -> None:
     size = _most_response_bytes(selection, request, job, shape)
     if size > limit:
-        raise InvalidRequest(
+        raise OverLimit(
             "capture",
-            f"would make a response of about {size} bytes; the limit is {limit}. "
-            "Ask for fewer layers or rows, or use StreamRecords, which splits large tensors",
+            f"would make a response of about {size} bytes, which StreamRecords would split",
+            "max_capture_bytes",
+            limit,
         )
 
 

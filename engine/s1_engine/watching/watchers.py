@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from s1_engine.errors import TelemetryFailed
+from s1_engine.faults import log_fault, summary
 from s1_engine.messages import Selection
 from s1_engine.watching.parcels import GapParcel, Parcel
 from s1_engine.watching.records import GapReason, Records
@@ -24,7 +25,7 @@ class Watcher:
         self._queue: deque[Parcel] = deque()
         self._next_sequence = 1
         self._is_open = True
-        self._failure: str | None = None
+        self._failure: Exception | None = None
         self._lock = threading.Lock()
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
@@ -64,7 +65,7 @@ class Watcher:
                 self._queue.append(GapParcel(parcel, reason))
         self.wake()
 
-    def end(self, failure: str | None = None) -> None:
+    def end(self, failure: Exception | None = None) -> None:
         """Takes no more. What is queued can still be read; with a `failure`, only what is ready."""
         with self._lock:
             self._is_open = False
@@ -84,7 +85,7 @@ class Watcher:
                 if self._queue and self._queue[0].is_ready:
                     return True
                 if self._failure:
-                    raise TelemetryFailed(self._failure)
+                    raise self._failure
                 if not self._queue and not self._is_open:
                     return False
                 self._is_awaited = True
@@ -114,6 +115,6 @@ class Watcher:
 
 
 def fail_all(watchers: Iterable[Watcher], error: BaseException) -> None:
-    logger.error("telemetry failed, and its streams are ended", exc_info=error)
+    log_fault(logger, "telemetry failed, and its streams are ended", error)
     for watcher in watchers:
-        watcher.end(f"telemetry failed: {type(error).__name__}: {error}".splitlines()[0])
+        watcher.end(TelemetryFailed(f"telemetry failed: {summary(error)}"))

@@ -27,6 +27,10 @@ if _version_not_supported:
 
 class DecisionServiceStub:
     """Answers multiple-choice questions about a screen, in one forward pass.
+
+    If the server has tokens, each call needs the metadata "authorization: Bearer TOKEN". It ends with
+    UNAUTHENTICATED without a known one, and with PERMISSION_DENIED if that lacks the right. Any call
+    ends with UNAVAILABLE while the model loads, while the server stops, and once its device has failed.
     """
 
     def __init__(self, channel):
@@ -54,14 +58,19 @@ class DecisionServiceStub:
 
 class DecisionServiceServicer:
     """Answers multiple-choice questions about a screen, in one forward pass.
+
+    If the server has tokens, each call needs the metadata "authorization: Bearer TOKEN". It ends with
+    UNAUTHENTICATED without a known one, and with PERMISSION_DENIED if that lacks the right. Any call
+    ends with UNAVAILABLE while the model loads, while the server stops, and once its device has failed.
     """
 
     def Predict(self, request, context):
         """Gives each option of each question a probability.
 
-        INVALID_ARGUMENT: the message starts with the field at fault. UNAVAILABLE: the model is still
-        loading, or the server is stopping. RESOURCE_EXHAUSTED: the queue is full. FAILED_PRECONDITION:
-        `capture` is set, and telemetry is off. INTERNAL: the model failed on this request.
+        INVALID_ARGUMENT: the message starts with the field at fault, as does a google.rpc.BadRequest
+        detail. RESOURCE_EXHAUSTED: with a google.rpc.RetryInfo detail the queue is full, and without
+        one the message is too large. FAILED_PRECONDITION: `capture` is set, and telemetry is off.
+        INTERNAL: the model failed on this request.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -73,7 +82,7 @@ class DecisionServiceServicer:
         holds up the model. The stream ends with OK when the server stops.
 
         INVALID_ARGUMENT: an unknown kind, layer or choice of rows, the attention map of a DeltaNet
-        layer, or a rate out of range.
+        layer, or a rate out of range. RESOURCE_EXHAUSTED: there are too many subscribers.
         FAILED_PRECONDITION: telemetry is off. INTERNAL: telemetry failed; subscribing again may work.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -81,7 +90,7 @@ class DecisionServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetServerInfo(self, request, context):
-        """Describes the model, the device, the limits, both caches and telemetry.
+        """Describes the model, the device, the limits, the queue, both caches and telemetry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -115,6 +124,10 @@ def add_DecisionServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class DecisionService:
     """Answers multiple-choice questions about a screen, in one forward pass.
+
+    If the server has tokens, each call needs the metadata "authorization: Bearer TOKEN". It ends with
+    UNAUTHENTICATED without a known one, and with PERMISSION_DENIED if that lacks the right. Any call
+    ends with UNAVAILABLE while the model loads, while the server stops, and once its device has failed.
     """
 
     @staticmethod

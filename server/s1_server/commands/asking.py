@@ -8,8 +8,8 @@ from typing import Any
 from google.protobuf import json_format
 
 from s1.v1.decision_pb2 import Option, PageScorer, PredictRequest, Question
-from s1_client.clients import DEFAULT_ADDRESS
 from s1_client.enums import by_short_name
+from s1_server.commands import connecting
 from s1_server.commands.flags import int32, positive_float, unicode_text
 from s1_server.commands.terminal import CommandError
 from s1_server.commands.text_files import read_text
@@ -41,7 +41,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--app", type=unicode_text, default="", help="the application on the screen"
     )
     parser.add_argument("--task-family", type=unicode_text, default="", help="the kind of task")
-    parser.add_argument("--address", default=DEFAULT_ADDRESS, help="default: %(default)s")
+    connecting.add_flags(parser)
     parser.add_argument(
         "--timeout",
         type=positive_float,

@@ -9,6 +9,7 @@ from typing import Any
 from s1.v1 import decision_pb2 as pb
 from s1_client import Client, RecordStream
 from s1_server.commands import asking, flags
+from s1_server.commands.connecting import connect
 from s1_server.commands.terminal import (
     CommandError,
     explain_gap,
@@ -37,7 +38,7 @@ def run(parsed: argparse.Namespace) -> int:
 
     questions, fields = asking.read_request(parsed)
     paths = _paths(parsed, len(questions))
-    with Client(parsed.address) as client:
+    with connect(parsed) as client:
         response, records = _ask(client, questions, fields, parsed.layer)
     print_answers(questions, response)
     screen = explanations.screen_of(fields["image"], fields["text"])

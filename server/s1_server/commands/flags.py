@@ -14,6 +14,20 @@ _GRAPH_BOUNDS = {
     "graph_max_tokens": "tokens in the largest layout to capture",
     "graph_min_uses": "recent uses before a layout is captured while serving",
 }
+_LIMITS = {
+    "max_message_bytes": "size of a request",
+    "max_sent_pixels": "area of an image as sent",
+    "max_text_bytes": "all text in a request",
+    "max_expanded_text_bytes": "text, app and task_family in all prompts that do not share them",
+    "max_prompt_tokens": "length of one question's prompt",
+    "max_request_tokens": "rows to compute for one request",
+    "max_questions": "questions in a request",
+    "max_options": "options in a question, up to 26",
+    "max_capture_bytes": "size of a response with a capture",
+    "max_queued_requests": "requests accepted and not yet answered",
+    "max_queued_bytes": "size of those together",
+    "max_subscribers": "open streams of records",
+}
 
 
 def positive_int(text: str) -> int:
@@ -108,6 +122,18 @@ def add_telemetry_flags(parser: argparse.ArgumentParser) -> None:
     _add_switch(group, "telemetry", "serve StreamRecords and requests' captures")
     _add_number(group, "telemetry_ring_mib", "device memory for records on their way to the host")
     _add_number(group, "telemetry_queue_mib", "unread records to keep for each subscriber")
+
+
+def add_limit_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("limits")
+    for name, meaning in _LIMITS.items():
+        _add_number(group, name, meaning)
+    group.add_argument(
+        "--max-step-seconds",
+        type=positive_float,
+        metavar="SECONDS",
+        help="exit if a step takes longer (default: 60 on a GPU, 3600 on a CPU)",
+    )
 
 
 def settings_from(parsed: argparse.Namespace) -> Settings:

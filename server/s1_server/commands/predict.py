@@ -2,8 +2,8 @@
 
 import argparse
 
-from s1_client import Client
 from s1_server.commands import asking
+from s1_server.commands.connecting import connect
 from s1_server.commands.terminal import as_json, print_answers
 
 
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(parsed: argparse.Namespace) -> int:
     questions, fields = asking.read_request(parsed)
-    with Client(parsed.address) as client:
+    with connect(parsed) as client:
         response = client.predict(questions, **fields)
     if parsed.json:
         print(as_json(response, indent=2))

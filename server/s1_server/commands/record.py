@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from s1_client import Client
 from s1_server.commands import flags, subscribing
+from s1_server.commands.connecting import connect
 from s1_server.commands.terminal import explain_gap, printable
 
 
@@ -32,7 +32,7 @@ def run(parsed: argparse.Namespace) -> int:
     from s1_server.commands.parquet_files import RollingFiles
 
     folder, missed = printable(str(parsed.folder)), 0
-    with Client(parsed.address) as client, subscribing.Subscription(client, parsed) as records:
+    with connect(parsed) as client, subscribing.Subscription(client, parsed) as records:
         files = RollingFiles(
             parsed.folder, parsed.file_mib << 20, parsed.file_seconds, records.close
         )

@@ -4,15 +4,24 @@ import argparse
 import asyncio
 import gc
 import ipaddress
+import logging
+import os
 import signal
 import socket
+import sys
+from pathlib import Path
 
 from s1_engine.settings import Settings
+from s1_server.access import Access
 from s1_server.commands import flags
-from s1_server.commands.terminal import STOP_SIGNALS, CommandError
+from s1_server.commands.terminal import STOP_SIGNALS, CommandError, printable
+from s1_server.commands.token_lists import PREDICT_VARIABLE, WATCH_VARIABLE, read_tokens
 from s1_server.server import serving
 
+logger = logging.getLogger(__name__)
+
 READY_PREFIX = "Serving on "
+_LINGER_SECONDS = 2  # After a failure, so that those who poll health can see it.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,15 +29,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--port", type=int, default=50051, help="0 takes a free one (default: %(default)s)"
     )
-    parser.add_argument(
+    group = parser.add_argument_group("access")
+    for flag, meaning in (
+        ("--tls-cert", "serve TLS with this certificate chain, in PEM"),
+        ("--tls-key", "its key"),
+        ("--tls-client-ca", "let in only clients with a certificate from these authorities"),
+        ("--predict-token-file", f"tokens that may predict (default: ${PREDICT_VARIABLE}, if set)"),
+        ("--watch-token-file", f"tokens that may watch (default: ${WATCH_VARIABLE}, if set)"),
+    ):
+        group.add_argument(flag, type=Path, metavar="FILE", help=meaning)
+    group.add_argument(
         "--insecure",
         action="store_true",
-        help="allow a host beyond loopback, though there is no encryption or authentication",
+        help="allow a host beyond loopback with neither TLS nor tokens",
     )
     flags.add_model_flags(parser)
     flags.add_cache_flag(parser)
     flags.add_graph_flags(parser, with_mode=True)
     flags.add_telemetry_flags(parser)
+    flags.add_limit_flags(parser)
 
 
 def run(parsed: argparse.Namespace) -> int:
@@ -37,25 +56,55 @@ def run(parsed: argparse.Namespace) -> int:
     host = _one_address(parsed.host)
     if not 0 <= parsed.port <= 65535:
         raise CommandError(f"--port must be from 0 to 65535, not {parsed.port}")
-    if not (parsed.insecure or ipaddress.ip_address(host).is_loopback):
-        raise CommandError(f"--host {host} would let other machines in unchecked; add --insecure")
+    access = Access(
+        tls_cert=parsed.tls_cert,
+        tls_key=parsed.tls_key,
+        tls_client_ca=parsed.tls_client_ca,
+        predict_tokens=read_tokens(parsed.predict_token_file, PREDICT_VARIABLE),
+        watch_tokens=read_tokens(parsed.watch_token_file, WATCH_VARIABLE),
+    )
+    if _is_exposed(host) and not (parsed.insecure or access.tls_cert or access.predict_tokens):
+        raise CommandError(
+            f"--host {host} would let other machines in unchecked; give TLS or tokens, "
+            "or add --insecure"
+        )
+    settings = flags.settings_from(parsed)
     # Loading cannot be interrupted from Python, and has nothing to lose.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    uvloop.run(_serve(flags.settings_from(parsed), host, parsed.port))
+    uvloop.run(_serve(settings, access, host, parsed.port))
     return 0
 
 
-async def _serve(settings: Settings, host: str, port: int) -> None:
-    stop = asyncio.Event()
-    async with serving(settings, host, port) as address:
+async def _serve(settings: Settings, access: Access, host: str, port: int) -> None:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    failure: asyncio.Future[str] = loop.create_future()
+    failure.add_done_callback(lambda _: loop.call_later(_LINGER_SECONDS, stop.set))
+    loop.add_signal_handler(signal.SIGTERM, os._exit, 0)
+    async with serving(settings, access, host, port, failure.set_result) as address:
         gc.collect()
         gc.freeze()  # Or each full collection would stop all threads to walk what loading left.
         for number in STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+            loop.add_signal_handler(number, stop.set)
+        if _is_exposed(host):
+            _warn_of_gaps(access)
         print(f"{READY_PREFIX}{address}", flush=True)
         await stop.wait()
         for number in STOP_SIGNALS:  # A second one ends the process at once.
             signal.signal(number, signal.SIG_DFL)
+    if failure.done():
+        print(f"s1 serve: {printable(failure.result())}", file=sys.stderr, flush=True)
+        os._exit(1)  # An ordinary exit would wait for the engine's threads.
+
+
+def _is_exposed(host: str) -> bool:
+    return not ipaddress.ip_address(host).is_loopback
+
+
+def _warn_of_gaps(access: Access) -> None:
+    if not access.tls_cert:
+        logger.warning("without TLS, screens and any tokens cross the network in the clear")
+    if not (access.predict_tokens or access.tls_client_ca):
+        logger.warning("without tokens or mutual TLS, whoever can connect can predict and watch")
 
 
 def _one_address(host: str) -> str:

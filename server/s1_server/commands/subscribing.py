@@ -11,16 +11,15 @@ from typing import Self
 
 from s1.v1 import decision_pb2 as pb
 from s1_client import Client
-from s1_client.clients import DEFAULT_ADDRESS
 from s1_client.enums import by_short_name
-from s1_server.commands import flags
+from s1_server.commands import connecting, flags
 from s1_server.commands.terminal import STOP_SIGNALS, CommandError
 
 _QUIET_SECONDS = 0.5  # With no record for this long, none is on its way.
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--address", default=DEFAULT_ADDRESS, help="default: %(default)s")
+    connecting.add_flags(parser)
     parser.add_argument(
         "--kind",
         action="append",

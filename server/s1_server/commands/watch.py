@@ -6,8 +6,8 @@ import sys
 
 from rich.live import Live
 
-from s1_client import Client
 from s1_server.commands import subscribing
+from s1_server.commands.connecting import connect
 from s1_server.commands.dashboard import Dashboard
 from s1_server.commands.terminal import as_json
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    with Client(parsed.address) as client, subscribing.Subscription(client, parsed) as records:
+    with connect(parsed) as client, subscribing.Subscription(client, parsed) as records:
         if sys.stdout.isatty() and not parsed.json:
             dashboard = Dashboard(parsed.address, client.server_info())
             with Live(dashboard, refresh_per_second=8):
