@@ -57,7 +57,7 @@ class Prompter:
             modality: Segment(tokenizer.encode([self.family.prompt.preamble(modality)])[0])
             for modality in MODALITIES
         }
-        limits, workers = Limits(min_page_budget=5), ThreadPoolExecutor(1)
+        limits, workers = Limits(), ThreadPoolExecutor(1)
         self.jobs = JobBuilder(self.family, tokenizer, preambles, limits, workers)
 
     def job(self, **fields):

@@ -8,6 +8,7 @@ import pytest
 from s1_client import Client
 from s1_engine import Settings
 from s1_engine.loading.lora import Adapter
+from s1_engine.settings import Limits
 from s1_server import cli
 from s1_server.commands.flags import flags_for
 from support.samples import TREE, logits, png, question
@@ -31,7 +32,7 @@ def model_flags(tiny):
 def test_flags_and_settings_round_trip(monkeypatch):
     seen = []
 
-    async def serve(settings, host, port):
+    async def serve(settings, access, host, port):
         seen.append((settings, host, port))
 
     monkeypatch.setattr(cli.serve, "_serve", serve)
@@ -39,13 +40,10 @@ def test_flags_and_settings_round_trip(monkeypatch):
     changed = Settings(model="m", adapter="a", random_weights=True, modality="text", graph=False)
     changed = dataclasses.replace(changed, dtype="float32", graph_mode="segmented", max_pixels=7)
     changed = dataclasses.replace(changed, telemetry=False, telemetry_ring_mib=3)
+    limits = {field.name: 7 for field in dataclasses.fields(Limits)}
+    changed = dataclasses.replace(changed, **limits | {"max_step_seconds": 0.5})
     assert cli.main(["serve"]) == cli.main(["serve", *flags_for(changed)]) == 0
     assert seen == [(Settings(), "127.0.0.1", 50051), (changed, "127.0.0.1", 50051)]
-
-
-def test_serving_beyond_loopback_needs_insecure(s1):
-    status, _, error = s1("serve", "--host", "0.0.0.0", "--model", "./none")
-    assert status == 1 and "--insecure" in error
 
 
 def test_predict_prints_users_text_as_text(s1, address, tmp_path):

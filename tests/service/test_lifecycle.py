@@ -18,11 +18,13 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from s1.v1.decision_pb2 import PredictRequest, PredictResponse
 from s1_client import AsyncClient, Client
 from s1_engine.executor import Executor
-from s1_server import LocalServer
-from s1_server.commands.flags import flags_for
+from s1_server import Access, LocalServer
 from s1_server.server import serving
+from support.calls import NOT_SERVING, SERVING, health, health_changes
+from support.processes import HOLD_FIRST_REQUEST, launched, running
+from support.records import of_kind
 from support.samples import QUESTIONS, tree
-from support.waiting import PATIENCE
+from support.waiting import PATIENCE, until
 
 SERVE = [sys.executable, "-P", "-m", "s1_server", "serve"]
 
@@ -50,7 +52,7 @@ def test_health_says_not_serving_until_the_model_is_loaded(tiny, monkeypatch):
     async def watch():
         async with grpc.aio.insecure_channel(address) as channel:
             early = asyncio.create_task(while_loading(channel))
-            async with serving(tiny, "127.0.0.1", port):
+            async with serving(tiny, Access(), "127.0.0.1", port):
                 await early
                 assert await statuses(channel) == {HealthCheckResponse.SERVING}
 
@@ -66,20 +68,40 @@ def test_a_second_server_on_a_port_exits_before_it_loads_anything(address, host)
         text=True,
     )
     assert second.returncode == 1
-    assert second.stderr.splitlines()[-1].startswith(f"s1 serve: cannot listen on {address}")
+    assert second.stderr == f"s1 serve: cannot listen on {address}: Address already in use\n"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stops_the_server_cleanly(tiny, number):
-    command = [*SERVE, "--port", "0", *flags_for(tiny)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            with Client(process.stdout.readline().split()[-1]) as client:
-                assert client.predict(QUESTIONS, text="x").answers
-        finally:
-            process.send_signal(number)
-        assert process.wait(60) == 0
+    with running(tiny) as process, Client(process.address) as client:
+        assert client.predict(QUESTIONS, text="x").answers
+        process.send_signal(number)
+        assert (process.wait(PATIENCE), process.log()) == (0, "")
+
+
+def test_sigterm_while_the_model_loads_is_no_failure(tiny):
+    loading = """
+from s1_engine.engine import Engine
+Engine._load = lambda *_: print("held", flush=True) or sys.stdin.readline()
+"""
+    with launched(tiny, prelude=loading) as process:
+        process.wait_until_held()
+        process.terminate()
+        assert process.wait(PATIENCE) == 0
+
+
+def test_a_health_watch_outlives_another_and_an_unknown_service_is_named_so(tiny):
+    with LocalServer(tiny) as server, ThreadPoolExecutor() as pool:
+        channel = grpc.insecure_channel(server.address)
+        staying, stub = health_changes(channel), HealthStub(channel)
+        leaving, unknown = (stub.Watch(HealthCheckRequest(service=name)) for name in ("", "other"))
+        assert next(leaving).status == SERVING and leaving.cancel()
+        assert next(unknown).status == HealthCheckResponse.SERVICE_UNKNOWN
+        check = pool.submit(stub.Check, HealthCheckRequest(service="other"))
+        assert check.exception().code() == grpc.StatusCode.NOT_FOUND
+    with channel:
+        assert (list(staying), list(unknown)) == ([NOT_SERVING], [])
 
 
 def test_stopping_waits_for_a_request_that_is_still_arriving(tiny):
@@ -97,62 +119,52 @@ def test_stopping_waits_for_a_request_that_is_still_arriving(tiny):
 
 @contextlib.contextmanager
 def held_server(tiny):
-    """A server process whose first request waits for a line on its standard input."""
-    program = """
-import sys
-from s1_engine.executor import Executor
-from s1_server import cli, server
-server._GRACE_SECONDS = 3600  # Longer than any test waits.
-run = Executor.run
-def held(*arguments):
-    Executor.run = run
-    print("running", flush=True)
-    sys.stdin.readline()
-    return run(*arguments)
-Executor.run = held
-sys.exit(cli.main())
-"""
-    command = [sys.executable, "-P", "-c", program, "serve", "--port=0", *flags_for(tiny)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, **pipes) as process, ThreadPoolExecutor() as pool:
+    """Gives a function that sends requests, and SIGTERM while the engine is held before them."""
+    no_hurry = "from s1_server import server; server._GRACE_SECONDS = 3600"
+    with (
+        running(tiny, prelude=HOLD_FIRST_REQUEST + no_hurry) as process,
+        Client(process.address) as client,
+        grpc.insecure_channel(process.address) as channel,
+        ThreadPoolExecutor() as pool,
+    ):
+
+        def terminate_during(*texts):
+            statuses = health_changes(channel)
+            calls = [pool.submit(client.predict, QUESTIONS, text=text) for text in texts]
+            process.wait_until_held()
+            until(lambda: client.server_info().queue.bytes > sum(map(len, texts)))
+            process.terminate()
+            assert list(statuses) == [NOT_SERVING] == [health(channel)]
+            return calls
+
         try:
-            address = process.stdout.readline().split()[-1]
-            with Client(address) as client, grpc.insecure_channel(address) as channel:
-                statuses = HealthStub(channel).Watch(HealthCheckRequest(), timeout=PATIENCE)
-                assert next(statuses).status == HealthCheckResponse.SERVING
-
-                def terminate_in_mid_request():
-                    call = pool.submit(client.predict, QUESTIONS, text=tree(3000), request_id="r")
-                    assert process.stdout.readline() == "running\n"
-                    process.terminate()
-                    assert [s.status for s in statuses] == [HealthCheckResponse.NOT_SERVING]
-                    return call
-
-                yield process, address, terminate_in_mid_request
+            yield process, terminate_during
         finally:
             process.kill()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("also_one_that_never_reads", [False, True])
-def test_sigterm_finishes_the_request_and_ends_the_streams(tiny, also_one_that_never_reads):
-    with held_server(tiny) as (process, address, terminate), Client(address) as client:
+def test_sigterm_finishes_the_requests_and_ends_the_streams(tiny, also_one_that_never_reads):
+    with held_server(tiny) as (process, terminate_during), Client(process.address) as client:
         stream = client.stream_records(["logit_lens", "decision"], timeout=PATIENCE)
         if also_one_that_never_reads:
             stalled = client.stream_records("hidden_state", rows="all")
-        call = terminate()
-        print(file=process.stdin, flush=True)
-        *lenses, decision = stream
-        assert len(lenses) == 15 and decision.decision.answers == call.result().answers
+        calls = terminate_during(tree(3000), tree(2000))
+        process.release()
+        records = list(stream)
+        decided = {r.request_id: r.decision.answers for r in of_kind(records, "decision")}
+        assert decided == {call.result().request_id: call.result().answers for call in calls}
+        assert len(of_kind(records, "logit_lens")) == 30
         assert process.wait(PATIENCE) == 0
         if also_one_that_never_reads:
             with contextlib.suppress(grpc.RpcError):  # Unless gRPC buffered it all, it is told.
-                assert len(list(stalled)) == 35
+                assert len(list(stalled)) >= 60
 
 
 @pytest.mark.slow
 def test_a_second_signal_does_not_wait_for_open_calls(tiny):
-    with held_server(tiny) as (process, _, terminate):
-        terminate()
+    with held_server(tiny) as (process, terminate_during):
+        terminate_during("x")
         process.terminate()
         assert process.wait(PATIENCE) == -signal.SIGTERM

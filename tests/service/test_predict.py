@@ -14,7 +14,6 @@ from PIL import Image
 from s1_client import AsyncClient, Client, Option, Question
 from s1_engine.executor import Executor
 from s1_engine.inputs import images
-from s1_engine.settings import Limits
 from s1_engine.steps.decoder_passes import DecoderPasses
 from s1_kernels import ops
 from s1_server import LocalServer
@@ -199,24 +198,6 @@ def test_heavy_work_leaves_the_event_loop_free(client, monkeypatch, owner, name)
         finally:
             release.set()
         assert slow.result().answers
-
-
-def test_a_full_queue_refuses_and_a_cancelled_call_harms_nothing(address, monkeypatch):
-    _, release = blocked(monkeypatch, Executor, "run")
-
-    async def flood():
-        async with AsyncClient(address) as client:
-            limit = Limits.max_queued_requests
-            calls = [asyncio.create_task(client.predict(ONE, text="x")) for _ in range(limit + 1)]
-            [refused], accepted = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
-            kept, *others = accepted
-            for call in others:
-                call.cancel()
-            release.set()
-            return refused.exception().code(), await kept
-
-    code, response = asyncio.run(flood())
-    assert code == grpc.StatusCode.RESOURCE_EXHAUSTED and response.answers
 
 
 def test_leaving_the_local_server_finishes_requests_and_frees_the_port(tiny, monkeypatch):

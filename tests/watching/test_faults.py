@@ -40,7 +40,7 @@ def assert_recovers(client, expected):
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "cause"),
     [
-        (LayerParcel, "fill", broken, "a sink raised MemoryError"),
+        (LayerParcel, "fill", broken, "MemoryError: planted"),
         (Reservation, "publish", lambda _: None, "still unpublished after its event"),
         (Decoder, "lens", broken, "MemoryError: planted"),
     ],

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -120,11 +121,23 @@ def test_calls_that_ended_badly_do_not_hold_up_the_stop(server):
     assert len(answer.result(PATIENCE).answers) == 1
 
 
-def test_the_grace_period_bounds_the_wait_for_records(server, monkeypatch):
+def test_an_accepted_request_is_finished_however_long_it_takes(server, monkeypatch):
     monkeypatch.setattr("s1_server.server._GRACE_SECONDS", 2)
     with Client(server.address) as client:
         stream = client.stream_records("decision")
         with server.stopping_during(client.predict) as answer:
-            assert isinstance(answer.exception(PATIENCE), grpc.RpcError)
-        with contextlib.suppress(grpc.RpcError):
-            assert not list(stream)
+            time.sleep(2.5)
+        assert [record.decision.answers for record in stream] == [answer.result().answers]
+
+
+def test_the_grace_period_bounds_the_wait_for_records(server, monkeypatch):
+    monkeypatch.setattr("s1_server.server._GRACE_SECONDS", 1)
+    monkeypatch.setattr("s1_server.deliveries._STALLED_POLLS", math.inf)
+    monkeypatch.setattr(Lulls, "wait", lambda _: asyncio.sleep(2 * PATIENCE))
+    with Client(server.address) as client:
+        stream = client.stream_records("decision")
+        with server.stopping_during(client.predict) as answer:
+            pass
+        assert answer.result().answers
+        with pytest.raises(grpc.RpcError):
+            next(stream)

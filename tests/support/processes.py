@@ -1,0 +1,65 @@
+"""`s1 serve` as an operator runs it, with its log kept and perhaps a fault planted."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from s1_server.commands.flags import flags_for
+
+# The engine thread says "held", and begins its first request's work on a line of standard input.
+HOLD_FIRST_REQUEST = """
+from s1_engine.runner import Runner
+work = Runner._work
+def held(runner):
+    Runner._work = work
+    print("held", flush=True)
+    sys.stdin.readline()
+    work(runner)
+Runner._work = held
+"""
+
+
+class ServerProcess(subprocess.Popen):
+    def log(self):
+        return self.log_path.read_text()
+
+    def wait_until_held(self):
+        assert self.stdout.readline() == "held\n", self.log()
+
+    def release(self):
+        print(file=self.stdin, flush=True)
+
+
+@contextlib.contextmanager
+def launched(settings, *flags, prelude="", **environment):
+    program = f"import sys\nfrom s1_server import cli\n{prelude}\nsys.exit(cli.main())"
+    command = [sys.executable, "-P", "-c", program, "serve", "--port=0", *flags_for(settings)]
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        ServerProcess(
+            [*command, *map(str, flags)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            env=os.environ | environment,
+        ) as process,
+    ):
+        process.log_path = Path(log.name)
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def running(*arguments, **keywords):
+    """The same, once it serves at its `address`."""
+    with launched(*arguments, **keywords) as process:
+        ready = process.stdout.readline()
+        assert ready, process.log()
+        process.address = ready.split()[-1]
+        yield process
