@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig
@@ -11,13 +12,8 @@ from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 
 from s1_engine.errors import LoadError
-from s1_engine.loading.tensors import (
-    RandomTensors,
-    StoredTensors,
-    Tensors,
-    check_shapes,
-    read_json,
-)
+from s1_engine.loading.files import read_json
+from s1_engine.loading.tensors import RandomTensors, StoredTensors, Tensors, check_shapes
 
 CONFIG_FILE = "adapter_config.json"
 
@@ -38,7 +34,8 @@ class Adapter:
     def __init__(self, folder: Path, model: nn.Module, language_prefix: str, random: bool) -> None:
         """`model` is the base, without weights. `random` draws the tensors instead of reading."""
         self.folder = folder
-        self.config = _read_config(folder / CONFIG_FILE)
+        self.options = read_json(folder / CONFIG_FILE)
+        self.config = _honoured_config(folder / CONFIG_FILE, self.options)
         stored = None if random else StoredTensors(folder, "adapter_model")
         # An adapter that was trained on the decoder alone names its modules from there.
         self.is_decoder_only = stored is not None and any(
@@ -59,9 +56,11 @@ class Adapter:
             shapes[f"{key}.lora_A.weight"] = (rank, module.in_features)
             shapes[f"{key}.lora_B.weight"] = (module.out_features, rank)
         self.tensors: Tensors = stored or RandomTensors(shapes, seed=folder.name)
-        check_shapes(folder, self.tensors.shapes, shapes)
+        base = self.options.get("base_model_name_or_path")
+        where = f"{folder} (an adapter for {base})" if base else folder
+        check_shapes(where, self.tensors.shapes, shapes)
         if not shapes:
-            raise LoadError(f"{folder}: target_modules matches no module of this model")
+            raise LoadError(f"{where}: target_modules matches no module of this model")
 
     def adapts(self, module: str) -> bool:
         return module in self._targets
@@ -80,8 +79,7 @@ class Adapter:
         return rank, alpha / (math.sqrt(rank) if config.use_rslora else rank)
 
 
-def _read_config(path: Path) -> LoraConfig:
-    options = read_json(path)
+def _honoured_config(path: Path, options: dict[str, Any]) -> LoraConfig:
     defaults = dataclasses.asdict(LoraConfig())
     for name, value in options.items():
         if name == "init_lora_weights":
@@ -92,11 +90,19 @@ def _read_config(path: Path) -> LoraConfig:
         if not is_supported:
             raise LoadError(f"{path}: {name} = {value!r} is not supported")
     for name, kinds in (("r", int), ("lora_alpha", int | float)):
-        if not isinstance(value := options.get(name, defaults[name]), kinds) or value <= 0:
+        if (
+            not isinstance(value := options.get(name, defaults[name]), kinds)
+            or not 0 < value < math.inf
+        ):
             raise LoadError(f"{path}: {name} = {value!r} is not a positive number")
-    if not options.get("target_modules"):
-        raise LoadError(f"{path}: target_modules is missing")
-    try:
-        return LoraConfig(**{name: options[name] for name in _HONOURED & options.keys()})
-    except ValueError as error:
-        raise LoadError(f"{path}: {error}") from error
+    for name in ("rank_pattern", "alpha_pattern"):
+        by_module = options.get(name) or {}
+        if not (isinstance(by_module, dict) and all(map(_is_finite, by_module.values()))):
+            raise LoadError(f"{path}: {name} = {by_module!r} does not give modules numbers")
+    if not isinstance(targets := options.get("target_modules"), str | list) or not targets:
+        raise LoadError(f"{path}: target_modules = {targets!r} names no modules")
+    return LoraConfig(**{name: options[name] for name in _HONOURED & options.keys()})
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

@@ -1,15 +1,22 @@
 """Finds the folders of a model and its adapters, and downloads them from the hub if need be."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import tqdm
 
 from s1_engine.errors import LoadError
+from s1_engine.loading.files import one_line
 from s1_engine.loading.lora import CONFIG_FILE
 from s1_engine.settings import Modality, Settings
 
 ADAPTER_FOLDERS: dict[Modality, str] = {"image": "multimodal", "text": "text"}
+
+
+class _TerminalProgress(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": options.get("disable") or None})
 
 
 class Source(NamedTuple):
@@ -21,7 +28,8 @@ class Source(NamedTuple):
     def label(self) -> str:
         """For responses, so it gives away no path."""
         if Path(self.name).is_dir():
-            return Path(self.name).resolve().name
+            # A folder's name can be any bytes, but the protocol's strings are UTF-8.
+            return Path(self.name).resolve().name.encode(errors="replace").decode()
         return f"{self.name}@{self.revision}" if self.revision else self.name
 
     def fetch(self, with_weights: bool) -> Path:
@@ -31,11 +39,15 @@ class Source(NamedTuple):
             raise LoadError(f"{self.name} is not a folder")
         patterns = ["*.json", "*.txt", *(["*.safetensors"] if with_weights else [])]
         try:
-            folder = snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
+            folder = snapshot_download(
+                self.name,
+                revision=self.revision,
+                allow_patterns=patterns,
+                tqdm_class=_TerminalProgress,
+            )
         except Exception as error:  # The hub's client raises its HTTP library's errors too.
-            cause = " ".join(str(error).split())
             raise LoadError(
-                f"{self.name} is no folder, and could not be fetched from the hub: {cause}"
+                f"{self.name} is no folder, and the hub did not give it: {one_line(error)}"
             ) from error
         return Path(folder)
 

@@ -1,6 +1,5 @@
 """Named tensors: read from safetensors files, or drawn at random for a model without weights."""
 
-import json
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from s1_engine.errors import LoadError
+from s1_engine.loading.files import check_file, read_json
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -22,36 +22,52 @@ class Tensors(Protocol):
         """A new fp32 tensor."""
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise LoadError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise LoadError(f"{path} does not hold a JSON object")
-    return content
-
-
 class StoredTensors:
     def __init__(self, folder: Path, stem: str) -> None:
-        """Opens `stem`.safetensors, or the shards that its index lists."""
-        index = folder / f"{stem}.safetensors.index.json"
-        names = [f"{stem}.safetensors"]
-        if index.exists():
-            names = sorted(set(read_json(index).get("weight_map", {}).values()))
-        self._files: dict[str, Any] = {}
-        for name in names:
+        """Opens `stem`.safetensors, or failing that the shards that its index lists."""
+        self._files: dict[str, tuple[Path, Any]] = {}
+        for path in _weight_files(folder, stem):
+            check_file(path)
             try:
-                file = safe_open(folder / name, "pt")
-            except (OSError, SafetensorError) as error:
-                raise LoadError(f"cannot read {folder / name}: {error}") from error
-            self._files |= dict.fromkeys(file.keys(), file)
+                file = safe_open(path, "pt")
+            except SafetensorError as error:
+                raise LoadError(f"{path} is cut short, or unreadable: {error}") from error
+            except OSError as error:
+                raise LoadError(f"cannot read {path}: {error}") from error
+            self._files |= dict.fromkeys(file.keys(), (path, file))
         self.shapes: Shapes = {
-            name: tuple(file.get_slice(name).get_shape()) for name, file in self._files.items()
+            name: tuple(file.get_slice(name).get_shape()) for name, (_, file) in self._files.items()
         }
 
+    def as_stored(self, name: str) -> Tensor:
+        """In the file's dtype, on the host."""
+        _, file = self._files[name]
+        return file.get_tensor(name)
+
     def read(self, name: str, device: torch.device) -> Tensor:
-        return self._files[name].get_tensor(name).to(device).to(torch.float32, copy=True)
+        (path, _), stored = self._files[name], self.as_stored(name)
+        if not stored.is_floating_point():
+            raise LoadError(
+                f"{path}: {name} is {stored.dtype}; quantized weights are not supported"
+            )
+        tensor = stored.to(device).to(torch.float32, copy=True)
+        if not torch.stack(tensor.aminmax()).isfinite().all():  # One pass, and no mask to hold.
+            raise LoadError(f"{path}: {name} holds NaN or infinity")
+        return tensor
+
+
+def _weight_files(folder: Path, stem: str) -> list[Path]:
+    single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if index.exists():
+        places = read_json(index).get("weight_map")
+        if not (isinstance(places, dict) and all(isinstance(p, str) for p in places.values())):
+            raise LoadError(f"{index}: weight_map must give each tensor's file")
+        return [folder / name for name in sorted(set(places.values()))]
+    if any(folder.glob(f"{stem}-*.safetensors")):
+        raise LoadError(f"{folder} has shards, but lacks {index.name}")
+    raise LoadError(f"{folder} lacks {single.name}; only safetensors is read, never .bin or .pt")
 
 
 class RandomTensors:
@@ -77,7 +93,7 @@ class RandomTensors:
         return tensor.bfloat16().float()
 
 
-def check_shapes(where: Path, found: Shapes, expected: Shapes) -> None:
+def check_shapes(where: Path | str, found: Shapes, expected: Shapes) -> None:
     """Refuses any tensor that is unused, missing or of another shape."""
     for problem, names in (
         ("has tensors that the model does not use", found.keys() - expected.keys()),

@@ -2,14 +2,18 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import AutoImageProcessor
 
 from s1_engine.errors import LoadError
 from s1_engine.inputs.prompts import PromptFormat
+from s1_engine.loading.files import blaming
+from s1_engine.loading.libraries import from_folder
 from s1_engine.loading.weights import Weights
 from s1_engine.models.decoder import Decoder, Layer
 from s1_engine.models.layers import Linear, Norm, Rotary
@@ -36,8 +40,6 @@ class Family(ABC):
         require("attention_bias", self.text.attention_bias, False)
         require("rope_type", self.text.rope_parameters["rope_type"], "default")
         require("the vision tower's hidden_act", self.vision.hidden_act, "gelu_pytorch_tanh")
-        for step in ("do_resize", "do_rescale", "do_normalize"):
-            require(f"the image processor's {step}", getattr(image_processor, step), True)
 
     @abstractmethod
     def resize(self, picture: np.ndarray) -> np.ndarray:
@@ -88,11 +90,28 @@ class Family(ABC):
         return Attention(project, qk_norm, out, *shape, text.rms_norm_eps)
 
     def _pixel_statistics(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        processor = self.image_processor
-        by_colour = [processor.image_mean, processor.image_std]
-        statistics = torch.tensor(by_colour, dtype=torch.float32, device=device)
-        mean, std = (statistics * (1 / processor.rescale_factor)).repeat(1, self.patch**2)
+        mean, std = _by_colour(self.image_processor).to(device).repeat(1, self.patch**2)
         return mean, std
+
+
+def read_image_processor(folder: Path, **options: Any) -> Any:
+    path = folder / "preprocessor_config.json"
+    with blaming(path, folder / "processor_config.json"):
+        processor = from_folder(AutoImageProcessor, folder, **options)
+        for step in ("do_resize", "do_rescale", "do_normalize"):
+            require(f"the image processor's {step}", getattr(processor, step), True)
+        mean, std = _by_colour(processor)
+        if not (mean / std).isfinite().all():
+            raise ValueError("image_mean and image_std must be finite, and image_std not 0")
+    return processor
+
+
+def _by_colour(processor: Any) -> Tensor:
+    """The mean and the deviation [2, colours], on the scale of uint8 pixels."""
+    both = [
+        np.broadcast_to(each, 3).tolist() for each in (processor.image_mean, processor.image_std)
+    ]
+    return torch.tensor(both, dtype=torch.float32, device="cpu") * (1 / processor.rescale_factor)
 
 
 def patch_embedding(weights: Weights, module: str) -> Linear:

@@ -7,14 +7,19 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL.Image import Resampling
-from transformers import AutoImageProcessor
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from s1_engine.errors import LoadError
 from s1_engine.inputs.images import MAX_ASPECT_RATIO
 from s1_engine.inputs.prompts import CuaPrompt
 from s1_engine.loading.weights import Weights
-from s1_engine.models.family import Family, layer_norm, patch_embedding, require
+from s1_engine.models.family import (
+    Family,
+    layer_norm,
+    patch_embedding,
+    read_image_processor,
+    require,
+)
 from s1_engine.models.layers import Linear, Norm, Rotary, rotary_frequencies
 from s1_engine.models.mixers import Attention, DeltaNet
 from s1_engine.models.vision import VisionBlock, VisionTower
@@ -27,17 +32,20 @@ class Qwen35(Family):
     language_prefix = "model.language_model"
 
     def __init__(self, config: Any, folder: Path, max_pixels: int) -> None:
-        min_pixels = AutoImageProcessor.from_pretrained(folder).size["shortest_edge"]
+        min_pixels = read_image_processor(folder).size["shortest_edge"]
         if max_pixels < min_pixels:
             raise LoadError(f"max_pixels is {max_pixels}; this model needs at least {min_pixels}")
         self._pixel_range = min_pixels, max_pixels
         size = {"shortest_edge": min_pixels, "longest_edge": max_pixels}
         # Where the file has a max_pixels of its own, that would override `size`.
-        processor = AutoImageProcessor.from_pretrained(folder, size=size, max_pixels=None)
+        processor = read_image_processor(folder, size=size, max_pixels=None)
         super().__init__(config, processor)
         self.prompt = CuaPrompt()
         self.patch, self.merge = self.vision.patch_size, self.vision.spatial_merge_size
         require("linear_conv_kernel_dim", self.text.linear_conv_kernel_dim, CONV_TAPS)
+        self._sections = self.text.rope_parameters.get("mrope_section", [11, 11, 10])
+        require("the length of mrope_section", len(self._sections), 3)
+        require("hidden_size modulo num_heads", self.vision.hidden_size % self.vision.num_heads, 0)
         require("the image processor's resample", processor.resample, int(Resampling.BICUBIC))
         # Rounding can pass the budget: a small image's sides go up, and a strip keeps one token.
         largest = max(max_pixels, 4 * min_pixels) // (self.patch * self.merge) ** 2
@@ -120,6 +128,5 @@ class Qwen35(Family):
         rope = self.text.rope_parameters
         pairs = int(self.text.head_dim * rope.get("partial_rotary_factor", 1.0)) // 2
         # Interleaved mRoPE: pairs take time, row and column in turn, while each section lasts.
-        sections = rope.get("mrope_section", [11, 11, 10])
-        axes = [pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs)]
+        axes = [pair % 3 if pair // 3 < self._sections[pair % 3] else 0 for pair in range(pairs)]
         return Rotary.of(rotary_frequencies(rope["rope_theta"], pairs), axes, device)

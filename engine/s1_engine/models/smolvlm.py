@@ -5,11 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoImageProcessor
 
 from s1_engine.inputs.prompts import SmolPrompt
 from s1_engine.loading.weights import Weights
-from s1_engine.models.family import Family, layer_norm, patch_embedding, require
+from s1_engine.models.family import (
+    Family,
+    layer_norm,
+    patch_embedding,
+    read_image_processor,
+    require,
+)
 from s1_engine.models.layers import Norm, Rotary, rotary_frequencies
 from s1_engine.models.mixers import Attention
 from s1_engine.models.vision import VisionBlock, VisionTower
@@ -20,9 +25,7 @@ class SmolVlm(Family):
 
     def __init__(self, config: Any, folder: Path, max_pixels: int) -> None:
         """Every image becomes one square tile, so `max_pixels` has no say."""
-        super().__init__(
-            config, AutoImageProcessor.from_pretrained(folder, do_image_splitting=False)
-        )
+        super().__init__(config, read_image_processor(folder, do_image_splitting=False))
         require("the decoder's model_type", self.text.model_type, "llama")
         require("mlp_bias", self.text.mlp_bias, False)
         self.prompt = SmolPrompt()
