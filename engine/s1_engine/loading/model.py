@@ -1,6 +1,7 @@
 """Builds the decoders and the vision tower from an opened checkpoint."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,17 @@ class Model:
     max_image_tokens: int
 
 
+def weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
+    """What the decoders will hold, at least."""
+    adapters, num_values = set(checkpoint.adapters.values()), 0
+    for name, shape in checkpoint.tensors.shapes.items():
+        if name.startswith(checkpoint.family.language_prefix):
+            module = name.removesuffix(".weight")
+            versions = {a if a and a.adapts(module) else None for a in adapters}
+            num_values += len(versions) * math.prod(shape)
+    return num_values * dtype.itemsize
+
+
 def load_model(
     checkpoint: Checkpoint, letter_ids: list[int], device: torch.device, dtype: torch.dtype
 ) -> Model:
@@ -31,7 +43,9 @@ def load_model(
     num_language = sum(name.startswith(family.language_prefix) for name in names)
     most_reads = len(names) + (num_decoders - 1) * num_language
 
-    with tqdm(desc="Loading weights", total=most_reads, unit=" tensors", mininterval=1) as progress:
+    with tqdm(
+        desc="Loading weights", total=most_reads, unit=" tensors", mininterval=1, disable=None
+    ) as progress:
         shared = Weights(checkpoint.tensors, device, dtype, progress.update)
         decoders: dict[Adapter | None, Decoder] = {}
         vision_tower = None

@@ -36,17 +36,22 @@ class Carries:
         if page_bytes:
             cache_pages = (cache_bytes - cache_slots * slot_bytes) // page_bytes
 
-        self._num_pages, self._num_slots = 0, BLANK_SLOT + 1
         scratch_pages = shapes.max_chunks(shapes.bucket(min(shapes.STEP_ROWS, max_probe_rows)))
+        # The longest prompt, and beside it the partial pages of a step.
+        work_pages = shapes.pages_for(max_prompt_tokens) + shapes.MAX_SEGMENTS
+        pool_pages, pool_slots = work_pages + cache_pages, _WORK_SLOTS + cache_slots
+        # Tensors come first: for a cache that no device holds, a pool's lists would fill the host.
+        num_pages = scratch_pages + sum(p.prompt_pages for p in preambles) + pool_pages
+        num_slots = (BLANK_SLOT + 1) + 1 + len(preambles) + pool_slots
+        self.by_layer = [mixer.allocate_carry(num_pages, num_slots) for mixer in mixers]
+
+        self._num_pages, self._num_slots = 0, BLANK_SLOT + 1
         self.scratch_pool = self._set_aside(scratch_pages, 1)
         # Each is used once, so what it hands out is never handed out again.
         self.preamble_pools = {p: self._set_aside(p.prompt_pages, 1) for p in preambles}
-        # The longest prompt, and beside it the partial pages of a step.
-        work_pages = shapes.pages_for(max_prompt_tokens) + shapes.MAX_SEGMENTS
         budget = Budget(cache_bytes, page_bytes, slot_bytes)
-        self.pool = self._set_aside(work_pages + cache_pages, _WORK_SLOTS + cache_slots, budget)
+        self.pool = self._set_aside(pool_pages, pool_slots, budget)
 
-        self.by_layer = [mixer.allocate_carry(self._num_pages, self._num_slots) for mixer in mixers]
         self.scratch_pages: list[Tensor] = []
         self.scratch_slots: list[Tensor] = []
         for mixer, carry in zip(mixers, self.by_layer, strict=True):
