@@ -13,7 +13,8 @@ from s1_engine.executor import Executor
 from s1_engine.inputs.jobs import JobBuilder
 from s1_engine.inputs.tokens import PlainTokenizer
 from s1_engine.loading.checkpoint import open_checkpoint, pick_device
-from s1_engine.loading.model import load_model
+from s1_engine.loading.memory import refusing_shortage, require_host_room
+from s1_engine.loading.model import load_model, weight_bytes
 from s1_engine.messages import EngineInfo, QueueStats, TelemetryStats
 from s1_engine.runner import Runner
 from s1_engine.settings import Limits, ServedLimits, Settings
@@ -30,6 +31,7 @@ _MAX_STEP_SECONDS = {"cuda": 60.0, "cpu": 3600.0}
 
 
 class Runtime:
+    @refusing_shortage()
     def __init__(
         self,
         settings: Settings,
@@ -49,6 +51,8 @@ class Runtime:
         torch.set_grad_enabled(False)  # Like the device, this holds for the calling thread alone.
 
         checkpoint = open_checkpoint(settings)
+        if self._device.type == "cpu":
+            require_host_room(weight_bytes(checkpoint, dtype), settings.cache_mib << 20)
         family = checkpoint.family
         tokenizer = PlainTokenizer(checkpoint.tokenizer.backend_tokenizer)
         letter_ids = tokenizer.single_ids(family.prompt.letters)
@@ -78,11 +82,6 @@ class Runtime:
             self.executor.start()
             self.runner = Runner(self.executor, engine_thread, loop)
             self._warm_up_seconds = time.perf_counter() - loaded
-        except torch.OutOfMemoryError as error:
-            raise LoadError(
-                f"the {self._device_name} has too little free memory for this model; "
-                "a smaller --cache-mib, one modality, or bfloat16 needs less"
-            ) from error
         except KernelMismatch as error:
             raise LoadError(f"{error} on the {self._device_name}; try another Triton") from error
 
