@@ -5,28 +5,43 @@ whole, without a cache, and the image goes through Transformers' own processor.
 """
 
 import io
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from peft import PeftModel, get_peft_model, set_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 from PIL import Image
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForImageTextToText,
+    Qwen3_5ForCausalLM,
+)
 
+from s1_engine.errors import LoadError
 from s1_engine.inputs.tokens import Parts, spell
 from s1_engine.loading.checkpoint import Checkpoint
-from s1_engine.loading.tensors import RandomTensors
+from s1_engine.loading.libraries import STOCK_ATTENTION, quietly
+from s1_engine.loading.memory import refusing_shortage, require_host_room
+from s1_engine.loading.tensors import RandomTensors, StoredTensors
 from s1_engine.messages import Question, Request
 from s1_engine.settings import Modality
 
 
 class Reference:
+    @refusing_shortage()
+    @quietly()
     def __init__(
         self, checkpoint: Checkpoint, modality: Modality, device: torch.device, dtype: torch.dtype
     ) -> None:
         self._family, self._tokenizer = checkpoint.family, checkpoint.tokenizer
         self._device = device
+        if device.type == "cpu":
+            shapes = checkpoint.tensors.shapes.items()
+            prefix = self._family.language_prefix
+            num_values = sum(math.prod(shape) for name, shape in shapes if name.startswith(prefix))
+            require_host_room(num_values * dtype.itemsize)
         is_random = isinstance(checkpoint.tensors, RandomTensors)
         self._model = (_drawn if is_random else _loaded)(checkpoint, modality, device, dtype).eval()
 
@@ -93,18 +108,37 @@ def _open(request: Request) -> Image.Image | None:
 def _loaded(
     checkpoint: Checkpoint, modality: Modality, device: torch.device, dtype: torch.dtype
 ) -> Any:
-    adapter = checkpoint.adapters[modality]
-    kind, key_mapping = AutoModelForImageTextToText, None
+    """Transformers is handed the tensors: given their folder, it can be led to open a pickle."""
+    adapter, config, stored = (
+        checkpoint.adapters[modality],
+        checkpoint.family.config,
+        checkpoint.tensors,
+    )
+    assert isinstance(stored, StoredTensors)
+    kind, key_mapping = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)], None
     if adapter and adapter.is_decoder_only:
-        if modality == "text" and checkpoint.family.config.model_type == "qwen3_5":
-            kind = AutoModelForCausalLM  # The class that such an adapter was trained on.
+        if modality == "text" and config.model_type == "qwen3_5":
+            kind, config = Qwen3_5ForCausalLM, config.text_config  # What it was trained on.
         else:
             key_mapping = {r"^model\.layers": f"{checkpoint.family.language_prefix}.layers"}
-    model = kind.from_pretrained(checkpoint.folder, dtype=dtype, device_map=device)
+    model = kind.from_pretrained(
+        None,
+        config=config,
+        state_dict={name: stored.as_stored(name) for name in stored.shapes},
+        dtype=dtype,
+        device_map=device,
+        attn_implementation=STOCK_ATTENTION,
+    )
     if not adapter:
         return model
+    if not (adapter.folder / "adapter_model.safetensors").exists():  # PEFT would try a pickle next.
+        raise LoadError(f"{adapter.folder}: PEFT, the reference, cannot read an adapter in shards")
     return PeftModel.from_pretrained(
-        model, adapter.folder, key_mapping=key_mapping, torch_device=str(device)
+        model,
+        adapter.folder,
+        config=LoraConfig.from_peft_type(**{"peft_type": "LORA"} | adapter.options),
+        key_mapping=key_mapping,
+        torch_device=str(device),
     )
 
 
@@ -113,7 +147,12 @@ def _drawn(
 ) -> Any:
     """The stock model, holding the same random tensors as the engine."""
     with device:
-        model = AutoModelForImageTextToText.from_config(checkpoint.family.config, dtype=dtype)
+        model = AutoModelForImageTextToText.from_config(
+            checkpoint.family.config,
+            dtype=dtype,
+            attn_implementation=STOCK_ATTENTION,
+            trust_remote_code=False,
+        )
     for name, parameter in model.named_parameters():
         parameter.data.copy_(checkpoint.tensors.read(name, device))
     if adapter := checkpoint.adapters[modality]:
