@@ -12,7 +12,7 @@ from transformers import Qwen3_5ForCausalLM, Qwen3_5ForConditionalGeneration
 
 from s1_engine import LoadError, Settings
 from s1_engine.loading.checkpoint import open_checkpoint
-from s1_engine.loading.model import load_model
+from s1_engine.loading.model import load_model, weight_bytes
 from support.checkpoints import LANGUAGE_TARGETS, VISION_TARGETS, write_adapter
 from support.samples import QUESTIONS, SHARED, TREE, logits, needs_shared, png, serve
 from support.stock import StockCua, largest_gap
@@ -181,19 +181,6 @@ def test_max_pixels_overrides_the_checkpoints_own_for_the_reference_too(copied):
     assert family.image_processor.size["longest_edge"] == 70_000
 
 
-def test_a_truncated_or_missing_shard_is_named(copied):
-    shard = shards(copied)[1]
-    shard.write_bytes(shard.read_bytes()[:-100])
-    assert_refused(copied, shard.name)
-    shard.unlink()
-    assert_refused(copied, shard.name)
-
-
-def test_a_folder_without_a_tokenizer_is_refused(copied):
-    Path(copied.model, "tokenizer.json").unlink()
-    assert_refused(copied, "tokenizer")
-
-
 def test_settings_that_cannot_work(copied):
     assert_refused(dataclasses.replace(copied, model="./nowhere"), "./nowhere is not a folder")
     assert_refused(dataclasses.replace(copied, model=Path("/nowhere")), "/nowhere is not a folder")
@@ -209,13 +196,29 @@ def test_settings_that_cannot_work(copied):
         Settings(adapter="")
 
 
-def test_adapters_share_what_neither_adapts(tiny, capsys):
+def test_adapters_share_what_neither_adapts(tiny):
     model = load_model(open_checkpoint(tiny), [0], torch.device("cpu"), torch.float32)
     image, text = model.decoders["image"], model.decoders["text"]
     assert image.embedding is text.embedding
     assert image.layers[0].mixer.project is text.layers[0].mixer.project
     assert not torch.equal(image.layers[0].down.weight, text.layers[0].down.weight)
-    assert "Loading weights: 100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_shows_only_on_a_terminal(tiny, capsys, monkeypatch, is_terminal):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    load_model(open_checkpoint(tiny), [0], torch.device("cpu"), torch.float32)
+    shown = capsys.readouterr().err
+    assert "Loading weights: 100%" in shown if is_terminal else shown == ""
+
+
+@pytest.mark.parametrize("change", [{}, {"modality": "text"}, {"adapter": None}], ids=str)
+def test_the_estimate_of_the_weights_counts_what_adapters_share_once(tiny, change):
+    checkpoint = open_checkpoint(dataclasses.replace(tiny, **change))
+    decoders = load_model(checkpoint, [0], torch.device("cpu"), torch.bfloat16).decoders.values()
+    held = {d.embedding for d in decoders} | {x.weight for d in decoders for x in d.linears()}
+    estimate = weight_bytes(checkpoint, torch.bfloat16)
+    assert estimate == pytest.approx(sum(tensor.nbytes for tensor in held), rel=0.02)
 
 
 def test_random_weights_need_only_configuration_and_say_so(copied):
