@@ -80,17 +80,41 @@ def read_request(parsed: argparse.Namespace) -> tuple[list[Question], dict[str, 
         questions = [Question(id="question", goal=parsed.goal, options=options)]
     sparsity = ("page_budget", "page_scorer", "dense_questions")
     as_given = ("app", "task_family", "skip_cache", "timeout", *sparsity)
-    return questions, {name: getattr(parsed, name) for name in as_given} | {
-        "image": parsed.image.read_bytes() if parsed.image else None,
-        "text": read_text(parsed.text_file) if parsed.text_file else parsed.text or "",
-    }
+    image = parsed.image.read_bytes() if parsed.image else None
+    text = read_text(parsed.text_file) if parsed.text_file else parsed.text or ""
+    if (path := parsed.image or parsed.text_file) and not (image or text):
+        raise CommandError(f"{path} is empty")
+    fields = {name: getattr(parsed, name) for name in as_given}
+    return questions, fields | {"image": image, "text": text}
 
 
 def _read_questions(path: Path) -> list[Question]:
+    if not (text := read_text(path)).strip():
+        raise CommandError(f"{path} is empty")
     try:
-        listed = json.loads(read_text(path))
-        if not isinstance(listed, list):
-            raise ValueError("it must hold a JSON list of questions")
+        listed = json.loads(text, object_pairs_hook=_json_object)
+        # Protobuf would take a string for an object, and its letters for field names.
+        _check_objects(listed, "questions")
+        for index, question in enumerate(listed):
+            _check_objects(question.get("options") or [], f"questions[{index}].options")
         return list(json_format.ParseDict({"questions": listed}, PredictRequest()).questions)
+    except RecursionError:
+        raise CommandError(f"{path}: its JSON is nested too deeply") from None
     except (ValueError, json_format.ParseError) as error:
         raise CommandError(f"{path}: {' '.join(str(error).split())}") from None
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"an object has the key {key!r} twice")
+        if not key.isprintable():  # Protobuf crashes on looking up a lone surrogate.
+            raise ValueError(f"there is no field named {key!r}")
+        found[key] = value
+    return found
+
+
+def _check_objects(listed: object, name: str) -> None:
+    if not (isinstance(listed, list) and all(isinstance(entry, dict) for entry in listed)):
+        raise ValueError(f'{name} must be a JSON list of objects, such as [{{"id": "a"}}]')
