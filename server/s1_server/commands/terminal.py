@@ -70,7 +70,7 @@ def sparkline(fractions: Iterable[float]) -> str:
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(*header, box=box.MARKDOWN)
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()
     if not console.is_terminal:
         console.width = 1000  # A file has no edge to wrap at.

@@ -13,7 +13,7 @@ from s1_engine import readout
 from s1_engine.settings import Modality, Settings
 from s1_server import cases
 from s1_server.commands import flags
-from s1_server.commands.terminal import print_table
+from s1_server.commands.terminal import print_table, printable
 from s1_server.local import LocalServer
 from s1_server.translation import to_request
 
@@ -50,13 +50,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(parsed: argparse.Namespace) -> int:
     from s1_engine.loading.checkpoint import pick_device
+    from s1_engine.loading.libraries import quietly
+    from s1_engine.loading.memory import refusing_shortage
 
     settings = flags.settings_from(parsed)
     device, dtype = pick_device(settings)
     is_fp32, on_gpu = dtype.itemsize == 4, device.type == "cuda"
     requests = _requests(settings)
     # The references go first: a server on a GPU changes the process's BLAS settings.
-    exact, *rounded = _references(settings, requests)
+    with refusing_shortage(), quietly():
+        exact, *rounded = _references(settings, requests)
     served = {
         mode: _serve(mode_settings, requests)
         for mode, mode_settings in flags.in_each_mode(settings, on_gpu).items()
@@ -84,7 +87,8 @@ def run(parsed: argparse.Namespace) -> int:
         checks += _graph_checks(mode, graphed, eager)
 
     info = eager.info
-    print(f"\n{' and '.join(sorted(info.models.values()))}, {info.dtype}, {info.device_name}")
+    models = printable(" and ".join(sorted(info.models.values())))
+    print(f"\n{models}, {info.dtype}, {info.device_name}")
     print_table(
         ("promise", "measured", "limit", "result"),
         ((*check[:3], "holds" if check.holds else "FAILS") for check in checks),
