@@ -8,6 +8,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import numpy as np
 import pytest
@@ -28,6 +29,18 @@ def test_the_committed_stubs_are_current(tmp_path):
         return {path.relative_to(root): path.read_text() for path in root.glob("s1/*/*_pb2*")}
 
     assert stubs(tmp_path) == stubs(ROOT / "protos") != {}, "run `make stubs`"
+
+
+def test_the_stubs_accept_the_oldest_supported_grpcio_and_protobuf():
+    """Each stub refuses, on import, a runtime older than the one that it names."""
+    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    oldest = dict(line.split(">=") for line in required if ">=" in line)
+    for package, stub, pattern in (
+        ("grpcio", "decision_pb2_grpc.py", r"GRPC_GENERATED_VERSION = '(\d+)\.(\d+)\.(\d+)'"),
+        ("protobuf", "decision_pb2.py", r"Domain\.PUBLIC,\s+(\d+),\s+(\d+),\s+(\d+),"),
+    ):
+        [named] = re.findall(pattern, (ROOT / "protos/s1/v1" / stub).read_text())
+        assert list(map(int, named)) <= [*map(int, oldest[package].split(".")), 0], package
 
 
 def blocks(language, page="README.md"):

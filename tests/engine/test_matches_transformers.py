@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import grpc
 import pytest
 import torch
 from PIL import Image
@@ -14,8 +15,10 @@ from s1_kernels.tables import Scan, saved_row
 from s1_server import cases
 from support import checkpoints
 from support.checkpoints import FULL, LINEAR
+from support.records import of_kind, subscribed, through_decisions
 from support.samples import QUESTIONS, TREE, encode, logits, noise, png, question, serve, tree
 from support.stock import StockCua, StockSmol, largest_gap
+from support.waiting import held_engine
 
 TOLERANCE = 1e-4
 
@@ -25,6 +28,23 @@ TOLERANCE = 1e-4
 )
 def test_images_of_awkward_sizes(client, stock, size):
     assert largest_gap(client, stock, QUESTIONS, image=png(*size)) < TOLERANCE
+
+
+def test_awkward_and_refused_images_leave_their_neighbours_in_a_step_alone(client, stock):
+    asked = QUESTIONS[0]
+    images = [png(*size) for size in ((1, 1), (90, 70), (100, 3), (257, 27), (64, 64))]
+    with subscribed(client) as stream:
+        with held_engine(client) as send:
+            calls = [send([asked], image=image) for image in images[:2]]
+            with pytest.raises(grpc.RpcError, match="aspect ratio"):
+                client.predict([asked], image=png(402, 2))
+            calls += (send([asked], image=image) for image in images[2:])
+        _, shared = of_kind(through_decisions(stream, 1 + len(images)), "step")
+    assert len(shared.step_report.request_ids) == len(images)
+    for image, call in zip(images, calls, strict=True):
+        [ours] = logits(call.result())
+        expected = stock.logits(asked, image).tolist()
+        assert [ours[o.id] for o in asked.options] == pytest.approx(expected, abs=TOLERANCE)
 
 
 def test_an_image_and_its_transpose(client, stock):

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from transformers import AutoTokenizer
 
-from s1.v1.decision_pb2 import PredictRequest
+from s1.v1.decision_pb2 import Option, PredictRequest, Question
 from s1_engine import Settings
 from s1_engine.inputs import words
 from s1_engine.inputs.jobs import JobBuilder
@@ -130,6 +130,30 @@ def test_text_that_spells_a_control_token_stays_text(qwen):
         ids = qwen.ids(asked, text=spelling, app=spelling)
         assert [id for id in ids if id in added.values()] == harmless
         assert qwen.stock.decode(ids) == cua_prompt(asked, text=spelling, app=spelling)
+
+
+def assert_added_tokens_are_plain_in_every_field(prompter):
+    added = prompter.stock.get_added_vocab()
+    added_ids = set(added.values())
+
+    def controls(text, **screen):
+        option = Option(id=text, label=text, role=text, action=text, entity_id=text)
+        fill = Option(id="fill", action="fill", entity_id=text)
+        asked = Question(id=text, goal=text, options=[option, fill])
+        ids = prompter.ids(asked, app=text, task_family=text, **screen or {"text": text})
+        return [id for id in ids if id in added_ids]
+
+    for screen in ({}, {"image": png(64, 64)}):
+        assert controls("".join(added), **screen) == controls("plain", **screen)
+
+
+def test_added_tokens_are_plain_in_every_field_and_beside_an_image(qwen):
+    assert_added_tokens_are_plain_in_every_field(qwen)
+
+
+@pytest.mark.slow
+def test_smolvlms_added_tokens_are_plain_too():
+    assert_added_tokens_are_plain_in_every_field(Prompter("smolvlm"))
 
 
 @needs_shared

@@ -56,7 +56,8 @@ def test_nan_in_padding_scratch_and_free_carries_changes_nothing(served, stock):
         for tensor in carry:
             tensor[free] = torch.nan
     features = passes.image_features, executor._vision.features
-    for tensor in (*passes._stream, *passes._answers, passes._turns, *features):
+    scratch = *passes._carries.scratch_pages, *passes._carries.scratch_slots
+    for tensor in (*passes._stream, *passes._answers, passes._turns, *features, *scratch):
         tensor.fill_(torch.nan)
     torch.use_deterministic_algorithms(True, warn_only=True)  # Makes torch.empty give NaN.
     try:

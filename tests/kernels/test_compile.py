@@ -10,6 +10,15 @@ from support.samples import ROOT
 
 pytest.importorskip("triton")
 
+KERNEL_FILES = [*ROOT.glob("kernels/s1_kernels/gpu/*.py"), *ROOT.glob("telemetry/*/tap_kernels.py")]
+
+
+def test_no_kernel_is_autotuned():
+    """Timing would pick the order of its sums, so two starts could give different bits."""
+    assert KERNEL_FILES
+    tuned = [p.name for p in KERNEL_FILES if re.search(r"\bautotune\b", p.read_text())]
+    assert tuned == []
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("capability", "limit_kb"), [(80, 99), (89, 99), (90, 227)])
@@ -21,7 +30,6 @@ def test_every_kernel_compiles_within_the_shared_memory_limit(capability, limit_
         check=True,
     )
     shared_bytes = json.loads(compiled.stdout)
-    paths = (*ROOT.glob("kernels/s1_kernels/gpu/*.py"), *ROOT.glob("telemetry/*/tap_kernels.py"))
-    sources = "".join(path.read_text() for path in paths)
+    sources = "".join(path.read_text() for path in KERNEL_FILES)
     assert shared_bytes.keys() == set(re.findall(r"^ +(_\w+)\[", sources, re.M))
     assert {name: size for name, size in shared_bytes.items() if size > limit_kb * 1024} == {}
