@@ -17,6 +17,7 @@ from s1_engine import readout
 from s1_engine.admission import Admission
 from s1_engine.errors import TelemetryOff, Unavailable
 from s1_engine.inputs.validation import validate
+from s1_engine.loading.memory import refusing_shortage
 from s1_engine.messages import EngineInfo, Prediction, RecordKind, Request, Selection
 from s1_engine.settings import ServedLimits, Settings
 from s1_engine.watching import selections
@@ -165,8 +166,8 @@ class Engine:
 
     def _load(self, loop: asyncio.AbstractEventLoop) -> "Runtime":
         # Importing torch takes seconds, during which the server already answers health checks.
-        from s1_engine.runtime import Runtime
+        with refusing_shortage():
+            from s1_engine.runtime import Runtime
 
-        return Runtime(
-            self.settings, self._hub, self.lulls, self._workers, self._engine_thread, loop
-        )
+            threads = self._workers, self._engine_thread
+            return Runtime(self.settings, self._hub, self.lulls, *threads, loop)

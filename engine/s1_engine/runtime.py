@@ -13,7 +13,7 @@ from s1_engine.executor import Executor
 from s1_engine.inputs.jobs import JobBuilder
 from s1_engine.inputs.tokens import PlainTokenizer
 from s1_engine.loading.checkpoint import open_checkpoint, pick_device
-from s1_engine.loading.memory import refusing_shortage, require_host_room
+from s1_engine.loading.memory import require_host_room
 from s1_engine.loading.model import load_model, weight_bytes
 from s1_engine.messages import EngineInfo, QueueStats, TelemetryStats
 from s1_engine.runner import Runner
@@ -31,7 +31,6 @@ _MAX_STEP_SECONDS = {"cuda": 60.0, "cpu": 3600.0}
 
 
 class Runtime:
-    @refusing_shortage()
     def __init__(
         self,
         settings: Settings,

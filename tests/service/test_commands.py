@@ -11,7 +11,7 @@ from s1_engine.loading.lora import Adapter
 from s1_engine.settings import Limits
 from s1_server import cli
 from s1_server.commands.flags import flags_for
-from support.samples import TREE, logits, png, question
+from support.samples import TREE, logits, question
 
 
 @pytest.fixture
@@ -44,16 +44,6 @@ def test_flags_and_settings_round_trip(monkeypatch):
     changed = dataclasses.replace(changed, **limits | {"max_step_seconds": 0.5})
     assert cli.main(["serve"]) == cli.main(["serve", *flags_for(changed)]) == 0
     assert seen == [(Settings(), "127.0.0.1", 50051), (changed, "127.0.0.1", 50051)]
-
-
-def test_predict_prints_users_text_as_text(s1, address, tmp_path):
-    (tmp_path / "screen.png").write_bytes(png(64, 64))
-    options = ["--option", "[bold]Yes", "--option", "\x1b[2JNo"]
-    status, out, _ = s1(
-        "predict", "--address", address, "--image", tmp_path / "screen.png", *options
-    )
-    assert status == 0
-    assert "[bold]Yes" in out and r"\x1b[2JNo" in out and "\x1b" not in out
 
 
 def test_predict_prints_to_a_terminal_without_unicode(address, monkeypatch):

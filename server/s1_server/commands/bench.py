@@ -24,7 +24,7 @@ from s1_engine.settings import Settings
 from s1_server import cases
 from s1_server.commands import flags
 from s1_server.commands.process import server_process
-from s1_server.commands.terminal import CommandError, print_table
+from s1_server.commands.terminal import CommandError, print_table, printable
 from s1_server.translation import to_request
 
 _WARM_UP_CALLS = 2
@@ -212,7 +212,7 @@ def _progress(text: str) -> None:
 
 def _report(results: Results) -> None:
     *_, (last_mode, server) = results.servers.items()
-    models = " and ".join(sorted(server["models"].values()))
+    models = printable(" and ".join(sorted(server["models"].values())))
     print(f"\n{models}, {server['dtype']}, {server['device_name']}")
     print(f"Median milliseconds. The speed-up is that of {last_mode} over {_ONE_AT_A_TIME}.")
     columns = [_ONE_AT_A_TIME, _BATCHED, *results.servers]

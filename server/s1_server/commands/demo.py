@@ -25,7 +25,7 @@ def run(parsed: argparse.Namespace) -> int:
         Question(id=goal, goal=goal, options=[Option(id=label) for label in labels])
         for goal, labels in _QUESTIONS.items()
     ]
-    settings = Settings(model="smolvlm", modality="image", device=parsed.device)
+    settings = Settings(model="smolvlm", modality="image", device=parsed.device, cache_mib=0)
     with LocalServer(settings) as server, Client(server.address) as client:
         response = client.predict(questions, image=_SCREENSHOT, capture={"kinds": ["logit_lens"]})
         num_layers = len(client.server_info().layer_types)

@@ -1,6 +1,7 @@
 """What `s1 explain` shows about one question, worked out from its records."""
 
 import re
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,6 @@ import numpy as np
 from s1.v1 import decision_pb2 as pb
 from s1_client import to_numpy
 from s1_engine.inputs import images
-from s1_engine.settings import Limits
 from s1_server.commands.terminal import approximation, shortened
 
 CAVEAT = "Attention shows where the model looked. It does not prove why it answered."
@@ -47,8 +47,8 @@ class Explanation(NamedTuple):
 
 
 def screen_of(image: bytes | None, text: str) -> np.ndarray | str:
-    """An image comes upright and flattened, as the server read it."""
-    return images.decode(image, Limits.max_sent_pixels) if image else text
+    """An image comes upright and flattened, as the server read it, within its own limit."""
+    return images.decode(image, sys.maxsize) if image else text
 
 
 def explain(
