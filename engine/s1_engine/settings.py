@@ -14,7 +14,11 @@ GraphMode = Literal["whole", "segmented"]
 MODALITIES: tuple[Modality, ...] = get_args(Modality)
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 _LEAST = {"cache_mib": 0}
-_MOST = {"max_options": len(LETTERS), "max_message_bytes": 2**31 - 1}  # The latter is gRPC's.
+_MOST = {
+    "max_options": len(LETTERS),
+    "max_message_bytes": 2**31 - 1,  # gRPC's own.
+    "max_sent_pixels": 178_956_970,  # Pillow's own.
+}
 
 
 @dataclass(frozen=True, kw_only=True)

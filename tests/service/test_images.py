@@ -1,4 +1,11 @@
-"""However a picture is stored, it gets the answer of its plain RGB twin."""
+"""However a picture is stored, it gets the answer of its plain RGB twin, or a clear refusal."""
+
+import contextlib
+import functools
+import io
+import re
+import struct
+import zlib
 
 import grpc
 import numpy as np
@@ -7,76 +14,337 @@ from PIL import Image
 
 from s1.v1.decision_pb2 import PredictRequest
 from s1.v1.decision_pb2_grpc import DecisionServiceStub
+from s1_engine.inputs import images
+from s1_engine.inputs.formats import by_pillow
+from support import image_files as files
+from support.image_files import FORMS, HEIGHT, PALETTE, PICTURE, RGB, WIDTH, chunk, segment
 from support.samples import QUESTIONS, encode, logits, noise
 
-PICTURE = noise(70, 50)
-WHITE = Image.new("RGB", PICTURE.size, "white")
-GREY = PICTURE.convert("L")
-STORED_AS = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_90",
-    7: "TRANSVERSE",
-    8: "ROTATE_270",
+ONE = QUESTIONS[1:2]
+# By EXIF orientation: from the stored rows to the upright picture.
+UPRIGHT = {
+    1: lambda rows: rows,
+    2: np.fliplr,
+    3: lambda rows: rows[::-1, ::-1],
+    4: np.flipud,
+    5: lambda rows: rows.swapaxes(0, 1),
+    6: lambda rows: np.rot90(rows, -1),
+    7: lambda rows: rows[::-1, ::-1].swapaxes(0, 1),
+    8: np.rot90,
 }
+BLOCKS = RGB[-3:, -4:]
+JPEG, JPEG_TWIN = files.flat_jpeg(BLOCKS, 0), BLOCKS.repeat(8, 0).repeat(8, 1)
+WEBP = encode(PICTURE, "WEBP", lossless=True)
+PROGRESSIVE = encode(PICTURE, "JPEG", progressive=True)
+PAGE = files.tiff_page(RGB, 8, 2)
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def assert_twins(client):
-    def check(data, twin):
-        ours, plain = (
-            client.predict(QUESTIONS[:1], image=d) for d in (data, encode(twin.convert("RGB")))
-        )
-        assert (logits(ours), ours.image_sent) == (logits(plain), plain.image_sent)
+    def answer(image):
+        response = client.predict(ONE, image=image)
+        return logits(response), response.image_sent
+
+    @functools.cache
+    def plain_answer(pixels, shape):
+        return answer(np.frombuffer(pixels, np.uint8).reshape(shape))
+
+    def check(image, twin):
+        twin = np.asarray(twin, np.uint8)
+        assert answer(image) == plain_answer(twin.tobytes(), twin.shape)
 
     return check
 
 
+def assert_within_one_level(data, twin):
+    assert np.abs(images.decode(data, 1 << 20).astype(int) - twin).max() <= 1
+
+
+def refusal(client, image):
+    with pytest.raises(grpc.RpcError) as raised:
+        client.predict(ONE, image=image)
+    assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    return raised.value.details()
+
+
+def opened(data):
+    return Image.open(io.BytesIO(data))
+
+
+def jpeg_with(segments):
+    return JPEG[:2] + segments + JPEG[2:]
+
+
+def tiff_with(tags):
+    return files.tiff((PAGE[0] | tags, PAGE[1]))
+
+
+def gif_with(**options):
+    return files.gif(RGB[..., 0] // 2, PALETTE[:128], **options)
+
+
+def with_exif(format, exif):
+    """A file, and its pixels as they are stored."""
+    if format == "JPEG":
+        return jpeg_with(segment(0xE1, b"Exif\0\0" + exif)), JPEG_TWIN
+    if format == "WEBP":
+        return files.webp(WIDTH, HEIGHT, WEBP[12:] + files.riff_chunk(b"EXIF", exif), 8), RGB
+    return files.png(RGB, before=chunk(b"eXIf", exif)), RGB
+
+
+# Pillow cannot read these, or in some releases only. No screenshot tool or editor writes them.
+RARE = {
+    "BMP": r"(palette|ramp) 2|masks \((?!8)",
+    "TIFF": r"RGB (1|2|4|12)\b|(WhiteIsZero 12|(grey 12|WhiteIsZero 16) MM|BigTIFF >)|CMYK alpha"
+    r"|grey (spare|alpha spare|alpha 16|premultiplied)|RGB alpha spare"
+    r"|(?!RGB 8|RGB alpha 8|CMYK 8|grey [18] |palette 8).*planar tiled"
+    r"|(grey|palette) alpha 8 MM planar",
+}
+ROUNDED = "RGB premultiplied"  # Pillow divides by alpha, and we multiply again.
+
+
+def forms(is_rare):
+    named = ((f, name) for f in FORMS for name in FORMS[f] if not name.startswith(ROUNDED))
+    return [(f, name) for f, name in named if bool(re.match(RARE.get(f, "$"), name)) == is_rare]
+
+
+@pytest.mark.parametrize(("format", "name"), forms(is_rare=False))
+def test_every_form_gets_its_twins_answer(assert_twins, format, name):
+    assert_twins(*FORMS[format][name])
+
+
+@pytest.mark.parametrize("format", RARE)
+def test_a_rare_form_gets_its_twins_answer_or_a_refusal(client, assert_twins, format):
+    for name in (name for own, name in forms(is_rare=True) if own == format):
+        data, twin = FORMS[format][name]
+        try:
+            if "premultiplied" in name:
+                client.predict(ONE, image=data)
+                assert_within_one_level(data, twin)
+            else:
+                assert_twins(data, twin)
+        except grpc.RpcError as error:
+            assert "not supported" in error.details(), name
+
+
+@pytest.mark.parametrize("depth", [8, 16])
+def test_premultiplied_alpha_is_within_one_level_of_its_twin(depth):
+    assert_within_one_level(*FORMS["TIFF"][f"{ROUNDED} {depth}"])
+
+
+@pytest.mark.parametrize("orientation", UPRIGHT)
+@pytest.mark.parametrize("format", ["JPEG", "WEBP", "PNG", "TIFF"])
+def test_every_orientation_is_turned_upright(assert_twins, format, orientation):
+    if format == "TIFF":
+        data, stored = tiff_with({274: orientation}), RGB
+    else:
+        data, stored = with_exif(format, files.exif(orientation, "<>"[orientation % 2]))
+    assert_twins(data, UPRIGHT[orientation](stored))
+
+
+def test_an_orientation_in_xmp_or_in_a_pngs_text_counts(assert_twins):
+    xmp, hexadecimal = b'<x tiff:Orientation="8"/>', files.exif(8).hex().encode()
+    profile = zlib.compress(b"\nexif\n26\n" + hexadecimal + b"\n")
+    for text in (
+        chunk(b"iTXt", b"XML:com.adobe.xmp\0\0\0\0\0" + xmp),
+        chunk(b"zTXt", b"Raw profile type exif\0\0" + profile),
+    ):
+        assert_twins(files.png(RGB, after=text), np.rot90(RGB))
+    assert_twins(encode(PICTURE, "WEBP", lossless=True, xmp=xmp), np.rot90(RGB))
+    assert_twins(encode(PICTURE, "TIFF", tiffinfo={700: xmp}), np.rot90(RGB))
+    data = jpeg_with(segment(0xE1, b"http://ns.adobe.com/xap/1.0/\0" + xmp))
+    assert_twins(data, np.rot90(JPEG_TWIN))
+
+
+@pytest.mark.parametrize("format", ["JPEG", "WEBP", "PNG"])
+def test_broken_exif_does_not_spoil_good_pixels(assert_twins, format):
+    far_values = files.exif(6)[:14] + b"\xff" * 12
+    for exif in (b"garbage", b"II*\0\xff\xff\xff\xff", files.exif(9), far_values):
+        assert_twins(*with_exif(format, exif))
+    data, stored = with_exif(format, files.exif(6)[:-4])
+    assert_twins(data, UPRIGHT[6](stored))
+
+
+def test_metadata_is_not_inflated(assert_twins):
+    bomb = b"name\0\0" + zlib.compress(bytes(8 << 20))
+    assert_twins(files.png(RGB, before=(chunk(b"iCCP", bomb) + chunk(b"zTXt", bomb)) * 500), RGB)
+    for format in ("PNG", "WEBP"):  # Copied out, these tags would take 42 GB.
+        assert_twins(*with_exif(format, flooded_tiff()))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (100, 3), (257, 27), (1, 200)], ids=str)
+def test_small_and_thin_pictures_are_answered(assert_twins, size):
+    assert_twins(encode(noise(*size)), noise(*size))
+
+
 @pytest.mark.parametrize(
-    ("format", "options"), [("BMP", {}), ("TIFF", {}), ("WEBP", {"lossless": True}), ("GIF", {})]
+    ("format", "name"),
+    [
+        ("PNG", "palette 4 tRNS"),
+        ("PNG", "grey 16 tRNS"),
+        ("JPEG", "Adobe YCCK"),
+        ("JPEG", "MPO"),
+        ("WEBP", "lossy alpha"),
+        ("GIF", "transparent"),
+        ("TIFF", "CMYK 8"),
+    ],
 )
-def test_formats(assert_twins, format, options):
-    indexed = PICTURE.quantize(64)
-    assert_twins(encode(indexed, format, **options), indexed)
+def test_an_opened_pil_image_gets_its_files_answer(assert_twins, format, name):
+    data, twin = FORMS[format][name]
+    assert_twins(opened(data), twin)
 
 
-def test_a_progressive_jpeg(client):
-    files = [encode(PICTURE, "JPEG", progressive=flag) for flag in (False, True)]
-    baseline, progressive = (logits(client.predict(QUESTIONS[:1], image=file)) for file in files)
-    assert baseline == progressive
+def test_a_pil_image_is_sent_as_its_owner_left_it(assert_twins):
+    drawn_on, keyed = opened(files.png(RGB)), opened(files.png(RGB))
+    drawn_on.paste("white", (0, 0, 1, 1))
+    keyed.info["transparency"] = tuple(RGB[10, 0].tolist())
+    for row, image in [(0, drawn_on), (10, keyed)]:
+        twin = RGB.copy()
+        twin[row, 0] = 255
+        assert_twins(image, twin)
+    pages = opened(files.tiff(PAGE, files.tiff_page(RGB[::-1], 8, 2)))
+    pages.seek(1)
+    assert_twins(pages, RGB[::-1])
 
 
-@pytest.mark.parametrize("colours", [PICTURE, GREY], ids=["RGBA", "LA"])
-def test_alpha_is_flattened_on_white(assert_twins, colours):
-    alpha = noise(70, 50, seed=1).convert("L")
-    translucent = colours.copy()
-    translucent.putalpha(alpha)
-    assert_twins(encode(translucent), Image.composite(colours.convert("RGB"), WHITE, alpha))
+def test_a_loaded_pil_image_is_upright_whatever_its_mode_or_its_exif(assert_twins):
+    turned = [with_exif(format, files.exif(6)) for format in ("JPEG", "WEBP", "PNG")]
+    for data, stored in [*turned, (tiff_with({274: 6}), RGB)]:
+        (image := opened(data)).load()
+        assert_twins(image, UPRIGHT[6](stored))
+    assert_twins(opened(with_exif("WEBP", b"no exif at all")[0]), RGB)
+    grey = files.samples(1, 16)
+    for mode, dtype in [("I;16", "<u2"), ("I;16L", "<u2"), ("I;16B", ">u2"), ("I;16N", "=u2")]:
+        image = Image.frombytes(mode, PICTURE.size, grey.astype(dtype).tobytes())
+        assert_twins(image, files.on_white(grey >> 8))
+    assert_twins(Image.new("La", (3, 2), (40, 51)), np.full((2, 3, 3), 244))
 
 
-@pytest.mark.parametrize("mode", ["P", "L", "RGB"])
-def test_a_transparent_colour_is_white(assert_twins, mode):
-    image = PICTURE.quantize(4).convert(mode)
-    key = image.getpixel((0, 0))
-    hidden = (np.array(image).reshape(50, 70, -1) == key).all(-1)
-    twin = Image.composite(WHITE, image.convert("RGB"), Image.fromarray(hidden))
-    assert_twins(encode(image, transparency=key), twin)
+def headers_of(width, height):
+    """Files that claim that size, and hold next to nothing."""
+    lossy, sides = encode(PICTURE, "WEBP"), struct.pack("<HH", width, height)
+    frame = JPEG.index(b"\xff\xc0") + 5
+    yield "PNG", files.png_of_chunks([files.png_header(width, height)])
+    yield "JPEG", JPEG[:frame] + struct.pack(">HH", height, width) + JPEG[frame + 4 :]
+    yield "WebP canvas", files.animated_webp((width, height), [(WEBP, 0, 0, WIDTH, HEIGHT)])
+    if max(width, height) < 1 << 14:
+        yield "lossy WebP", lossy[:26] + sides + lossy[30:]
+        yield (
+            "lossless WebP",
+            WEBP[:21] + struct.pack("<I", width - 1 | height - 1 << 14) + WEBP[25:],
+        )
+    yield "BMP", files.bmp((width, -height), 8, b"\0\1", PALETTE, 1)
+    yield "GIF canvas", gif_with(canvas=(width, height))
+    yield "GIF frame", gif_with(canvas=(1, 1), at=(width - WIDTH, height - HEIGHT))
+    yield "TIFF", tiff_with({256: width, 257: height})
+    yield "TIFF tile", tiff_with({322: width, 323: height})
 
 
-def test_other_depths_and_colour_spaces(assert_twins):
-    assert_twins(encode(Image.fromarray(np.array(GREY, np.uint16) * 257)), GREY)
-    assert_twins(encode(GREY.convert("1")), GREY.convert("1"))
-    assert_twins(encode(PICTURE.convert("CMYK"), "TIFF"), PICTURE)
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("size", [(8001, 8000), (12_000, 12_000), (16_000, 16_000)], ids=str)
+def test_too_many_pixels_are_refused_from_the_header(client, size, monkeypatch):
+    headers = list(headers_of(*size))
+    for name in ("frombytes", "new"):
+        monkeypatch.setattr(Image, name, None)
+    for name, data in headers:
+        cause = refusal(client, data)
+        assert cause.endswith("; the limit is 64000000 (max_sent_pixels)"), name
+        assert f" {size[0] * size[1]} " in cause, name
 
 
-@pytest.mark.parametrize(("orientation", "stored"), STORED_AS.items())
-@pytest.mark.parametrize("format", ["PNG", "TIFF"])
-def test_exif_orientations(assert_twins, format, orientation, stored):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    assert_twins(encode(PICTURE.transpose(Image.Transpose[stored]), format, exif=exif), PICTURE)
+def frames(format):
+    return encode(PICTURE, format, save_all=True, append_images=[noise(WIDTH, HEIGHT)])
+
+
+def flooded_tiff():
+    """Each of its tags spans the file."""
+    tags = (struct.pack("<HHII", tag, 7, 700_000, 8) for tag in range(1000, 61_000))
+    return b"II*\0" + struct.pack("<IH", 8, 60_000) + b"".join(tags) + bytes(4)
+
+
+SEVERAL, DAMAGED = "has several frames", "is damaged or cut short"
+REFUSED = {
+    **{f"frames of {f}": (frames(f), SEVERAL) for f in ("PNG", "WEBP", "GIF", "TIFF")},
+    "float TIFF": (encode(PICTURE.convert("F"), "TIFF"), "has signed, float or 32-bit samples"),
+    "mosaic TIFF": (tiff_with({262: 32803}), DAMAGED),
+    "subsampled TIFF": (tiff_with({262: 6, 530: (2, 2)}), "is an uncompressed TIFF with sub"),
+    "PNG in BMP": (files.bmp((9, 9), 0, files.png(RGB), (), 5), DAMAGED),
+    "12-bit JPEG": (JPEG.replace(b"\xc0\0\x11\x08", b"\xc1\0\x11\x0c"), "is a JPEG of 3"),
+    "Apple's PNG": (files.png_of_chunks([chunk(b"CgBI")]), "is Apple's CgBI"),
+    "PNG without its palette": (files.png(RGB[..., :1], 8, 3), DAMAGED),
+    "PNG without its last rows": (files.png(RGB)[:33] + files.png(RGB[:9])[33:], DAMAGED),
+    **{
+        f"part of a {format}": (data[: len(data) * 2 // 3], DAMAGED)
+        for format in FORMS
+        for data in [encode(PICTURE, format)]
+    },
+    "scans": (
+        PROGRESSIVE[:-2] + PROGRESSIVE[PROGRESSIVE.rindex(b"\xff\xda") : -2] * 1000,
+        "has more than 32 scans",
+    ),
+    "segments": (jpeg_with(segment(0xFE, b"") * 20_000), "has more than 16384 segments"),
+    "PNG chunks": (files.png(RGB, before=chunk(b"abCd") * 140_000), "has more than 131072 chunks"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_file_with_no_twin_or_endless_parts_is_told_why(client, name):
+    data, cause = REFUSED[name]
+    assert refusal(client, data).startswith(f"image: {cause}")
+
+
+@pytest.mark.filterwarnings("ignore:::PIL")
+def test_tiff_tags_over_one_another_are_not_copied_out(client):
+    """Pillow 13 skips them itself, and then finds no picture."""
+    assert re.match(f"image: (has too many parts|{DAMAGED})", refusal(client, flooded_tiff()))
+
+
+def test_a_file_that_takes_too_long_to_walk_is_refused(client, monkeypatch):
+    monkeypatch.setattr(by_pillow, "_HEADER_SECONDS", 0.01)
+    assert "too many parts" in refusal(client, gif_with(before=b"!\xfe\0" * 3_000_000))
+    monkeypatch.undo()
+    monkeypatch.setattr(by_pillow, "_PIXEL_SECONDS", 0.01)
+    endless = files.bmp((9, 9), 8, b"\0\2\0\0" * 3_000_000, PALETTE, 1)
+    assert "too many parts" in refusal(client, endless)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("HEIC", b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"),
+        ("AVIF", b"\0\0\0\x20ftypavif\0\0\0\0avifmif1"),
+        ("JPEG XL", b"\xff\x0a\xfa\x1f"),
+        ("JPEG 2000", encode(PICTURE, "JPEG2000")),
+        ("PDF", encode(PICTURE, "PDF")),
+        ("SVG", b'<?xml version="1.0"?>\n<svg xmlns="http://www.w3.org/2000/svg"/>'),
+        ("HTML", b"\n<!DOCTYPE html><title>404</title><svg/>"),
+        ("ICO", encode(PICTURE, "ICO")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_kind_of_file_is_named(client, name, data):
+    assert refusal(client, data).endswith(f"; it looks like {name}")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_no_other_format_reaches_pillow(client, monkeypatch):
+    Image.init()
+    others, reached = [], []
+    for format in sorted(Image.SAVE.keys() - {*FORMS, "MPO"}):
+        for mode in ("RGB", "P", "1"):
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                others.append(encode(noise(16, 16).convert(mode), format))
+                break
+    assert len(others) > 15
+
+    def spy(*arguments):
+        reached.append(arguments)
+
+    monkeypatch.setattr(Image, "OPEN", dict.fromkeys(Image.OPEN, (spy, spy)))
+    monkeypatch.setattr(Image, "_getdecoder", spy)
+    for data in others:
+        assert "in none of the formats" in refusal(client, data)
+    assert reached == []
 
 
 @pytest.mark.parametrize(

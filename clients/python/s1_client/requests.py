@@ -1,13 +1,15 @@
 """Builds requests from what callers have at hand."""
 
+import contextlib
 import io
 import os
+import struct
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from s1.v1.decision_pb2 import (
     Capture,
@@ -83,9 +85,17 @@ def _file_bytes(image: ImageLike) -> bytes:
         raise TypeError(f"image must be {kinds}, not {type(image).__name__}")
     if image.mode in ("I", "F"):
         raise ValueError(f"image has mode {image.mode}, whose white is not defined; convert it")
-    upright = ImageOps.exif_transpose(image)
-    if upright.mode not in _PNG_MODES:
-        upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
+    image.load()  # This turns a TIFF upright, and finds EXIF data that follows a PNG's pixels.
+    exif = Image.Exif()
+    with contextlib.suppress(SyntaxError, ValueError, TypeError, struct.error):  # Broken EXIF.
+        if (orientation := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(2, 9):
+            exif[ExifTags.Base.Orientation] = int(orientation)
+    if image.mode in ("I;16L", "I;16N"):  # `convert` would clip these to white.
+        image = Image.fromarray(np.asarray(image).astype(np.uint16))
+    elif image.mode == "La":
+        image = image.convert("LA")
+    elif image.mode not in _PNG_MODES:
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     file = io.BytesIO()
-    upright.save(file, "PNG", compress_level=1)
+    image.save(file, "PNG", compress_level=1, exif=exif or None, icc_profile=None)
     return file.getvalue()

@@ -1,25 +1,52 @@
 """Decodes an image file to the upright 8-bit RGB picture that a viewer would show."""
 
-import io
+import functools
 import re
-from collections.abc import Callable
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
-from s1_engine.errors import InvalidRequest
-from s1_engine.inputs import codecs
+from s1_engine.errors import InvalidRequest, OverLimit
+from s1_engine.inputs.formats import by_pillow, jpeg, png
+from s1_engine.inputs.formats.stored import Stored, damaged
 from s1_engine.messages import Size
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF")
-_FASTER_CODECS: dict[tuple[str | None, str], Callable[[bytes], np.ndarray | None]] = {
-    ("PNG", "RGB"): codecs.png,
-    ("PNG", "RGBA"): codecs.png,
-    ("JPEG", "RGB"): codecs.jpeg,
-}
 MAX_ASPECT_RATIO = 200
+# By name: how its files begin, and its reader.
+_FORMATS = {
+    "PNG": (re.compile(rb"\x89PNG\r\n\x1a\n"), png.read),
+    "JPEG": (re.compile(rb"\xff\xd8\xff"), jpeg.read),
+    "WEBP": (re.compile(rb"RIFF.{4}WEBP", re.DOTALL), by_pillow.webp),
+    "BMP": (re.compile(rb"BM.{13}\0\0\0", re.DOTALL), by_pillow.bmp),
+    "GIF": (re.compile(rb"GIF8[79]a"), by_pillow.gif),
+    "TIFF": (re.compile(rb"(II|MM)(\0[*+]|[*+]\0)"), by_pillow.tiff),
+}
+_OTHER_FORMATS = {
+    "AVIF": rb".{4}ftyp(avi[fs]|m[is]f1.{4,16}avif)",
+    "HEIC": rb".{4}ftyp(he[iv][cxms]|m[is]f1)",
+    "a video": rb".{4}ftyp|\x1aE\xdf\xa3",
+    "JPEG XL": rb"\xff\n|\0\0\0\x0cJXL ",
+    "JPEG 2000": rb"\xffO\xffQ|\0\0\0\x0cjP  ",
+    "PDF": rb"%PDF-",
+    "PostScript": rb"%!PS",
+    "HTML": rb"(?i)\s*<(!doctype html|html)",
+    "SVG": rb"(\xef\xbb\xbf)?\s*(<[?!].*)?<svg",
+    "ICO": rb"\0\0\x01\0",
+    "PSD": rb"8BPS",
+    "Netpbm": rb"P[1-7]\s",
+    "an archive": rb"PK\x03\x04|\x1f\x8b",
+}
 _BASE64 = re.compile(rb"data:image/|iVBORw0KGg|/9j/|UklGR|R0lGOD")
 _PATH = re.compile(rb"[^\0\n]{1,4096}\.(png|jpe?g|webp|bmp|gif|tiff?)\s*", re.IGNORECASE)
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def decode(data: bytes, max_pixels: int, rgb_size: Size | None = None) -> np.ndarray:
@@ -29,26 +56,11 @@ def decode(data: bytes, max_pixels: int, rgb_size: Size | None = None) -> np.nda
     """
     if rgb_size:
         return _bare_pixels(data, rgb_size, max_pixels)
-    if size := codecs.bare_png_size(data):  # Pillow's look at a header costs 0.2 ms when cold.
-        _check_size(*size, max_pixels)
-        if (pixels := codecs.png(data)) is not None:
-            return _on_white(pixels)
-    try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
-            _check_header(image, max_pixels)
-            if (pixels := _by_faster_codec(image, data)) is not None:
-                return _on_white(pixels)
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return np.asarray(_to_rgb(image))
-    except InvalidRequest:
-        raise
-    except UnidentifiedImageError:
-        raise InvalidRequest("image", _what_it_is(data)) from None
-    except Image.DecompressionBombError:
-        raise InvalidRequest("image", f"has far more than {max_pixels} pixels, the limit") from None
-    except Exception as error:  # Pillow's decoders report damage with many exception types.
-        raise InvalidRequest("image", f"is damaged or cut short ({error})") from error
+    pixels, orientation = _read(data, max_pixels)
+    rgb = _on_white(pixels) if isinstance(pixels, np.ndarray) else np.asarray(_to_rgb(pixels))
+    if orientation in _TURNS:
+        return np.asarray(Image.fromarray(rgb).transpose(_TURNS[orientation]))
+    return rgb
 
 
 def _bare_pixels(data: bytes, size: Size, max_pixels: int) -> np.ndarray:
@@ -63,17 +75,32 @@ def _bare_pixels(data: bytes, size: Size, max_pixels: int) -> np.ndarray:
     return np.frombuffer(data, np.uint8).reshape(height, width, 3)
 
 
-def _by_faster_codec(image: Image.Image, data: bytes) -> np.ndarray | None:
-    codec = _FASTER_CODECS.get((image.format, image.mode))
-    if not codec or "transparency" in image.info:
-        return None
-    header = image
-    if image.format == "PNG":  # Asked for its EXIF data, it would decode its pixels.
-        header = Image.Image()
-        header.info = image.info
-    if header.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        return None
-    return codec(data)
+def _read(data: bytes, max_pixels: int) -> Stored:
+    for name, (signature, read) in _FORMATS.items():
+        if signature.match(data):
+            try:
+                return read(data, functools.partial(_check_size, max_pixels=max_pixels))
+            except (InvalidRequest, MemoryError):
+                raise
+            except Image.DecompressionBombError as error:  # Some readers look before we can.
+                amount = f"has {re.findall(r'[0-9]+', str(error))[0]} pixels"
+                raise OverLimit("image", amount, "max_sent_pixels", max_pixels) from None
+            except Exception:  # Codecs report damage with many types, and may quote the file.
+                cause = f"is damaged or cut short, or a rare kind of {name} that is not supported"
+                raise InvalidRequest("image", cause) from None
+    raise InvalidRequest("image", _what_it_is(data))
+
+
+def _check_size(width: int, height: int, max_pixels: int) -> None:
+    if min(width, height) < 1:
+        raise damaged(f"its size is {width}x{height}")
+    if width * height > max_pixels:
+        amount = f"is {width}x{height} pixels, {width * height} in all"
+        raise OverLimit("image", amount, "max_sent_pixels", max_pixels)
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise InvalidRequest(
+            "image", f"is {width}x{height}; the limit on aspect ratio is {MAX_ASPECT_RATIO}"
+        )
 
 
 def _on_white(pixels: np.ndarray) -> np.ndarray:
@@ -85,33 +112,9 @@ def _on_white(pixels: np.ndarray) -> np.ndarray:
     return np.frombuffer(colours.tobytes("raw", "RGB"), np.uint8).reshape(*pixels.shape[:2], 3)
 
 
-def _check_size(width: int, height: int, max_pixels: int) -> None:
-    if width * height > max_pixels:
-        raise InvalidRequest("image", f"is {width}x{height} pixels; the limit is {max_pixels}")
-    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
-        raise InvalidRequest(
-            "image", f"is {width}x{height}; the limit on aspect ratio is {MAX_ASPECT_RATIO}"
-        )
-
-
-def _check_header(image: Image.Image, max_pixels: int) -> None:
-    _check_size(*image.size, max_pixels)
-    # A camera's JPEG may carry previews as further frames. The first is the picture.
-    if getattr(image, "is_animated", False) and image.format != "MPO":
-        raise InvalidRequest("image", "has several frames; send one")
-    if image.mode in ("I", "F"):
-        raise InvalidRequest("image", "has signed or 32-bit samples, whose white is not defined")
-
-
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # `convert` would clip these to white.
-        samples = np.asarray(image)
-        grey = (samples >> 8).astype(np.uint8)
-        if "transparency" in image.info:
-            grey[samples == image.info["transparency"]] = 255
-        image = Image.fromarray(grey)
     if image.has_transparency_data:
-        colours = image.convert("RGBA")
+        colours = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
         image.paste(colours, mask=colours)
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -120,6 +123,10 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 def _what_it_is(data: bytes) -> str:
     if _BASE64.match(data):
         return "holds base64 text; send the file's own bytes"
-    if _PATH.fullmatch(data):
+    if _PATH.fullmatch(data[:8192]):
         return "holds a file name; send the file's own bytes"
-    return f"is damaged, or in none of the formats {', '.join(_FORMATS)}"
+    cause = f"is damaged, or in none of the formats {', '.join(_FORMATS)}"
+    for name, signature in _OTHER_FORMATS.items():
+        if re.match(signature, data[:1024], re.DOTALL):
+            return f"{cause}; it looks like {name}"
+    return cause

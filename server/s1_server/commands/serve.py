@@ -53,6 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(parsed: argparse.Namespace) -> int:
     import uvloop  # Windows lacks it, and can still run the other commands.
 
+    from s1_engine.inputs.formats import by_pillow
+
     host = _one_address(parsed.host)
     if not 0 <= parsed.port <= 65535:
         raise CommandError(f"--port must be from 0 to 65535, not {parsed.port}")
@@ -69,6 +71,7 @@ def run(parsed: argparse.Namespace) -> int:
             "or add --insecure"
         )
     settings = flags.settings_from(parsed)
+    by_pillow.silence()
     # Loading cannot be interrupted from Python, and has nothing to lose.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     uvloop.run(_serve(settings, access, host, parsed.port))
