@@ -167,6 +167,13 @@ def test_an_error_is_one_inert_line(capsys, arguments):
     assert error.count("\n") == 1 and SHOWN in error
 
 
+def test_a_stray_argument_is_quoted_inertly(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["watch", HOSTILE])
+    assert_inert(error := capsys.readouterr().err)
+    assert SHOWN in error
+
+
 def test_a_folder_whose_name_is_not_utf8_is_still_named_in_responses(tiny, tmp_path):
     (tmp_path / "link").symlink_to(shutil.copytree(tiny.adapter, tmp_path / "caf\udce9"))
     settings = dataclasses.replace(tiny, adapter=str(tmp_path / "link"), modality="text")
