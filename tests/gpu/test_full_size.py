@@ -1,13 +1,15 @@
 """Promise 2 at the 4B's shape in bf16, on a random checkpoint that Transformers wrote to disk."""
 
+import contextlib
 import gc
 import shutil
 
+import grpc
 import pytest
 import torch
 
 from s1_client import to_numpy
-from s1_engine import Settings
+from s1_engine import LoadError, Settings
 from s1_engine.steps.segments import Job
 from s1_engine.steps.shapes import bucket
 from s1_server import cases
@@ -16,6 +18,7 @@ from support import checkpoints
 from support.mixed import assert_served_alike
 from support.records import EVERYTHING, assert_numbered, of_kind, subscribed, through_decisions
 from support.samples import launches, logits, plant_fault, question, serve, tree
+from support.waiting import held_engine
 
 pytestmark = pytest.mark.gpu
 
@@ -182,6 +185,43 @@ def test_the_gate_catches_a_planted_fault(settings, requests, eager, monkeypatch
     with serve(settings, modality="text", graph_max_tokens=rows) as client:
         assert assert_equal_to_eager(client, texts, eager) == {"gate_failed"}
     assert "first in layer 19" in caplog.text
+
+
+@contextlib.contextmanager
+def memory_to_spare(num_bytes):
+    gc.collect()
+    torch.cuda.empty_cache()
+    before, total = torch.cuda.get_per_process_memory_fraction(), torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + num_bytes) / total)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before)
+
+
+def test_a_full_card_fails_only_the_steps_that_need_more(settings, requests, eager):
+    large, small = [("text-15446", 0), ("1920x1080-8-distinct", 0)], ("text-139", 0)
+
+    def fields(key):
+        return {name: getattr(requests[key], name) for name in ("questions", "image", "text")}
+
+    with serve(settings, graph_max_tokens=256) as client:
+        with memory_to_spare(32 << 20):
+            with held_engine(client) as send:
+                calls = {key: send(**fields(key)) for key in (*large, small)}
+            for key in large:
+                assert calls[key].exception().code() == grpc.StatusCode.INTERNAL
+                assert "out of memory" in calls[key].exception().details()
+            assert logits(calls[small].result()) == logits(eager[small])
+        for key in large:
+            assert logits(client.predict(**fields(key))) == logits(eager[key])
+
+
+@pytest.mark.parametrize("gib", [4, 16], ids=["for the weights", "for the cache"])
+def test_too_little_memory_at_start_up_is_one_line(settings, gib):
+    line = r"\Athe GPU has too little free memory; .*\Z"
+    with memory_to_spare(gib << 30), pytest.raises(LoadError, match=line), serve(settings):
+        pass
 
 
 def test_1000_mixed_requests_keep_their_bits_however_they_are_served(settings):

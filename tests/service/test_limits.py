@@ -127,6 +127,12 @@ def test_grpc_refuses_an_oversized_message_and_attaches_no_delay(client, strict)
         until(lambda own=own: own.server_info().queue.requests == 0)
 
 
+def test_a_compressed_message_is_held_to_the_limit_once_inflated(address):
+    with grpc.insecure_channel(address, compression=grpc.Compression.Gzip) as channel:
+        error = refused(channel.unary_unary(PREDICT), bytes(33 << 20))
+    assert error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and not detail(error, RetryInfo)
+
+
 def test_subscribers_are_bounded(strict):
     with strict.stream_records(), strict.stream_records():
         error = refused(strict.stream_records)
