@@ -2,7 +2,7 @@
 
 Takes the model flags of `s1 serve`: python benchmarks/latency_under_load.py --plot load.png
 
-Each client has a connection of its own, and sends a new screen as soon as it has its answer.
+Each client sends a new screen as soon as it has its answer. gRPC gives them one connection.
 """
 
 import argparse

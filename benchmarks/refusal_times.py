@@ -1,0 +1,47 @@
+"""How long a request past each limit waits for its refusal, sending included.
+
+Takes the model flags of `s1 serve`: python benchmarks/refusal_times.py --random-weights
+"""
+
+import argparse
+import statistics
+import time
+
+import grpc
+from bad_requests import PREDICT, over_limits
+
+from s1_client import Client
+from s1_server.commands import flags
+from s1_server.commands.process import server_process
+from s1_server.commands.terminal import print_table
+
+CALLS = 5  # None warms up, since a server has no reason to have seen such a request.
+
+
+def refusal_ms(predict: grpc.UnaryUnaryMultiCallable, data: bytes, limit: str) -> float:
+    started = time.perf_counter()
+    error = predict.future(data).exception()
+    elapsed = time.perf_counter() - started
+    named = "larger than max" if limit == "max_message_bytes" else f"({limit})"
+    assert error and named in error.details(), error or f"{limit} let it in"
+    return 1000 * elapsed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    flags.add_model_flags(parser)
+    with (
+        server_process(flags.settings_from(parser.parse_args())) as address,
+        Client(address) as client,
+        grpc.insecure_channel(address) as channel,
+    ):
+        info, rows = client.server_info(), []
+        for (limit, what), data in over_limits(info.limits).items():
+            times = [refusal_ms(channel.unary_unary(PREDICT), data, limit) for _ in range(CALLS)]
+            rows.append([limit, what, f"{statistics.median(times):.0f}", f"{max(times):.0f}"])
+    print(f"{info.models['text']}, {info.device_name}")
+    print_table(["limit", "request", "median ms", "slowest ms"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,221 @@
+"""Overloads a server with good, bad, cancelled and expired calls, and checks that it holds.
+
+Takes most flags of `s1 serve`: python benchmarks/soak.py --random-weights --requests 60000
+
+It starts its own server, on loopback. It learns each request's answer alone, measures how many the
+server answers a second, and then sends good calls at twice that rate, with the others on top, while
+subscribers come, go and stall. It exits 1 unless every check holds.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import random
+import statistics
+import subprocess
+import sys
+import time
+from typing import NamedTuple
+
+import psutil
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+from soak_calls import KEPT, SHARES, Caller, connect
+from soak_subscribers import Audience
+
+from s1.v1.decision_pb2 import GetServerInfoRequest
+from s1.v1.decision_pb2_grpc import DecisionServiceStub
+from s1_server.commands import flags
+from s1_server.commands.process import started_server
+from s1_server.commands.terminal import print_table
+
+OVERLOAD = 2
+VISITORS = 3  # At a time.
+SAMPLES = 200
+MEMORY_GROWTH = 0.02  # The most that counts as flat. Allocators move by about half of it.
+
+
+class Sample(NamedTuple):
+    host_mib: float
+    gpu_mib: float
+    threads: float
+    descriptors: float
+
+
+class Check(NamedTuple):
+    claim: str
+    holds: bool
+    evidence: str
+
+
+class Soak:
+    def __init__(self, address: str, server: subprocess.Popen[str], num_requests: int) -> None:
+        self._address, self._server, self._num_requests = address, server, num_requests
+        self._channel = connect(address)
+        self._samples: list[Sample] = []
+        self._num_unhealthy = 0
+        self.calls: set[asyncio.Task[None]] = set()  # Those that have not ended.
+
+    async def run(self) -> list[Check]:
+        async with self._channel, contextlib.AsyncExitStack() as stack:
+            info = await self._info()
+            print(f"{' and '.join(sorted(info.models.values()))}, {info.dtype}, {info.device_name}")
+            caller = Caller(self._channel, info, count=min(400, self._num_requests // 10))
+            await caller.learn_answers()
+            capacity = await self._capacity(caller, info.limits.max_queued_requests)
+            caller.tally.outcomes.clear()
+
+            audience = Audience(self._address, caller, len(info.layer_types))
+            streams = await audience.stay(stack)
+            rate = OVERLOAD * capacity * sum(SHARES.values()) / SHARES["good"]
+            seconds = self._num_requests / rate
+            async with asyncio.TaskGroup() as group:
+                visits = (audience.come_and_go(seconds / 50) for _ in range(VISITORS))
+                others = [
+                    self._sample(seconds / SAMPLES),
+                    audience.stall_now_and_then(seconds / 4),
+                ]
+                tasks = [group.create_task(task) for task in (*visits, *others)]
+                took = await self._send(caller, rate, info.limits.max_queued_requests / capacity)
+                for task in tasks:
+                    task.cancel()
+            await asyncio.gather(*self.calls)
+
+            while (info := await self._info()).queue.requests or info.telemetry.queued_bytes:
+                await asyncio.sleep(0.1)
+            self._server.terminate()
+            await asyncio.gather(*streams)
+            status = await asyncio.to_thread(self._server.wait)
+
+        load = OVERLOAD * seconds / took
+        print(f"It answered {capacity:.1f} a second. For {took:.0f} s it got {rate:.1f} a second.")
+        print(f"Its cache had {info.cache.hits} hits and {info.cache.evictions} evictions.")
+        left = info.telemetry.subscribers - len(streams)
+        return [
+            Check("twice the load", round(load, 1) >= OVERLOAD, f"{load:.2f} times, in good calls"),
+            *_of_calls(caller),
+            *_of_records(audience),
+            Check("health says SERVING", not self._num_unhealthy, f"{len(self._samples)} checks"),
+            Check("no visitor is left", not left, f"{left} of {audience.num_visits}"),
+            Check("SIGTERM ends it well", status == 0, f"status {status}"),
+            *_of_resources(self._samples),
+        ]
+
+    async def _info(self):
+        return await DecisionServiceStub(self._channel).GetServerInfo(GetServerInfoRequest())
+
+    async def _capacity(self, caller: Caller, queue_length: int) -> float:
+        """Answers a second with the queue all but full, and nobody watching."""
+        remaining = iter(range(count := max(self._num_requests // 20, 2 * queue_length)))
+
+        async def client() -> None:
+            for number in remaining:
+                await caller.call("good", f"capacity/{number}")
+
+        started = time.perf_counter()
+        await asyncio.gather(*(client() for _ in range(queue_length)))
+        return count / (time.perf_counter() - started)
+
+    async def _send(self, caller: Caller, rate: float, queue_seconds: float) -> float:
+        """At random times that no answer bears on. Gives the seconds that it took."""
+        draw, count = random.Random(3), self._num_requests
+        times = sorted(draw.uniform(0, count / rate) for _ in range(count))
+        kinds = draw.choices(list(SHARES), list(SHARES.values()), k=count)
+        started = time.perf_counter()
+        for number, due, kind in zip(itertools.count(), times, kinds):
+            if (early := started + due - time.perf_counter()) > 0:
+                await asyncio.sleep(early)
+            name = f"{KEPT if kind == 'good' else kind}{number}"
+            self.calls.add(call := asyncio.create_task(caller.call(kind, name, queue_seconds)))
+            call.add_done_callback(self.calls.remove)
+        return time.perf_counter() - started
+
+    async def _sample(self, seconds: float) -> None:
+        process, health = psutil.Process(self._server.pid), HealthStub(self._channel)
+        while True:
+            status = (await health.Check(HealthCheckRequest())).status
+            self._num_unhealthy += status != HealthCheckResponse.SERVING
+            memory = process.memory_info().rss, (await self._info()).device_memory_bytes
+            mib = (nbytes / 2**20 for nbytes in memory)
+            self._samples.append(Sample(*mib, process.num_threads(), process.num_fds()))
+            await asyncio.sleep(seconds)
+
+
+def _of_calls(caller: Caller) -> list[Check]:
+    tally = caller.tally
+    ends = "answered", "overloaded", "refused", "cancelled", "expired"
+    counts = ", ".join(f"{tally.outcomes[end]} {end}" for end in ends)
+    unexpected = "".join(f"; {count} {what}" for what, count in tally.unexpected.most_common(5))
+    return [
+        Check("every call ends as it may", not tally.unexpected, counts + unexpected),
+        Check("every end occurs", all(tally.outcomes[end] for end in ends), ""),
+        Check(
+            "answers equal those alone", not tally.wrong_answers, f"{tally.wrong_answers} differ"
+        ),
+    ]
+
+
+def _of_records(audience: Audience) -> list[Check]:
+    checks = []
+    for name, (reader, due) in zip(("steady", "stalling"), audience.due().items(), strict=True):
+        received, missed = reader.received, reader.missed
+        counts = f"{received.total()} received and {missed.total()} in gaps, of {due.total()}"
+        checks.append(Check(f"the {name} subscriber's add up", received + missed == due, counts))
+    readers = audience.steady, audience.stalling, audience.visitors
+    wrong, total = sum(r.num_wrong for r in readers), sum(r.received.total() for r in readers)
+    return [
+        *checks,
+        Check("stalling makes gaps", bool(audience.stalling.missed), ""),
+        Check("records are in turn and their own", not wrong, f"{wrong} of {total} are not"),
+    ]
+
+
+def _of_resources(samples: list[Sample]) -> list[Check]:
+    """By the medians of each quarter of the run. The first is the warm-up."""
+    bounds = itertools.pairwise(len(samples) * quarter // 4 for quarter in range(5))
+    quarters = [Sample(*map(statistics.median, zip(*samples[a:b], strict=True))) for a, b in bounds]
+    _, warm, _, last = quarters
+    margins = MEMORY_GROWTH * warm.host_mib, MEMORY_GROWTH * warm.gpu_mib, 0, VISITORS
+    return [
+        Check(f"{name} flat", end <= start + margin, ", ".join(f"{value:.0f}" for value in values))
+        for name, start, end, margin, *values in zip(
+            Sample._fields, warm, last, margins, *quarters, strict=True
+        )
+    ]
+
+
+async def soak(address: str, server: subprocess.Popen[str], parsed: argparse.Namespace) -> bool:
+    run = Soak(address, server, parsed.requests)
+    task = asyncio.create_task(run.run())
+    if not (await asyncio.wait([task], timeout=parsed.max_seconds))[0]:
+        print(f"Not done within --max-seconds; {len(run.calls)} calls have not ended.")
+        return False
+    checks = task.result()
+    rows = ([claim, "yes" if holds else "NO", evidence] for claim, holds, evidence in checks)
+    print_table(["check", "holds", "evidence"], rows)
+    return all(check.holds for check in checks)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=flags.positive_int, default=20_000)
+    parser.add_argument(
+        "--max-seconds", type=flags.positive_float, default=1800, help="once loaded"
+    )
+    flags.add_model_flags(parser)
+    flags.add_cache_flag(parser)
+    flags.add_graph_flags(parser, with_mode=True)
+    flags.add_telemetry_flags(parser)
+    flags.add_limit_flags(parser)
+    parser.set_defaults(telemetry_queue_mib=2)  # So that a stall soon overflows it.
+    parsed = parser.parse_args()
+    with started_server(flags.settings_from(parsed)) as (address, server):
+        try:
+            return 0 if asyncio.run(soak(address, server, parsed)) else 1
+        finally:
+            server.kill()  # One that hangs would not heed SIGTERM.
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,152 @@
+"""The soak's requests, and what each call must come to."""
+
+import asyncio
+import random
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import grpc
+from bad_requests import PREDICT, malformed, over_limits
+
+from s1.v1.decision_pb2 import Answer, GetServerInfoResponse, PredictRequest, PredictResponse
+from s1_server import cases
+
+KEPT = "kept/"  # Begins the id of each good call that is left to end by itself.
+SHARES = {"good": 70, "bad": 10, "cancelled": 10, "expired": 10}
+_CASES = {
+    "text-139": 60,
+    "text-712": 10,
+    "text-15446": 0.5,
+    "320x240-2-repeated": 20,
+    "640x480-8-distinct": 8,
+    "1280x800-1": 1.5,
+}
+_LONG_CHARACTERS = 11_000  # More than one step's worth, and within SmolVLM's context.
+_CAPTURE = {"kinds": ["RECORD_KIND_LOGIT_LENS", "RECORD_KIND_HIDDEN_STATE"], "layers": [0]}
+_CPU_TOLERANCE = 1e-5
+
+
+def connect(address: str, *options: tuple[str, int]) -> grpc.aio.Channel:
+    """Channels of one process otherwise share a connection."""
+    return grpc.aio.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1), *options])
+
+
+def good_requests(count: int, info: GetServerInfoResponse) -> list[PredictRequest]:
+    """Each has a screen of its own. Some skip the cache, capture records, or are sparse."""
+    draw, requests = random.Random(0), []
+    served = {n: case for n, case in cases.load().items() if n in _CASES and _is_served(case, info)}
+    for name, case in served.items():
+        for _ in range(round(count * _CASES[name] / sum(map(_CASES.get, served)))):
+            request = cases.variant(case, len(requests))
+            request.text = request.text[:_LONG_CHARACTERS]
+            request.skip_cache = draw.random() < 0.2
+            request.page_budget = 8 * (len(request.text) > 1000 and draw.random() < 0.3)
+            if draw.random() < 0.1:
+                request.MergeFrom(PredictRequest(capture=_CAPTURE))
+            requests.append(request)
+    return requests
+
+
+def _is_served(case: PredictRequest, info: GetServerInfoResponse) -> bool:
+    return ("image" if case.image else "text") in info.models
+
+
+@dataclass
+class Tally:
+    outcomes: Counter[str] = field(default_factory=Counter)
+    unexpected: Counter[str] = field(default_factory=Counter)
+    wrong_answers: int = 0
+    kept_answers: int = 0  # Like the next, of the calls whose ids begin with KEPT.
+    kept_questions: int = 0
+
+
+class Caller:
+    """An id ends in the number of its request, which tells whose answer a record must hold."""
+
+    def __init__(self, channel: grpc.aio.Channel, info: GetServerInfoResponse, count: int) -> None:
+        self._predict = channel.unary_unary(PREDICT, None, PredictResponse.FromString)
+        self._is_exact, self._draw = info.device != "cpu", random.Random(1)
+        self._good = [request.SerializeToString() for request in good_requests(count, info)]
+        self._alone: list[PredictResponse] = []
+        bad = [*malformed().items()]
+        bad += ((limit, data) for (limit, _), data in over_limits(info.limits).items())
+        self._bad = [(c, d) for c, d in bad if "image" in info.models or not _is_of_an_image(c)]
+        # Those past a limit cost the server up to a hundred good ones' time.
+        self._bad_shares = [1 if cause.startswith("max_") else 300 for cause, _ in self._bad]
+        self.tally = Tally()
+
+    async def learn_answers(self) -> None:
+        """Of each request alone, and not from the cache."""
+        cold = PredictRequest(skip_cache=True).SerializeToString()
+        self._alone = [await self._predict(data + cold) for data in self._good]
+
+    def alone(self, request_id: str) -> PredictResponse:
+        return self._alone[int(request_id.rpartition("/")[2])]
+
+    def is_right(self, request_id: str, answers: Iterable[Answer]) -> bool:
+        answers, expected = list(answers), list(self.alone(request_id).answers)
+        if self._is_exact or len(answers) != len(expected):
+            return answers == expected
+        return all(
+            abs(ours.probabilities[option] - probability) <= _CPU_TOLERANCE
+            for ours, theirs in zip(answers, expected, strict=True)
+            for option, probability in theirs.probabilities.items()
+        )
+
+    async def call(self, kind: str, name: str, queue_seconds: float = 0) -> None:
+        """`kind` is one of SHARES. `queue_seconds` is about how long an accepted call takes."""
+        if kind == "bad":
+            [(cause, data)] = self._draw.choices(self._bad, self._bad_shares)
+            outcome = await self._outcome(self._predict(data), cause=cause)
+        else:
+            number = self._draw.randrange(len(self._good))
+            request_id = f"{name}/{number}"
+            data = self._good[number] + PredictRequest(request_id=request_id).SerializeToString()
+            # From while it is being sent to after its answer.
+            patience = 1.5 * queue_seconds * self._draw.random() ** 3
+            call = self._predict(data, timeout=patience if kind == "expired" else None)
+            if kind == "cancelled":
+                asyncio.get_running_loop().call_later(patience, call.cancel)
+            outcome = await self._outcome(call, request_id=request_id)
+        is_expected = outcome in ("overloaded", "refused" if kind == "bad" else "answered", kind)
+        if is_expected:
+            self.tally.outcomes[outcome] += 1
+        else:
+            self.tally.unexpected[f"{kind}: {outcome}"] += 1
+
+    async def _outcome(
+        self, call: grpc.aio.UnaryUnaryCall, request_id: str = "", cause: str = ""
+    ) -> str:
+        code, details = await call.code(), await call.details()
+        match code:
+            case grpc.StatusCode.OK:
+                if request_id:
+                    self._check(request_id, await call)
+                return "answered"
+            case grpc.StatusCode.CANCELLED:
+                return "cancelled"
+            case grpc.StatusCode.DEADLINE_EXCEEDED:
+                return "expired"
+            case grpc.StatusCode.INVALID_ARGUMENT if cause and cause in details:
+                return "refused"
+            case grpc.StatusCode.RESOURCE_EXHAUSTED:
+                if "grpc-retry-pushback-ms" in await call.trailing_metadata():
+                    return "overloaded"
+                if cause == "max_message_bytes":
+                    return "refused"
+        return f"{code.name} ({details})"
+
+    def _check(self, request_id: str, response: PredictResponse) -> None:
+        self.tally.wrong_answers += not (
+            response.request_id == request_id
+            and len(response.records) == len(self.alone(request_id).records)
+            and self.is_right(request_id, response.answers)
+        )
+        if request_id.startswith(KEPT):
+            self.tally.kept_answers += 1
+            self.tally.kept_questions += len(response.answers)
+
+
+def _is_of_an_image(cause: str) -> bool:
+    return cause.startswith("image:") or cause == "max_sent_pixels"

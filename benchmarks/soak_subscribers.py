@@ -1,0 +1,122 @@
+"""The soak's subscribers: some stay and must account for every record, and others come and go."""
+
+import asyncio
+import contextlib
+import random
+from collections import Counter
+from typing import Any
+
+import grpc
+from soak_calls import KEPT, Caller, connect
+
+from s1.v1.decision_pb2 import Record, RecordKind, StreamRecordsRequest
+from s1.v1.decision_pb2_grpc import DecisionServiceStub
+from s1_client.enums import short_name
+from s1_client.requests import build_subscription
+
+_KINDS = ["step", "decision", "hidden_state", "layer_stats", "logit_lens", "attention_map"]
+_LENS_TOLERANCE = 1e-4
+_NO_READ_AHEAD = "grpc.http2.bdp_probe", 0  # Or the client would buffer megabytes of a stall.
+
+
+class Reader:
+    """Counts one stream's records, and those that are out of turn or not their request's."""
+
+    def __init__(self, caller: Caller, num_layers: int) -> None:
+        self._caller, self._last_layer = caller, num_layers - 1
+        self.received: Counter[str] = Counter()
+        self.missed: Counter[str] = Counter()
+        self.num_wrong = 0
+        self.may_read = asyncio.Event()
+        self.may_read.set()
+
+    async def read(self, stream: Any) -> None:
+        sequence = 1
+        while await self.may_read.wait() and (message := await stream.read()) is not grpc.aio.EOF:
+            for record in message.records:
+                self.num_wrong += record.sequence != sequence or not self._is_right(record)
+                sequence = record.sequence + (record.gap.missed or 1)
+                if record.gap.missed:
+                    self.missed.update(dict(record.gap.missed_by_kind))
+                else:
+                    self.received[short_name(RecordKind, record.kind)] += 1
+
+    def _is_right(self, record: Record) -> bool:
+        if record.HasField("decision"):
+            return self._caller.is_right(record.request_id, record.decision.answers)
+        if record.HasField("logit_lens") and record.layer == self._last_layer:
+            answers = self._caller.alone(record.request_id).answers
+            return any(
+                all(
+                    abs(record.logit_lens.probabilities[option] - probability) <= _LENS_TOLERANCE
+                    for option, probability in answer.probabilities.items()
+                )
+                for answer in answers
+                if answer.question_id == record.question_id
+            )
+        return record.gap.missed == sum(record.gap.missed_by_kind.values())
+
+
+class Audience:
+    def __init__(self, address: str, caller: Caller, num_layers: int) -> None:
+        self._address, self._caller, self._num_layers = address, caller, num_layers
+        self._draw = random.Random(2)
+        self.steady, self.stalling, self.visitors = (Reader(caller, num_layers) for _ in range(3))
+        self.num_visits = 0
+
+    async def stay(self, stack: contextlib.AsyncExitStack) -> list[asyncio.Task[None]]:
+        """Subscribes the two that stay. Their tasks end when the server does."""
+        tasks = []
+        for reader, kind, layers, options in (
+            (self.steady, "logit_lens", [self._num_layers - 1], []),
+            (self.stalling, "hidden_state", [], [_NO_READ_AHEAD]),
+        ):
+            request = _subscription(["decision", kind], layers, KEPT, 1)
+            channel = await stack.enter_async_context(connect(self._address, *options))
+            stream = DecisionServiceStub(channel).StreamRecords(request)
+            await stream.initial_metadata()
+            tasks.append(asyncio.create_task(reader.read(stream)))
+        return tasks
+
+    def due(self) -> dict[Reader, Counter[str]]:
+        """What those two must have received or been told of, by kind."""
+        answers, questions = self._caller.tally.kept_answers, self._caller.tally.kept_questions
+        return {
+            self.steady: Counter(decision=answers, logit_lens=questions),
+            self.stalling: Counter(decision=answers, hidden_state=questions * self._num_layers),
+        }
+
+    async def stall_now_and_then(self, seconds: float) -> None:
+        try:
+            while True:
+                self.stalling.may_read.clear()
+                await asyncio.sleep(0.8 * seconds)
+                self.stalling.may_read.set()
+                await asyncio.sleep(0.2 * seconds)
+        finally:
+            self.stalling.may_read.set()
+
+    async def come_and_go(self, longest_seconds: float) -> None:
+        """Each visit has a connection of its own, and half of them never read."""
+        draw = self._draw
+        while True:
+            kinds = draw.sample(_KINDS, draw.randint(1, 3))
+            request = _subscription(kinds, [], "", draw.choice([0.05, 0.2]))
+            async with connect(self._address) as channel:
+                stream = DecisionServiceStub(channel).StreamRecords(request)
+                reading = self.visitors.read(stream) if draw.random() < 0.5 else stream.code()
+                task = asyncio.create_task(reading)
+                try:
+                    if (await asyncio.wait([task], timeout=draw.random() * longest_seconds))[0]:
+                        raise RuntimeError(f"a stream ended early: {task.exception() or 'OK'}")
+                finally:
+                    task.cancel()
+            self.num_visits += 1
+
+
+def _subscription(
+    kinds: list[str], layers: list[int], prefix: str, rate: float
+) -> StreamRecordsRequest:
+    return build_subscription(
+        kinds=kinds, layers=layers, rows="answer", request_id_prefix=prefix, sample_rate=rate
+    )
