@@ -5,6 +5,7 @@ handler turn a call away before its message is read.
 """
 
 import asyncio
+import contextlib
 import functools
 import time
 from collections.abc import Awaitable, Callable
@@ -62,7 +63,8 @@ class DecisionService:
             status = statuses.of(error)
             # Its frames hold the request, in cycles that only a full collection would free.
             error.__traceback__ = error.__cause__ = error.__context__ = None
-        await context.abort(*status)
+        with contextlib.suppress(grpc.aio.InternalError):
+            await context.abort(*status)
 
     async def _predict(self, context: ServicerContext, tenant: str) -> pb.PredictResponse:
         with self._engine.admission.place() as place:

@@ -16,10 +16,10 @@ from s1.v1.decision_pb2 import PredictRequest, PredictResponse
 from s1_client import AsyncClient, Client, retries
 from s1_engine import admission
 from s1_engine.executor import Executor
-from s1_server import LocalServer, service
+from s1_server import LocalServer, service, statuses
 from support.calls import PREDICT, SERVING, detail, health, refused
 from support.samples import QUESTIONS, logits, tree
-from support.waiting import PATIENCE, blocked, until
+from support.waiting import PATIENCE, a_while, blocked, until
 
 ONE = QUESTIONS[:1]
 PLACES, BYTES = 4, 10_000
@@ -150,6 +150,16 @@ def test_a_cancelled_call_frees_its_place_and_harms_none_that_share_its_work(
         logits(first.result()),
     )
     assert ours == pytest.approx(theirs, abs=1e-5)
+
+
+def test_refusing_a_call_that_has_just_ended_logs_nothing(client, channel, monkeypatch, caplog):
+    entered, release = blocked(monkeypatch, statuses, "of")
+    call = channel.unary_unary(PREDICT).future(b"")
+    assert entered.wait(PATIENCE) and call.cancel()
+    a_while()
+    release.set()
+    client.predict(ONE, text="x")
+    assert caplog.text == ""
 
 
 def test_a_client_comes_back_until_there_is_room(client, predict, pool, filled):
