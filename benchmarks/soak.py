@@ -33,7 +33,7 @@ from s1_server.commands.terminal import print_table
 OVERLOAD = 2
 VISITORS = 3  # At a time.
 SAMPLES = 200
-MEMORY_GROWTH = 0.02  # The most that counts as flat. Allocators move by about half of it.
+MEMORY_GROWTH = 0.02  # The most that counts as flat, since malloc keeps some of what is freed.
 
 
 class Sample(NamedTuple):
@@ -63,6 +63,7 @@ class Soak:
             print(f"{' and '.join(sorted(info.models.values()))}, {info.dtype}, {info.device_name}")
             caller = Caller(self._channel, info, count=min(400, self._num_requests // 10))
             await caller.learn_answers()
+            await caller.send_every_bad_request()
             capacity = await self._capacity(caller, info.limits.max_queued_requests)
             caller.tally.outcomes.clear()
 

@@ -25,6 +25,7 @@ _CASES = {
 _LONG_CHARACTERS = 11_000  # More than one step's worth, and within SmolVLM's context.
 _CAPTURE = {"kinds": ["RECORD_KIND_LOGIT_LENS", "RECORD_KIND_HIDDEN_STATE"], "layers": [0]}
 _CPU_TOLERANCE = 1e-5
+_WORKERS = 8  # Of the server.
 
 
 def connect(address: str, *options: tuple[str, int]) -> grpc.aio.Channel:
@@ -73,13 +74,20 @@ class Caller:
         bad += ((limit, data) for (limit, _), data in over_limits(info.limits).items())
         self._bad = [(c, d) for c, d in bad if "image" in info.models or not _is_of_an_image(c)]
         # Those past a limit cost the server up to a hundred good ones' time.
-        self._bad_shares = [1 if cause.startswith("max_") else 300 for cause, _ in self._bad]
+        self._bad_shares = [1 if cause.startswith("max_") else 50 for cause, _ in self._bad]
         self.tally = Tally()
 
     async def learn_answers(self) -> None:
         """Of each request alone, and not from the cache."""
         cold = PredictRequest(skip_cache=True).SerializeToString()
         self._alone = [await self._predict(data + cold) for data in self._good]
+
+    async def send_every_bad_request(self) -> None:
+        """The rare ones too, and to every worker, since threads and heaps grow at a first use."""
+        for cause, data in self._bad:
+            calls = (self._outcome(self._predict(data), cause=cause) for _ in range(_WORKERS))
+            for outcome in await asyncio.gather(*calls):
+                self._count("bad", outcome)
 
     def alone(self, request_id: str) -> PredictResponse:
         return self._alone[int(request_id.rpartition("/")[2])]
@@ -109,8 +117,10 @@ class Caller:
             if kind == "cancelled":
                 asyncio.get_running_loop().call_later(patience, call.cancel)
             outcome = await self._outcome(call, request_id=request_id)
-        is_expected = outcome in ("overloaded", "refused" if kind == "bad" else "answered", kind)
-        if is_expected:
+        self._count(kind, outcome)
+
+    def _count(self, kind: str, outcome: str) -> None:
+        if outcome in ("overloaded", "refused" if kind == "bad" else "answered", kind):
             self.tally.outcomes[outcome] += 1
         else:
             self.tally.unexpected[f"{kind}: {outcome}"] += 1

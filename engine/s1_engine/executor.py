@@ -24,6 +24,7 @@ from s1_engine.steps.packing import image_tokens
 from s1_engine.steps.page_chooser import min_page_budget
 from s1_engine.steps.scheduler import Batch, StepRows
 from s1_engine.steps.segments import Carry, Piece, Segment
+from s1_engine.steps.staging import to_host
 from s1_engine.steps.vision_passes import VisionPasses
 from s1_engine.watching.attention_maps import AttentionMaps
 from s1_engine.watching.audience import Audience
@@ -106,7 +107,7 @@ class Executor:
         with contextlib.nullcontext() if on_gpu else self._lulls.awaiting_device():
             by_share = self._launch(batch, audiences)
         answered = [piece.segment for piece in batch.step if piece.gives_answer]
-        logits = self._passes.logits[: len(answered)].to("cpu", non_blocking=True, copy=True)
+        logits = to_host(self._passes.logits[: len(answered)])
         done = torch.cuda.current_stream().record_event() if on_gpu else None
 
         def wait() -> dict[Segment, list[float]]:

@@ -206,13 +206,19 @@ def test_a_full_card_fails_only_the_steps_that_need_more(settings, requests, eag
         return {name: getattr(requests[key], name) for name in ("questions", "image", "text")}
 
     with serve(settings, graph_max_tokens=256) as client:
-        with memory_to_spare(32 << 20):
+        with memory_to_spare(0):
+            taken = []  # All that the allocator has free between its blocks, but the smallest.
+            for mib in (256, 16, 2):
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    while True:
+                        taken.append(torch.empty(mib << 20, dtype=torch.uint8, device="cuda"))
             with held_engine(client) as send:
                 calls = {key: send(**fields(key)) for key in (*large, small)}
             for key in large:
                 assert calls[key].exception().code() == grpc.StatusCode.INTERNAL
                 assert "out of memory" in calls[key].exception().details()
             assert logits(calls[small].result()) == logits(eager[small])
+            taken.clear()
         for key in large:
             assert logits(client.predict(**fields(key))) == logits(eager[key])
 

@@ -103,6 +103,13 @@ FATAL = [
     ),
     pytest.param(
         "cuda",
+        "(torch.cuda._sleep(10**9), torch._assert_async(torch.zeros(1, device='cuda')))",
+        "the device is lost",
+        id="a device-side assert after the launch",
+        marks=pytest.mark.gpu,
+    ),
+    pytest.param(
+        "cuda",
         "torch.cuda._sleep(12 * 10**9)",  # Cycles: several seconds on any card.
         "a step is stuck",
         id="a stuck kernel",
@@ -133,7 +140,9 @@ def test_a_fatal_fault_ends_every_call_and_the_process(tiny, device, fault, caus
         assert list(statuses) == [NOT_SERVING]
         for error in (call.exception(PATIENCE) for call in calls):
             assert error.code() == UNAVAILABLE and error.details().startswith(cause)
-        assert refused(next, stream).code() == UNAVAILABLE
+        assert (ended := refused(next, stream)).code() == UNAVAILABLE or (
+            device == "cuda" and ended.details().startswith("telemetry failed")  # It came first.
+        )
         assert process.wait(PATIENCE) == 1
         assert process.log().splitlines()[-1].startswith(f"s1 serve: {cause}")
 

@@ -16,10 +16,10 @@ from s1.v1.decision_pb2 import PredictRequest, PredictResponse
 from s1_client import AsyncClient, Client, retries
 from s1_engine import admission
 from s1_engine.executor import Executor
-from s1_server import LocalServer, service, statuses
+from s1_server import LocalServer, service
 from support.calls import PREDICT, SERVING, detail, health, refused
-from support.samples import QUESTIONS, logits, tree
-from support.waiting import PATIENCE, a_while, blocked, until
+from support.samples import QUESTIONS, logits, serve, tree
+from support.waiting import PATIENCE, blocked, until
 
 ONE = QUESTIONS[:1]
 PLACES, BYTES = 4, 10_000
@@ -152,13 +152,28 @@ def test_a_cancelled_call_frees_its_place_and_harms_none_that_share_its_work(
     assert ours == pytest.approx(theirs, abs=1e-5)
 
 
-def test_refusing_a_call_that_has_just_ended_logs_nothing(client, channel, monkeypatch, caplog):
-    entered, release = blocked(monkeypatch, statuses, "of")
-    call = channel.unary_unary(PREDICT).future(b"")
-    assert entered.wait(PATIENCE) and call.cancel()
-    a_while()
-    release.set()
-    client.predict(ONE, text="x")
+def test_a_refusal_whose_client_leaves_as_it_is_written_logs_nothing(tiny, monkeypatch, caplog):
+    """That is a race which one call in thousands loses, so gRPC's error is planted."""
+
+    class Leaving:
+        def __init__(self, context):
+            self.context = context
+
+        async def abort(self, *status):
+            with contextlib.suppress(grpc.aio.AbortError):
+                await self.context.abort(*status)
+            raise grpc.aio.InternalError("Failed execute_batch")
+
+        def __getattr__(self, name):
+            return getattr(self.context, name)
+
+    async def planted(*arguments):
+        return await handle(*arguments[:-1], Leaving(arguments[-1]))
+
+    handle = service.DecisionService._handle
+    monkeypatch.setattr(service.DecisionService, "_handle", planted)
+    with serve(tiny, modality="text") as client:
+        refused(client.predict, [], text="x")
     assert caplog.text == ""
 
 

@@ -53,6 +53,7 @@ def launched(settings, *flags, prelude="", **environment):
             yield process
         finally:
             process.kill()
+            print(process.log(), file=sys.stderr)  # Pytest shows it if the test has failed.
 
 
 @contextlib.contextmanager

@@ -1,8 +1,7 @@
-"""Carries a launch's inputs to the device in one copy, without waiting for the device.
+"""Carries a launch's inputs to the device in one copy, and its results back, without waiting."""
 
-Torch's allocator of pinned memory hands a block out again only when its copy has run.
-"""
-
+import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,6 +11,24 @@ from torch import Tensor
 _ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that is aligned otherwise.
 
 Table = np.ndarray | memoryview  # Contiguous, and not empty.
+
+
+class _Uploads(threading.local):
+    def __init__(self) -> None:
+        self.running: deque[tuple[torch.cuda.Event, np.ndarray]] = deque()  # With their sources.
+
+
+_uploads = _Uploads()
+
+
+def _host_bytes(nbytes: int, device: torch.device) -> np.ndarray:
+    """Pinned for a GPU. Keep it until its copy has run.
+
+    Torch would see to that itself, by recording an event as the memory is freed. But after a CUDA
+    error that throws in a destructor, which aborts the process. It knows a block by its start.
+    """
+    block = torch.empty(_ALIGNMENT + nbytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    return block.numpy()[_ALIGNMENT:]
 
 
 def _spans(tables: Sequence[Table]) -> Iterator[slice]:
@@ -28,18 +45,32 @@ def _views(memory: Tensor, tables: Sequence[Table]) -> list[Tensor]:
     ]
 
 
-def _joined(tables: Sequence[Table], device: torch.device) -> Tensor:
+def _upload(tables: Sequence[Table], memory: Tensor) -> None:
     spans = list(_spans(tables))
-    joined = torch.empty(spans[-1].stop, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    host = joined.numpy().data
+    joined = _host_bytes(spans[-1].stop, memory.device)
+    host = joined.data
     for table, span in zip(tables, spans, strict=True):
         host[span] = (table if isinstance(table, memoryview) else table.data).cast("B")
-    return joined
+    memory[: len(joined)].copy_(torch.from_numpy(joined), non_blocking=True)
+    if memory.is_cuda:
+        running = _uploads.running
+        while running and running[0][0].query():
+            running.popleft()
+        running.append((torch.cuda.current_stream(memory.device).record_event(), joined))
 
 
 def to_device(tables: Sequence[Table], device: torch.device) -> list[Tensor]:
     """In new memory, for launches that no graph holds."""
-    return _views(_joined(tables, device).to(device, non_blocking=True), tables)
+    *_, last = _spans(tables)
+    _upload(tables, memory := torch.empty(last.stop, dtype=torch.uint8, device=device))
+    return _views(memory, tables)
+
+
+def to_host(values: Tensor) -> np.ndarray:
+    """A copy of float32 values. Wait for the current stream before reading or dropping it."""
+    copy = _host_bytes(values.nbytes, values.device).view(np.float32).reshape(values.shape)
+    torch.from_numpy(copy).copy_(values, non_blocking=True)
+    return copy
 
 
 class Staging:
@@ -54,5 +85,4 @@ class Staging:
         return _views(self._memory, tables)
 
     def upload(self, tables: Sequence[Table]) -> None:
-        joined = _joined(tables, self._memory.device)
-        self._memory[: len(joined)].copy_(joined, non_blocking=True)
+        _upload(tables, self._memory)
