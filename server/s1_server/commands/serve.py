@@ -13,7 +13,7 @@ from pathlib import Path
 
 from s1_engine.settings import Settings
 from s1_server.access import Access
-from s1_server.commands import flags
+from s1_server.commands import flags, heap
 from s1_server.commands.terminal import STOP_SIGNALS, CommandError, printable
 from s1_server.commands.token_lists import PREDICT_VARIABLE, WATCH_VARIABLE, read_tokens
 from s1_server.server import serving
@@ -72,6 +72,7 @@ def run(parsed: argparse.Namespace) -> int:
         )
     settings = flags.settings_from(parsed)
     by_pillow.silence()
+    heap.keep_trimmed()
     # Loading cannot be interrupted from Python, and has nothing to lose.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     uvloop.run(_serve(settings, access, host, parsed.port))
