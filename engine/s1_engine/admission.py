@@ -26,11 +26,6 @@ class Admission:
         self._places: dict[Place, None] = {}  # Oldest first.
         self._bytes = self._num_refused = 0
 
-    @property
-    def has_work(self) -> bool:
-        """Requests that are still arriving do not count."""
-        return self._bytes > 0
-
     @contextlib.contextmanager
     def place(self) -> Iterator[Place]:
         """Take one before reading a request, so that a refused one costs no memory."""

@@ -17,6 +17,7 @@ from s1_engine import readout
 from s1_engine.admission import Admission
 from s1_engine.errors import TelemetryOff, Unavailable
 from s1_engine.inputs.validation import validate
+from s1_engine.interruption import Interruption
 from s1_engine.loading.memory import refusing_shortage
 from s1_engine.messages import EngineInfo, Prediction, RecordKind, Request, Selection
 from s1_engine.settings import ServedLimits, Settings
@@ -26,21 +27,24 @@ from s1_engine.watching.hub import Hub
 from s1_engine.watching.lulls import Lulls
 from s1_engine.watching.records import Records
 from s1_engine.watching.watchers import Watcher
+from s1_engine.workers import Workers
 
 if TYPE_CHECKING:
     from s1_engine.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
-_WORKERS = 8
+_STOPPING = "the server is stopping"
 
 
 class Engine:
     def __init__(self, settings: Settings, on_failure: Callable[[str], None]) -> None:
-        """`on_failure` gets the cause if no step can ever run again. Every call has ended then."""
+        """`on_failure` gets the cause if no step can ever run again."""
         self.settings, self._on_failure = settings, on_failure
         self.admission = Admission(settings)
-        self._workers = ThreadPoolExecutor(_WORKERS, "s1-worker")
+        self.interruption = Interruption()  # When it has failed for good, or is all but stopped.
+        # Apart, so that neither a text nor a refusal waits behind large images.
+        self._workers, self._decoders = Workers("s1-worker"), Workers("s1-decoder")
         self._engine_thread = ThreadPoolExecutor(1, "s1-engine")  # Launches all model work.
         self._runtime: Runtime | None = None
         self._unavailability: str | None = "the model is still loading"
@@ -69,7 +73,7 @@ class Engine:
             raise Unavailable(self._unavailability)
 
     def refuse_new_calls(self) -> None:
-        self._unavailability = self._unavailability or "the server is stopping"
+        self._unavailability = self._unavailability or _STOPPING
 
     async def close(self) -> None:
         """Waits for the work in hand, then lets go of the model. A failed engine can do neither."""
@@ -81,7 +85,8 @@ class Engine:
                 done, _ = await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 done.pop().result()
             self._watchdog.cancel()
-        self._workers.shutdown(wait=False)
+        self._workers.close()
+        self._decoders.close()
         self._engine_thread.shutdown(wait=False)
 
     def info(self) -> EngineInfo:
@@ -94,8 +99,9 @@ class Engine:
         """Sees the requests that join the queue while it is entered."""
         return self._hub.subscription(self._resolve(selection), request_id_prefix, sample_rate)
 
-    def end_subscriptions(self) -> None:
-        """Each ends once it has been read up to the last step that has been launched."""
+    def end_calls(self) -> None:
+        """A subscription ends once it has been read up to the last step that has been launched."""
+        self.interruption.interrupt(_STOPPING)
         self._hub.end_subscriptions()
 
     async def predict(self, request: Request) -> tuple[Prediction, list[Records]]:
@@ -109,6 +115,7 @@ class Engine:
     def _halt(self, failure: asyncio.Future[str]) -> None:
         self._unavailability = cause = failure.result()
         logger.critical("the engine has failed for good: %s", cause)
+        self.interruption.interrupt(cause)
         self._hub.halt(cause)
         self._on_failure(cause)
 
@@ -169,5 +176,5 @@ class Engine:
         with refusing_shortage():
             from s1_engine.runtime import Runtime
 
-            threads = self._workers, self._engine_thread
+            threads = self._workers, self._decoders, self._engine_thread
             return Runtime(self.settings, self._hub, self.lulls, *threads, loop)

@@ -10,11 +10,11 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, field
 
-from s1_engine.errors import StepFailed, Unavailable
+from s1_engine.errors import StepFailed
 from s1_engine.executor import Executor, Launched
 from s1_engine.faults import log_fault, summary
 from s1_engine.messages import Execution
@@ -56,24 +56,21 @@ class Runner:
         self._will_look = False  # A call of `_work` has been submitted, and has yet to begin.
         self._task_numbers = itertools.count()
         self._open_tasks: set[int] = set()  # Of the engine thread and of the collector.
-        self._awaited: set[asyncio.Future[None]] = set()  # The event loop's, like the next.
         self.failure: asyncio.Future[str] = loop.create_future()  # Why no step will run again.
         self._collector = futures.ThreadPoolExecutor(1, "s1-collector", executor.adopt_thread)
 
     async def run(self, job: Job, audience: Audience | None) -> Outcome:
         """On the event loop. If it is cancelled, no further step is launched for the job."""
-        if self.failure.done():
-            raise Unavailable(self.failure.result())
         ticket = _Ticket(audience, self._loop.create_future())
-        self._awaited.add(ticket.done)
-        self._order(functools.partial(self._add, job, ticket))
+        self._order(addition := functools.partial(self._add, job, ticket))
         try:
             await ticket.done
         except BaseException:
-            self._order(functools.partial(self._drop, job))
+            try:
+                self._orders.remove(addition)  # Or a long step would keep every such job's pixels.
+            except ValueError:
+                self._order(functools.partial(self._drop, job))
             raise
-        finally:
-            self._awaited.remove(ticket.done)
         return ticket.outcome
 
     async def watch_steps(self, max_seconds: float) -> None:
@@ -92,7 +89,6 @@ class Runner:
         """On the event loop, since the other threads may never come back."""
         if not self.failure.done():
             self.failure.set_result(cause)
-            _end(self._awaited, Unavailable(cause))
 
     def _order(self, order: Callable[[], None]) -> None:
         self._orders.append(order)
@@ -103,14 +99,19 @@ class Runner:
     def _work(self) -> None:
         """Like the rest but `_collect`, on the engine thread. Returns when nothing waits."""
         self._will_look = False
-        while (self._orders or self._tickets) and not self.failure.done():
+        while not self.failure.done() and (task := self._next_task()):
             self._open_tasks.add(number := next(self._task_numbers))
             try:
-                task = self._orders.popleft() if self._orders else self._step
                 task()
             except Exception as error:  # No one step's fault, so no job can be spared.
                 self._fail(list(self._tickets), error)
             self._open_tasks.remove(number)
+
+    def _next_task(self) -> Callable[[], None] | None:
+        try:
+            return self._orders.popleft()
+        except IndexError:
+            return self._step if self._tickets else None
 
     def _add(self, job: Job, ticket: _Ticket) -> None:
         self._tickets[job] = ticket
@@ -175,7 +176,7 @@ class Runner:
             self._loop.call_soon_threadsafe(_end, lost, StepFailed(summary(error)))
 
 
-def _end(awaited: Iterable[asyncio.Future[None]], error: Exception | None) -> None:
+def _end(awaited: list[asyncio.Future[None]], error: Exception | None) -> None:
     for done in awaited:
         if done.done():  # Cancelled, or failed in an earlier step.
             continue

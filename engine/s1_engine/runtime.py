@@ -24,6 +24,7 @@ from s1_engine.steps.segments import Segment
 from s1_engine.watching.hub import Hub
 from s1_engine.watching.lulls import Lulls
 from s1_engine.watching.observer import Observer
+from s1_engine.workers import Workers
 from s1_kernels.ops import KernelMismatch
 
 # For the 4B, the longest step takes a fraction of a second on a GPU, and many minutes on two cores.
@@ -36,7 +37,8 @@ class Runtime:
         settings: Settings,
         hub: Hub,
         lulls: Lulls,
-        workers: futures.Executor,
+        workers: Workers,
+        decoders: Workers,
         engine_thread: futures.Executor,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
@@ -65,7 +67,7 @@ class Runtime:
         given = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Limits)}
         given |= {"max_prompt_tokens": longest, "max_step_seconds": self.max_step_seconds}
         self.limits = ServedLimits(**given, min_page_budget=min_page_budget(preambles.values()))
-        self.jobs = JobBuilder(family, tokenizer, preambles, self.limits, workers)
+        self.jobs = JobBuilder(family, tokenizer, preambles, self.limits, workers, decoders)
         try:
             model = load_model(checkpoint, letter_ids, self._device, dtype)
             loaded = time.perf_counter()

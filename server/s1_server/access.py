@@ -46,6 +46,8 @@ class Access:
         for name in ("predict_tokens", "watch_tokens"):
             if isinstance(tokens := getattr(self, name), str):  # Each character would be one.
                 raise LoadError(f"{name} must be a list of tokens, not a string")
+            # An iterator would be used up by the check, and leave the server open.
+            object.__setattr__(self, name, tokens := tuple(tokens))
             if not all(map(TOKEN.fullmatch, tokens)):
                 raise LoadError(f"{name}: {TOKEN_RULE}")
         if self.watch_tokens and not self.predict_tokens:

@@ -7,6 +7,8 @@ from typing import Any
 import grpc
 from grpc_reflection.v1alpha import reflection
 
+from s1_engine.errors import Unavailable
+from s1_engine.interruption import Interruption
 from s1_server import statuses
 from s1_server.access import Access, Right, Tokens, Unauthenticated
 
@@ -27,16 +29,19 @@ class Callers:
 
 
 class Reflection(reflection.aio.ReflectionServicer):
-    def __init__(self, service_names: list[str], callers: Callers) -> None:
-        super().__init__(service_names)
-        self._callers = callers
+    """Its streams end with the server, since some tools keep one open."""
+
+    def __init__(self, names: list[str], callers: Callers, interruption: Interruption) -> None:
+        super().__init__(names)
+        self._callers, self._interruption = callers, interruption
 
     async def ServerReflectionInfo(
         self, requests: AsyncIterator[Any], context: grpc.aio.ServicerContext
-    ) -> AsyncIterator[Any]:
+    ) -> None:
         try:
             self._callers.let_in(context, None)
-        except Unauthenticated as error:
+            async with self._interruption.scope():
+                async for response in super().ServerReflectionInfo(requests, context):
+                    await context.write(response)
+        except (Unauthenticated, Unavailable) as error:
             await context.abort(*statuses.of(error))
-        async for response in super().ServerReflectionInfo(requests, context):
-            yield response

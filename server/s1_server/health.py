@@ -11,6 +11,8 @@ from grpc_health.v1.health import OVERALL_HEALTH
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthServicer
 
+_MAX_WATCH_BYTES = 1024  # gRPC keeps a request for as long as its stream, which anyone may open.
+
 
 class Health(HealthServicer):
     """NOT_SERVING, then SERVING, then NOT_SERVING for good, which ends every Watch."""
@@ -34,6 +36,8 @@ class Health(HealthServicer):
         return self._status()
 
     async def Watch(self, request: HealthCheckRequest, context: grpc.aio.ServicerContext) -> None:
+        if request.ByteSize() > _MAX_WATCH_BYTES:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "service: is too long for a name")
         is_known, sent = request.service in self._names, None
         unknown = HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
         for change in (None, self._started, self._stopped):

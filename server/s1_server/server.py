@@ -19,7 +19,7 @@ from s1_server.deliveries import Deliveries
 from s1_server.health import Health
 from s1_server.service import SERVICE_NAME, DecisionService
 
-_GRACE_SECONDS = 10  # For clients to read what is theirs, once every request is answered.
+_GRACE_SECONDS = 10  # For requests to arrive, and again for clients to read what is theirs.
 _POLL_SECONDS = 0.01
 
 
@@ -49,7 +49,8 @@ async def serving(
     (service := DecisionService(engine, callers)).add_to(server)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(Reflection(names, callers), server)
+    reflection_service = Reflection(names, callers, engine.interruption)
+    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(reflection_service, server)
 
     address = _listen(server, access, host, port)
     await server.start()
@@ -87,9 +88,13 @@ def _listen(server: grpc.aio.Server, access: Access, host: str, port: int) -> st
 async def _stop(server: grpc.aio.Server, deliveries: Deliveries, engine: Engine) -> None:
     """Takes no new call, answers those in hand, and lets subscribers read what is theirs."""
     engine.refuse_new_calls()
-    while engine.admission.has_work:  # The queue's bounds and the watchdog make this end.
+    deadline = time.monotonic() + _GRACE_SECONDS
+    # Bytes are of requests that have arrived, which the queue's bounds and the watchdog see out.
+    while (queue := engine.admission.stats()).bytes or (
+        queue.requests and time.monotonic() < deadline
+    ):
         await asyncio.sleep(_POLL_SECONDS)
-    engine.end_subscriptions()
+    engine.end_calls()
     deadline = time.monotonic() + _GRACE_SECONDS
     if await deliveries.finish(deadline, lambda: engine.has_subscribers):
         await server.stop(deadline - time.monotonic())

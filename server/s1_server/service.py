@@ -67,12 +67,13 @@ class DecisionService:
             await context.abort(*status)
 
     async def _predict(self, context: ServicerContext, tenant: str) -> pb.PredictResponse:
-        with self._engine.admission.place() as place:
-            request = self._accept(await _read(context), place, tenant)
-            arrived = time.perf_counter()
-            if request.capture:
-                self.deliveries.add(context)
-            prediction, records = await self._engine.predict(request)
+        async with self._engine.interruption.scope():
+            with self._engine.admission.place() as place:
+                request = self._accept(await _read(context), place, tenant)
+                arrived = time.perf_counter()
+                if request.capture:
+                    self.deliveries.add(context)
+                prediction, records = await self._engine.predict(request)
         response = translation.to_response(prediction)
         record_messages.add_whole(response, records)
         response.timing.total_ms = 1000 * (time.perf_counter() - arrived)

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import json
 import random
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -21,6 +20,7 @@ from s1_engine.inputs.tokens import PlainTokenizer
 from s1_engine.loading.checkpoint import open_checkpoint
 from s1_engine.settings import MODALITIES, Limits
 from s1_engine.steps.segments import Segment
+from s1_engine.workers import Workers
 from s1_server import cases
 from s1_server.translation import to_request
 from support.samples import SHARED, encode, needs_shared, png, question
@@ -57,8 +57,8 @@ class Prompter:
             modality: Segment(tokenizer.encode([self.family.prompt.preamble(modality)])[0])
             for modality in MODALITIES
         }
-        limits, workers = Limits(), ThreadPoolExecutor(1)
-        self.jobs = JobBuilder(self.family, tokenizer, preambles, limits, workers)
+        limits, workers = Limits(), Workers("test")
+        self.jobs = JobBuilder(self.family, tokenizer, preambles, limits, workers, workers)
 
     def job(self, **fields):
         job, _ = asyncio.run(self.jobs.build(to_request(PredictRequest(**fields))))

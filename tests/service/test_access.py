@@ -141,6 +141,11 @@ def test_health_needs_no_token_and_reflection_does(address):
         assert "s1.v1.DecisionService" in services(metadata=[("authorization", f"Bearer {ANN}")])
 
 
+def test_tokens_from_an_iterator_still_guard(tiny):
+    with guarded(tiny, predict_tokens=iter([ANN])) as address, Client(address) as client:
+        assert refused(client.server_info).code() == Code.UNAUTHENTICATED
+
+
 def test_a_stranger_is_turned_away_before_its_message(address):
     done = threading.Event()
     with grpc.insecure_channel(address) as channel:

@@ -13,10 +13,11 @@ import torch
 
 from s1_client import Client
 from s1_engine.executor import Executor
+from s1_engine.inputs import images
 from s1_engine.models.decoder import Decoder
 from s1_engine.steps import shapes
 from s1_server import LocalServer
-from support.calls import NOT_SERVING, SERVING, health, health_changes, refused
+from support.calls import NOT_SERVING, PREDICT, SERVING, health, health_changes, never_sent, refused
 from support.processes import HOLD_FIRST_REQUEST, running
 from support.samples import QUESTIONS, TREE, logits, png, serve, tree
 from support.waiting import PATIENCE, blocked, held_engine, until
@@ -178,6 +179,29 @@ def test_a_local_server_with_a_stuck_step_refuses_every_call_and_can_be_left(tin
             assert health(channel) == NOT_SERVING
     finally:
         release.set()
+
+
+def test_a_fatal_fault_also_ends_calls_that_are_arriving_or_being_decoded(tiny, monkeypatch):
+    decoding, release_decoder = blocked(monkeypatch, images, "decode")
+    _, release = blocked(monkeypatch, Executor, "run")
+    with (
+        ThreadPoolExecutor() as pool,
+        LocalServer(dataclasses.replace(tiny, max_step_seconds=0.3)) as server,
+        Client(server.address) as client,
+        grpc.insecure_channel(server.address) as channel,
+    ):
+        calls = [
+            channel.stream_unary(PREDICT).future(never_sent(release)),
+            pool.submit(client.predict, ONE, image=png(9, 9)),
+        ]
+        until(lambda: decoding.is_set() and client.server_info().queue.requests == 2)
+        try:
+            refused(client.predict, ONE, text="x")
+            for error in (call.exception(PATIENCE / 2) for call in calls):
+                assert error.code() == UNAVAILABLE and "is stuck" in error.details()
+        finally:
+            release.set()
+            release_decoder.set()
 
 
 def test_leaving_does_not_wait_for_the_stuck_step_of_a_call_that_has_ended(tiny, monkeypatch):

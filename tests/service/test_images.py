@@ -303,7 +303,7 @@ def test_a_file_that_takes_too_long_to_walk_is_refused(client, monkeypatch):
     monkeypatch.setattr(by_pillow, "_HEADER_SECONDS", 0.01)
     assert "too many parts" in refusal(client, gif_with(before=b"!\xfe\0" * 3_000_000))
     monkeypatch.undo()
-    monkeypatch.setattr(by_pillow, "_PIXEL_SECONDS", 0.01)
+    monkeypatch.setattr(by_pillow, "_RUN_SECONDS", 0.01)
     endless = files.bmp((9, 9), 8, b"\0\2\0\0" * 3_000_000, PALETTE, 1)
     assert "too many parts" in refusal(client, endless)
 

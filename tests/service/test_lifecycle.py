@@ -7,24 +7,25 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
+from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 from s1.v1.decision_pb2 import PredictRequest, PredictResponse
 from s1_client import AsyncClient, Client
 from s1_engine.executor import Executor
 from s1_server import Access, LocalServer
 from s1_server.server import serving
-from support.calls import NOT_SERVING, SERVING, health, health_changes
+from support.calls import NOT_SERVING, PREDICT, SERVING, health, health_changes, refused
 from support.processes import HOLD_FIRST_REQUEST, launched, running
 from support.records import of_kind
 from support.samples import QUESTIONS, tree
-from support.waiting import PATIENCE, until
+from support.waiting import PATIENCE, a_while, until
 
 SERVE = [sys.executable, "-P", "-m", "s1_server", "serve"]
 
@@ -104,17 +105,47 @@ def test_a_health_watch_outlives_another_and_an_unknown_service_is_named_so(tiny
         assert (list(staying), list(unknown)) == ([NOT_SERVING], [])
 
 
-def test_stopping_waits_for_a_request_that_is_still_arriving(tiny):
+def test_stopping_waits_for_a_request_that_is_still_arriving_and_sends_its_records(tiny):
     def slowly():
-        time.sleep(3)
+        until(lambda: health(channel) == NOT_SERVING)
+        a_while()
         yield PredictRequest(text="x", questions=QUESTIONS).SerializeToString()
 
-    with LocalServer(tiny) as server:
+    with contextlib.ExitStack() as stack, LocalServer(tiny) as server:
+        channel = stack.enter_context(grpc.insecure_channel(server.address))
+        client = stack.enter_context(Client(server.address))
+        records = stack.enter_context(ThreadPoolExecutor()).submit(list, client.stream_records())
+        call = channel.stream_unary(PREDICT).future(slowly())
+        until(lambda: client.server_info().queue.requests)
+        stack.callback(call.result)
+    assert len(PredictResponse.FromString(call.result()).answers) == 3
+    assert len(of_kind(records.result(), "decision")) == 1
+
+
+def test_calls_that_would_never_end_are_told_that_the_server_stops(tiny, monkeypatch):
+    monkeypatch.setattr("s1_server.server._GRACE_SECONDS", 1)
+    done = threading.Event()
+
+    def stalling(*requests):
+        yield from requests
+        done.wait(PATIENCE)
+
+    with LocalServer(tiny) as server, Client(server.address) as client:
         channel = grpc.insecure_channel(server.address)
-        call = channel.stream_unary("/s1.v1.DecisionService/Predict").future(slowly())
-        time.sleep(1)  # Nothing tells when the server has the call's headers.
+        asked = stalling(ServerReflectionRequest(list_services=""))
+        next(reflecting := ServerReflectionStub(channel).ServerReflectionInfo(asked))
+        arriving = channel.stream_unary(PREDICT).future(stalling())
+        until(lambda: client.server_info().queue.requests)
     with channel:
-        assert len(PredictResponse.FromString(call.result()).answers) == 3
+        causes = [call.details() for call in (reflecting, arriving)]
+        done.set()
+    assert causes == ["the server is stopping"] * 2
+
+
+def test_a_health_watch_cannot_hold_a_large_message(address):
+    with grpc.insecure_channel(address) as channel:
+        watch = HealthStub(channel).Watch(HealthCheckRequest(service="x" * 2000))
+        assert refused(next, watch).code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
 @contextlib.contextmanager

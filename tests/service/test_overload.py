@@ -3,23 +3,30 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import itertools
 import json
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 from google.rpc.error_details_pb2 import RetryInfo
+from PIL import Image
 
 from s1.v1.decision_pb2 import PredictRequest, PredictResponse
+from s1.v1.decision_pb2_grpc import DecisionServiceStub
 from s1_client import AsyncClient, Client, retries
 from s1_engine import admission
 from s1_engine.executor import Executor
+from s1_engine.inputs import images
+from s1_engine.runner import Runner
+from s1_engine.steps.segments import Job
 from s1_server import LocalServer, service
-from support.calls import PREDICT, SERVING, detail, health, refused
-from support.samples import QUESTIONS, logits, serve, tree
-from support.waiting import PATIENCE, blocked, until
+from support.calls import PREDICT, SERVING, detail, health, never_sent, refused
+from support.samples import QUESTIONS, encode, logits, png, serve, tree
+from support.waiting import PATIENCE, a_while, blocked, until
 
 ONE = QUESTIONS[:1]
 PLACES, BYTES = 4, 10_000
@@ -93,11 +100,6 @@ def refusals(client):
     return client.server_info().queue.refusals
 
 
-def never_sent(done):
-    done.wait(PATIENCE)
-    yield from ()
-
-
 def test_a_full_queue_refuses_with_a_delay_and_all_else_goes_on(client, channel, filled):
     expected = logits(client.predict(ONE, text="x"))
     with filled() as accepted:
@@ -150,6 +152,67 @@ def test_a_cancelled_call_frees_its_place_and_harms_none_that_share_its_work(
         logits(first.result()),
     )
     assert ours == pytest.approx(theirs, abs=1e-5)
+
+
+@contextlib.contextmanager
+def busy_decoders(tiny, monkeypatch):
+    """Gives a client and a channel of a server whose decoders are all held up."""
+    _, release = blocked(monkeypatch, images, "decode")
+    with (
+        LocalServer(tiny) as server,
+        Client(server.address) as client,
+        grpc.insecure_channel(server.address) as channel,
+    ):
+        requests = (PredictRequest(questions=ONE, image=png(9, 9, seed)) for seed in range(8))
+        calls = [DecisionServiceStub(channel).Predict.future(request) for request in requests]
+        until(lambda: client.server_info().queue.requests == 8)
+        a_while()
+        try:
+            yield client, channel
+        finally:
+            release.set()
+        assert all(call.result().answers for call in calls)
+
+
+def test_neither_text_nor_a_refusal_waits_behind_images(tiny, monkeypatch):
+    large = encode(Image.new("1", (9000, 9000)))
+    with busy_decoders(tiny, monkeypatch) as (client, _):
+        assert client.predict(ONE, text=tree(5000), timeout=PATIENCE / 2).answers
+        for screen in ({"image": large}, {"text": tree(500_000)}):
+            error = refused(client.predict, ONE, **screen, timeout=PATIENCE / 2)
+            assert "the limit is" in error.details()
+
+
+def test_a_cancelled_call_keeps_no_memory_while_the_decoders_are_busy(tiny, monkeypatch):
+    size = {"width": 2000, "height": 1000}
+    request = PredictRequest(questions=ONE, image=bytes(6_000_000), rgb_size=size, skip_cache=True)
+    data = request.SerializeToString()
+    with busy_decoders(tiny, monkeypatch) as (client, channel):
+        tracemalloc.start()
+        try:
+            call = channel.unary_unary(PREDICT).future(data)
+            until(lambda: client.server_info().queue.bytes > 6_000_000)
+            call.cancel()
+            until(lambda: client.server_info().queue.requests == 8)
+            a_while()
+            gc.collect()
+            assert all(trace.size < 6_000_000 for trace in tracemalloc.take_snapshot().traces)
+        finally:
+            tracemalloc.stop()
+
+
+def test_a_cancelled_call_keeps_no_job_while_a_step_runs(client, channel, filled, monkeypatch):
+    jobs, run = [], Runner.run
+    with filled(count=1):
+        a_while()
+        monkeypatch.setattr(Runner, "run", lambda *a: jobs.append(id(a[1])) or run(*a))
+        call = channel.unary_unary(PREDICT).future(REQUEST)
+        until(lambda: jobs)
+        call.cancel()
+        until(lambda: client.server_info().queue.requests == 1)
+        a_while()
+        gc.collect()
+        assert jobs[0] not in [id(kept) for kept in gc.get_objects() if type(kept) is Job]
 
 
 def test_a_refusal_whose_client_leaves_as_it_is_written_logs_nothing(tiny, monkeypatch, caplog):

@@ -18,6 +18,11 @@ def refused(call, *arguments, **keywords):
     return raised.value
 
 
+def never_sent(done):
+    done.wait(PATIENCE)
+    yield from ()
+
+
 def detail(error, kind):
     """None if the status has none of that kind."""
     status, message = rpc_status.from_call(error), kind()

@@ -277,6 +277,7 @@ def _jpeg_forms():
     yield "restarts", encode(PICTURE, "JPEG", restart_marker_blocks=1), pillows(plain)
     yield "MPO", encode(PICTURE, "MPO", save_all=True, append_images=[PICTURE]), pillows(plain)
     yield "padded", plain[:20] + b"\0\0\xff\xff" + plain[20:] + bytes(9), pillows(plain)
+    yield "comment of no length", plain[:2] + b"\xff\xfe\0\0" + plain[2:], pillows(plain)
     blocks, flat = RGB[-3:, -4:], np.full((3, 4, 1), 128)
     light, large = blocks[..., :1], partial(np.kron, b=np.ones((8, 8, 1), int))
     yield "Adobe RGB", flat_jpeg(blocks, 0), large(blocks)

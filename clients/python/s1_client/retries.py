@@ -8,6 +8,7 @@ import grpc
 
 _PATIENCE_SECONDS = 10  # How long a call without a deadline goes on trying.
 _JITTER = 1.5  # At most, so that calls which were refused together do not come back together.
+_random = random.SystemRandom()  # Agents seed the global one, and all alike.
 
 
 class Attempts:
@@ -29,7 +30,7 @@ class Attempts:
         allowed = _PATIENCE_SECONDS if self._timeout is None else self._timeout
         if (left := self._started + allowed - time.monotonic()) <= delay:
             raise error
-        return random.uniform(delay, min(_JITTER * delay, (delay + left) / 2))
+        return _random.uniform(delay, min(_JITTER * delay, (delay + left) / 2))
 
 
 def _retry_delay(error: grpc.RpcError) -> float | None:

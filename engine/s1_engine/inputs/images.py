@@ -1,5 +1,6 @@
 """Decodes an image file to the upright 8-bit RGB picture that a viewer would show."""
 
+import contextlib
 import functools
 import re
 
@@ -8,7 +9,7 @@ from PIL import Image
 
 from s1_engine.errors import InvalidRequest, OverLimit
 from s1_engine.inputs.formats import by_pillow, jpeg, png
-from s1_engine.inputs.formats.stored import Stored, damaged
+from s1_engine.inputs.formats.stored import SizeCheck, Stored, damaged
 from s1_engine.messages import Size
 
 MAX_ASPECT_RATIO = 200
@@ -49,6 +50,10 @@ _TURNS = {
 }
 
 
+class _HeaderPassed(Exception):
+    pass
+
+
 def decode(data: bytes, max_pixels: int, rgb_size: Size | None = None) -> np.ndarray:
     """The picture as uint8 [height, width, 3], with any transparency flattened on white.
 
@@ -56,11 +61,26 @@ def decode(data: bytes, max_pixels: int, rgb_size: Size | None = None) -> np.nda
     """
     if rgb_size:
         return _bare_pixels(data, rgb_size, max_pixels)
-    pixels, orientation = _read(data, max_pixels)
+    check_size = functools.partial(_check_size, max_pixels=max_pixels)
+    pixels, orientation = _read(data, max_pixels, check_size)
     rgb = _on_white(pixels) if isinstance(pixels, np.ndarray) else np.asarray(_to_rgb(pixels))
     if orientation in _TURNS:
         return np.asarray(Image.fromarray(rgb).transpose(_TURNS[orientation]))
     return rgb
+
+
+def check_header(data: bytes, max_pixels: int, rgb_size: Size | None = None) -> None:
+    """Raises what `decode` would before it came to the pixels."""
+
+    def check_and_stop(width: int, height: int) -> None:
+        _check_size(width, height, max_pixels)
+        raise _HeaderPassed
+
+    if rgb_size:
+        _bare_pixels(data, rgb_size, max_pixels)
+    else:
+        with contextlib.suppress(_HeaderPassed):
+            _read(data, max_pixels, check_and_stop)
 
 
 def _bare_pixels(data: bytes, size: Size, max_pixels: int) -> np.ndarray:
@@ -75,12 +95,12 @@ def _bare_pixels(data: bytes, size: Size, max_pixels: int) -> np.ndarray:
     return np.frombuffer(data, np.uint8).reshape(height, width, 3)
 
 
-def _read(data: bytes, max_pixels: int) -> Stored:
+def _read(data: bytes, max_pixels: int, check_size: SizeCheck) -> Stored:
     for name, (signature, read) in _FORMATS.items():
         if signature.match(data):
             try:
-                return read(data, functools.partial(_check_size, max_pixels=max_pixels))
-            except (InvalidRequest, MemoryError):
+                return read(data, check_size)
+            except (InvalidRequest, MemoryError, _HeaderPassed):
                 raise
             except Image.DecompressionBombError as error:  # Some readers look before we can.
                 amount = f"has {re.findall(r'[0-9]+', str(error))[0]} pixels"

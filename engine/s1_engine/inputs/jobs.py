@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +14,7 @@ from s1_engine.messages import Request, Size
 from s1_engine.models.family import Family
 from s1_engine.settings import Limits, Modality
 from s1_engine.steps.segments import Job, Segment
+from s1_engine.workers import Workers
 
 _Result = TypeVar("_Result")
 
@@ -30,10 +30,11 @@ class JobBuilder:
         tokenizer: PlainTokenizer,
         preambles: dict[Modality, Segment],
         limits: Limits,
-        workers: Executor,
+        workers: Workers,
+        decoders: Workers,
     ) -> None:
         self._family, self._tokenizer, self._preambles = family, tokenizer, preambles
-        self._limits, self._workers = limits, workers
+        self._limits, self._workers, self._decoders = limits, workers, decoders
         self._states = States()
         prompt = family.prompt
         [[self._image_id, self._image_end_id]] = tokenizer.encode(
@@ -89,8 +90,11 @@ class JobBuilder:
         if state := self._states.find(key):
             questions = await self._tokenize(request, [])
         else:
-            decoding = self._workers.submit(self._decode, key, request)
+            decoding = self._decoders.submit(self._decode, key, request)
             try:
+                if self._decoders.is_backed_up:
+                    sent = request.image, self._limits.max_sent_pixels, request.rgb_size
+                    await self._call(False, images.check_header, *sent)
                 questions = await self._tokenize(request, [])
                 state = await asyncio.wrap_future(decoding)
             finally:

@@ -16,6 +16,7 @@ from s1_engine.inputs.formats import exif
 from s1_engine.inputs.formats.stored import SizeCheck, Stored, several_frames, unsupported
 
 _HEADER_SECONDS, _PIXEL_SECONDS = 1, 30  # Of CPU time. Ordinary files take a tenth at most.
+_RUN_SECONDS = 2  # A BMP's runs are decoded in Python, which slows every other thread.
 _MAX_READINGS = 16  # Of each byte, on average.
 _MAX_THUMBNAILS = 15
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _YCBCR = 0, 1, 6
@@ -52,8 +53,8 @@ def webp(data: bytes, check_size: SizeCheck) -> Stored:
 def bmp(data: bytes, check_size: SizeCheck) -> Stored:
     image = BmpImagePlugin.BmpImageFile(file := _Rationed(data))
     check_size(*image.size)
-    file.allow(_PIXEL_SECONDS)
     depth, [(codec, _, start, options)] = data[24 if data[14] == 12 else 28], image.tile
+    file.allow(_RUN_SECONDS if codec == "bmp_rle" else _PIXEL_SECONDS)
     assert isinstance(options, tuple)
     if codec == "bmp_rle" and depth == 4:
         file.seek(start)

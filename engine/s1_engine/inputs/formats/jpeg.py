@@ -77,9 +77,7 @@ def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
     end = 2
     while (found := _MARKER.search(data, end)) and (marker := found[0][1]) != _END:
         length = int.from_bytes(data[found.end() : found.end() + 2])
-        if length < 2:
-            raise damaged("a segment has no length")
-        end = found.end() + length
+        end = found.end() + max(length, 2)  # It counts itself, but some encoders forget that.
         yield marker, found.start(), end
 
 
