@@ -54,7 +54,7 @@ class Soak:
         self._address, self._server, self._num_requests = address, server, num_requests
         self._channel = connect(address)
         self._samples: list[Sample] = []
-        self._num_unhealthy = 0
+        self._num_unhealthy, self._slowest_health = 0, 0.0
         self.calls: set[asyncio.Task[None]] = set()  # Those that have not ended.
 
     async def run(self) -> list[Check]:
@@ -65,7 +65,7 @@ class Soak:
             await caller.learn_answers()
             await caller.send_every_bad_request()
             capacity = await self._capacity(caller, info.limits.max_queued_requests)
-            caller.tally.outcomes.clear()
+            caller.forget_outcomes()
 
             audience = Audience(self._address, caller, len(info.layer_types))
             streams = await audience.stay(stack)
@@ -92,6 +92,8 @@ class Soak:
         load = OVERLOAD * seconds / took
         print(f"It answered {capacity:.1f} a second. For {took:.0f} s it got {rate:.1f} a second.")
         print(f"Its cache had {info.cache.hits} hits and {info.cache.evictions} evictions.")
+        slowest = 1000 * caller.tally.slowest_refusal, 1000 * self._slowest_health
+        print("Its slowest refusal took {:.0f} ms, and health check {:.0f} ms.".format(*slowest))
         left = info.telemetry.subscribers - len(streams)
         return [
             Check("twice the load", round(load, 1) >= OVERLOAD, f"{load:.2f} times, in good calls"),
@@ -135,7 +137,9 @@ class Soak:
     async def _sample(self, seconds: float) -> None:
         process, health = psutil.Process(self._server.pid), HealthStub(self._channel)
         while True:
+            started = time.perf_counter()
             status = (await health.Check(HealthCheckRequest())).status
+            self._slowest_health = max(self._slowest_health, time.perf_counter() - started)
             self._num_unhealthy += status != HealthCheckResponse.SERVING
             memory = process.memory_info().rss, (await self._info()).device_memory_bytes
             mib = (nbytes / 2**20 for nbytes in memory)
@@ -163,10 +167,12 @@ def _of_records(audience: Audience) -> list[Check]:
         received, missed = reader.received, reader.missed
         counts = f"{received.total()} received and {missed.total()} in gaps, of {due.total()}"
         checks.append(Check(f"the {name} subscriber's add up", received + missed == due, counts))
-    readers = audience.steady, audience.stalling, audience.visitors
+    readers, unaccounted = audience.readers, audience.unaccounted_decisions()
+    decisions = f"{unaccounted} unaccounted for, of {audience.unfiltered.received.total()}"
     wrong, total = sum(r.num_wrong for r in readers), sum(r.received.total() for r in readers)
     return [
         *checks,
+        Check("all calls' decisions add up", not unaccounted, decisions),
         Check("stalling makes gaps", bool(audience.stalling.missed), ""),
         Check("records are in turn and their own", not wrong, f"{wrong} of {total} are not"),
     ]
@@ -183,6 +189,7 @@ def _of_resources(samples: list[Sample]) -> list[Check]:
         for name, start, end, margin, *values in zip(
             Sample._fields, warm, last, margins, *quarters, strict=True
         )
+        if end  # A CPU has no GPU memory.
     ]
 
 

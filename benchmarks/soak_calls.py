@@ -2,14 +2,23 @@
 
 import asyncio
 import random
+import time
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import grpc
+import numpy as np
 from bad_requests import PREDICT, malformed, over_limits
 
-from s1.v1.decision_pb2 import Answer, GetServerInfoResponse, PredictRequest, PredictResponse
+from s1.v1.decision_pb2 import (
+    Answer,
+    GetServerInfoResponse,
+    PredictRequest,
+    PredictResponse,
+    Record,
+)
+from s1_client import to_numpy
 from s1_server import cases
 
 KEPT = "kept/"  # Begins the id of each good call that is left to end by itself.
@@ -23,8 +32,10 @@ _CASES = {
     "1280x800-1": 1.5,
 }
 _LONG_CHARACTERS = 11_000  # More than one step's worth, and within SmolVLM's context.
-_CAPTURE = {"kinds": ["RECORD_KIND_LOGIT_LENS", "RECORD_KIND_HIDDEN_STATE"], "layers": [0]}
+_HIDDEN_STATE = "RECORD_KIND_HIDDEN_STATE"
+_CAPTURE = {"kinds": ["RECORD_KIND_LOGIT_LENS", _HIDDEN_STATE], "layers": [0]}
 _CPU_TOLERANCE = 1e-5
+_CPU_ROW_TOLERANCE = 1e-4  # Of a hidden state's largest value.
 _WORKERS = 8  # Of the server.
 
 
@@ -58,6 +69,8 @@ class Tally:
     outcomes: Counter[str] = field(default_factory=Counter)
     unexpected: Counter[str] = field(default_factory=Counter)
     wrong_answers: int = 0
+    by_id: dict[str, str] = field(default_factory=dict)  # The outcomes of all but bad calls.
+    slowest_refusal: float = 0  # In seconds, of bad calls and of those that found the queue full.
     kept_answers: int = 0  # Like the next, of the calls whose ids begin with KEPT.
     kept_questions: int = 0
 
@@ -70,6 +83,8 @@ class Caller:
         self._is_exact, self._draw = info.device != "cpu", random.Random(1)
         self._good = [request.SerializeToString() for request in good_requests(count, info)]
         self._alone: list[PredictResponse] = []
+        self._rows_alone: list[dict[str, np.ndarray]] = []  # The last layer's, by question.
+        self._last_rows = {"kinds": [_HIDDEN_STATE], "layers": [len(info.layer_types) - 1]}
         bad = [*malformed().items()]
         bad += ((limit, data) for (limit, _), data in over_limits(info.limits).items())
         self._bad = [(c, d) for c, d in bad if "image" in info.models or not _is_of_an_image(c)]
@@ -81,6 +96,15 @@ class Caller:
         """Of each request alone, and not from the cache."""
         cold = PredictRequest(skip_cache=True).SerializeToString()
         self._alone = [await self._predict(data + cold) for data in self._good]
+        for request in map(PredictRequest.FromString, self._good):
+            request.ClearField("capture")
+            request.MergeFrom(PredictRequest(capture=self._last_rows, skip_cache=True))
+            records = (await self._predict(request.SerializeToString())).records
+            self._rows_alone.append({r.question_id: to_numpy(r.tensor) for r in records})
+
+    def forget_outcomes(self) -> None:
+        """But for faults, which count whenever they came."""
+        self.tally = Tally(unexpected=self.tally.unexpected, wrong_answers=self.tally.wrong_answers)
 
     async def send_every_bad_request(self) -> None:
         """The rare ones too, and to every worker, since threads and heaps grow at a first use."""
@@ -90,7 +114,7 @@ class Caller:
                 self._count("bad", outcome)
 
     def alone(self, request_id: str) -> PredictResponse:
-        return self._alone[int(request_id.rpartition("/")[2])]
+        return self._alone[_number(request_id)]
 
     def is_right(self, request_id: str, answers: Iterable[Answer]) -> bool:
         answers, expected = list(answers), list(self.alone(request_id).answers)
@@ -102,8 +126,14 @@ class Caller:
             for option, probability in theirs.probabilities.items()
         )
 
+    def has_right_row(self, record: Record) -> bool:
+        expected = self._rows_alone[_number(record.request_id)][record.question_id]
+        tolerance = 0 if self._is_exact else _CPU_ROW_TOLERANCE * np.abs(expected).max()
+        return np.abs(to_numpy(record.tensor) - expected).max() <= tolerance
+
     async def call(self, kind: str, name: str, queue_seconds: float = 0) -> None:
         """`kind` is one of SHARES. `queue_seconds` is about how long an accepted call takes."""
+        started = time.perf_counter()
         if kind == "bad":
             [(cause, data)] = self._draw.choices(self._bad, self._bad_shares)
             outcome = await self._outcome(self._predict(data), cause=cause)
@@ -117,6 +147,10 @@ class Caller:
             if kind == "cancelled":
                 asyncio.get_running_loop().call_later(patience, call.cancel)
             outcome = await self._outcome(call, request_id=request_id)
+            self.tally.by_id[request_id] = outcome
+        if outcome in ("refused", "overloaded"):
+            seconds = time.perf_counter() - started
+            self.tally.slowest_refusal = max(self.tally.slowest_refusal, seconds)
         self._count(kind, outcome)
 
     def _count(self, kind: str, outcome: str) -> None:
@@ -156,6 +190,10 @@ class Caller:
         if request_id.startswith(KEPT):
             self.tally.kept_answers += 1
             self.tally.kept_questions += len(response.answers)
+
+
+def _number(request_id: str) -> int:
+    return int(request_id.rpartition("/")[2])
 
 
 def _is_of_an_image(cause: str) -> bool:

@@ -20,12 +20,16 @@ _NO_READ_AHEAD = "grpc.http2.bdp_probe", 0  # Or the client would buffer megabyt
 
 
 class Reader:
-    """Counts one stream's records, and those that are out of turn or not their request's."""
+    """Counts records, and those that are out of turn or not their request's.
+
+    Decisions, and the last layer's lenses and hidden states, are held against the request's alone.
+    """
 
     def __init__(self, caller: Caller, num_layers: int) -> None:
         self._caller, self._last_layer = caller, num_layers - 1
         self.received: Counter[str] = Counter()
         self.missed: Counter[str] = Counter()
+        self.decided: Counter[str] = Counter()  # By request id.
         self.num_wrong = 0
         self.may_read = asyncio.Event()
         self.may_read.set()
@@ -42,7 +46,10 @@ class Reader:
                     self.received[short_name(RecordKind, record.kind)] += 1
 
     def _is_right(self, record: Record) -> bool:
+        if record.kind == RecordKind.RECORD_KIND_HIDDEN_STATE and record.layer == self._last_layer:
+            return self._caller.has_right_row(record)
         if record.HasField("decision"):
+            self.decided[record.request_id] += 1
             return self._caller.is_right(record.request_id, record.decision.answers)
         if record.HasField("logit_lens") and record.layer == self._last_layer:
             answers = self._caller.alone(record.request_id).answers
@@ -61,17 +68,19 @@ class Audience:
     def __init__(self, address: str, caller: Caller, num_layers: int) -> None:
         self._address, self._caller, self._num_layers = address, caller, num_layers
         self._draw = random.Random(2)
-        self.steady, self.stalling, self.visitors = (Reader(caller, num_layers) for _ in range(3))
+        self.readers = [Reader(caller, num_layers) for _ in range(4)]
+        self.steady, self.stalling, self.unfiltered, self.visitors = self.readers
         self.num_visits = 0
 
     async def stay(self, stack: contextlib.AsyncExitStack) -> list[asyncio.Task[None]]:
-        """Subscribes the two that stay. Their tasks end when the server does."""
+        """Subscribes the three that stay. Their tasks end when the server does."""
         tasks = []
-        for reader, kind, layers, options in (
-            (self.steady, "logit_lens", [self._num_layers - 1], []),
-            (self.stalling, "hidden_state", [], [_NO_READ_AHEAD]),
+        for reader, kinds, layers, prefix, options in (
+            (self.steady, ["logit_lens"], [self._num_layers - 1], KEPT, []),
+            (self.stalling, ["hidden_state"], [], KEPT, [_NO_READ_AHEAD]),
+            (self.unfiltered, [], [], "", []),
         ):
-            request = _subscription(["decision", kind], layers, KEPT, 1)
+            request = _subscription(["decision", *kinds], layers, prefix, 1)
             channel = await stack.enter_async_context(connect(self._address, *options))
             stream = DecisionServiceStub(channel).StreamRecords(request)
             await stream.initial_metadata()
@@ -79,12 +88,20 @@ class Audience:
         return tasks
 
     def due(self) -> dict[Reader, Counter[str]]:
-        """What those two must have received or been told of, by kind."""
+        """What the two that watch KEPT calls must have received or been told of, by kind."""
         answers, questions = self._caller.tally.kept_answers, self._caller.tally.kept_questions
         return {
             self.steady: Counter(decision=answers, logit_lens=questions),
             self.stalling: Counter(decision=answers, hidden_state=questions * self._num_layers),
         }
+
+    def unaccounted_decisions(self) -> int:
+        """An answered call has one, a cancelled or expired one may, and a refused one has none."""
+        outcomes, decided = self._caller.tally.by_id, self.unfiltered.decided
+        may = Counter(id for id, outcome in outcomes.items() if outcome != "overloaded")
+        must = Counter(id for id, outcome in outcomes.items() if outcome == "answered")
+        lacking = (must - decided).total() - self.unfiltered.missed.total()
+        return (decided - may).total() + max(0, lacking)
 
     async def stall_now_and_then(self, seconds: float) -> None:
         try:

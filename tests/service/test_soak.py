@@ -17,11 +17,11 @@ import os, random, sys, threading
 if "serve" in sys.orig_argv:
     from s1_engine import readout
     from s1_engine.watching.audience import Audience
-    answer, announce = readout.answer, Audience.announce
+    answer, announce, kept = readout.answer, Audience.announce, []
     def leaky(audience, *arguments):
         if random.random() < 0.8:
             return announce(audience, *arguments)
-        os.open(os.devnull, os.O_RDONLY)
+        kept.append((os.open(os.devnull, os.O_RDONLY), b"x" * (8 << 20)))
         threading.Thread(target=threading.Event().wait, daemon=True).start()
     Audience.announce = leaky
     readout.answer = lambda question, logits: answer(
@@ -58,6 +58,8 @@ def test_the_soak_catches_wrong_answers_lost_records_and_leaks(tiny, tmp_path):
         "the steady subscriber's add up",
         "the stalling subscriber's add up",
         "records are in turn and their own",
+        "all calls' decisions add up",
+        "host_mib flat",
         "threads flat",
         "descriptors flat",
     }, output
