@@ -63,9 +63,9 @@ class Engine:
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
         self._runtime = await loop.run_in_executor(self._engine_thread, self._load, loop)
-        runner, max_step_seconds = self._runtime.runner, self._runtime.max_step_seconds
-        runner.failure.add_done_callback(self._halt)
-        self._watchdog = asyncio.create_task(runner.watch_steps(max_step_seconds))
+        watchdog = self._runtime.runner.watchdog
+        watchdog.failure.add_done_callback(self._halt)
+        self._watch = asyncio.create_task(watchdog.watch(self._runtime.max_step_seconds))
         self._unavailability = None
 
     def check_available(self) -> None:
@@ -79,12 +79,12 @@ class Engine:
         """Waits for the work in hand, then lets go of the model. A failed engine can do neither."""
         runtime, self._runtime = self._runtime, None
         if runtime:
-            if not (failure := runtime.runner.failure).done():
+            if not (failure := runtime.runner.watchdog.failure).done():
                 closed = asyncio.wrap_future(self._engine_thread.submit(runtime.close))
                 either: list[asyncio.Future] = [closed, failure]
                 done, _ = await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 done.pop().result()
-            self._watchdog.cancel()
+            self._watch.cancel()
         self._workers.close()
         self._decoders.close()
         self._engine_thread.shutdown(wait=False)

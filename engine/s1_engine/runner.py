@@ -6,7 +6,6 @@ and late enough to take in what has arrived meanwhile. A second thread waits for
 
 import asyncio
 import functools
-import itertools
 import logging
 import time
 from collections import deque
@@ -20,12 +19,10 @@ from s1_engine.faults import log_fault, summary
 from s1_engine.messages import Execution
 from s1_engine.steps.scheduler import Batch, Scheduler
 from s1_engine.steps.segments import Job, Segment
+from s1_engine.watchdog import Watchdog
 from s1_engine.watching.audience import Audience
 
 logger = logging.getLogger(__name__)
-
-# A stuck step is timed in polls, not by the clock, so that a pause of this process is only one.
-_STUCK_POLLS = 10
 
 
 @dataclass
@@ -54,9 +51,7 @@ class Runner:
         self._tickets: dict[Job, _Ticket] = {}  # Of the jobs that the scheduler has.
         self._orders: deque[Callable[[], None]] = deque()
         self._will_look = False  # A call of `_work` has been submitted, and has yet to begin.
-        self._task_numbers = itertools.count()
-        self._open_tasks: set[int] = set()  # Of the engine thread and of the collector.
-        self.failure: asyncio.Future[str] = loop.create_future()  # Why no step will run again.
+        self.watchdog = Watchdog(loop)
         self._collector = futures.ThreadPoolExecutor(1, "s1-collector", executor.adopt_thread)
 
     async def run(self, job: Job, audience: Audience | None) -> Outcome:
@@ -73,22 +68,8 @@ class Runner:
             raise
         return ticket.outcome
 
-    async def watch_steps(self, max_seconds: float) -> None:
-        """On the event loop. Halts if a task stays the oldest open one for this long."""
-        oldest, polls = None, 0
-        while polls < _STUCK_POLLS:
-            await asyncio.sleep(max_seconds / _STUCK_POLLS)
-            before, oldest = oldest, min(self._open_tasks.copy(), default=None)
-            polls = polls + 1 if oldest is not None and oldest == before else 0
-        self._halt(f"a step is stuck: it has taken over {max_seconds:g} s (max_step_seconds)")
-
     def close(self) -> None:
         self._collector.shutdown()
-
-    def _halt(self, cause: str) -> None:
-        """On the event loop, since the other threads may never come back."""
-        if not self.failure.done():
-            self.failure.set_result(cause)
 
     def _order(self, order: Callable[[], None]) -> None:
         self._orders.append(order)
@@ -99,13 +80,13 @@ class Runner:
     def _work(self) -> None:
         """Like the rest but `_collect`, on the engine thread. Returns when nothing waits."""
         self._will_look = False
-        while not self.failure.done() and (task := self._next_task()):
-            self._open_tasks.add(number := next(self._task_numbers))
+        while not self.watchdog.failure.done() and (task := self._next_task()):
+            number = self.watchdog.begin_task()
             try:
                 task()
             except Exception as error:  # No one step's fault, so no job can be spared.
                 self._fail(list(self._tickets), error)
-            self._open_tasks.remove(number)
+            self.watchdog.end_task(number)
 
     def _next_task(self) -> Callable[[], None] | None:
         try:
@@ -130,9 +111,9 @@ class Runner:
         except Exception as error:
             self._fail(self._scheduler.abort(batch), error)
             return
-        self._open_tasks.add(number := next(self._task_numbers))
+        number = self.watchdog.begin_task()
         collected = self._collector.submit(self._collect, batch, tickets, launched, started)
-        collected.add_done_callback(lambda _: self._open_tasks.remove(number))
+        collected.add_done_callback(lambda _: self.watchdog.end_task(number))
         for share in batch.shares:
             if share.is_last:
                 del self._tickets[share.job]
@@ -171,7 +152,8 @@ class Runner:
         try:
             self._executor.check_device()
         except RuntimeError:
-            self._loop.call_soon_threadsafe(self._halt, f"the device is lost: {summary(error)}")
+            cause = f"the device is lost: {summary(error)}"
+            self._loop.call_soon_threadsafe(self.watchdog.halt, cause)
         else:
             self._loop.call_soon_threadsafe(_end, lost, StepFailed(summary(error)))
 

@@ -7,10 +7,12 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
+import torch
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
@@ -24,7 +26,7 @@ from s1_server.server import serving
 from support.calls import NOT_SERVING, PREDICT, SERVING, health, health_changes, refused
 from support.processes import HOLD_FIRST_REQUEST, launched, running
 from support.records import of_kind
-from support.samples import QUESTIONS, tree
+from support.samples import QUESTIONS, serve, tree
 from support.waiting import PATIENCE, a_while, until
 
 SERVE = [sys.executable, "-P", "-m", "s1_server", "serve"]
@@ -140,6 +142,16 @@ def test_calls_that_would_never_end_are_told_that_the_server_stops(tiny, monkeyp
         causes = [call.details() for call in (reflecting, arriving)]
         done.set()
     assert causes == ["the server is stopping"] * 2
+
+
+def test_the_model_is_gone_when_the_cards_memory_is_given_back(tiny, monkeypatch):
+    executors, held, start = weakref.WeakSet(), [], Executor.start
+    monkeypatch.setattr(Executor, "start", lambda own: (executors.add(own), start(own)))
+    with serve(tiny) as client:
+        client.predict(QUESTIONS, text=tree(10))
+        assert len(executors) == 1
+        monkeypatch.setattr(torch.cuda, "empty_cache", lambda: held.append(len(executors)))
+    assert held == [0]
 
 
 def test_a_health_watch_cannot_hold_a_large_message(address):
