@@ -99,15 +99,12 @@ def test_an_image_that_spans_steps_is_seen_once_with_others_between(tiny, monkey
 
 def test_an_expired_request_leaves_the_queue_and_harms_none_that_share_its_work(client):
     expected = client.predict(ONE, text=TREE)
-    with subscribed(client) as stream, pytest.MonkeyPatch.context() as patch:
+    with subscribed(client) as stream:
         with held_engine(client) as send:
             expiring = send(ONE, text=TREE, request_id="expiring", timeout=4)
             staying = send(ONE, text=TREE, request_id="staying")
-            orders, order = [], Runner._order
-            patch.setattr(Runner, "_order", lambda *a: order(*a) or orders.append(a))
             assert expiring.exception().code() == grpc.StatusCode.DEADLINE_EXCEEDED
-            until(lambda: orders)
-            patch.undo()
+            until(lambda: client.server_info().queue.requests == 2)  # With the one that holds.
         assert steps_of(stream, 1) == [["staying"]]
     assert_same(staying.result(), expected)
 
