@@ -55,6 +55,7 @@ class Soak:
         self._channel = connect(address)
         self._samples: list[Sample] = []
         self._num_unhealthy, self._slowest_health = 0, 0.0
+        self.num_sent = 0
         self.calls: set[asyncio.Task[None]] = set()  # Those that have not ended.
 
     async def run(self) -> list[Check]:
@@ -71,6 +72,8 @@ class Soak:
             streams = await audience.stay(stack)
             rate = OVERLOAD * capacity * sum(SHARES.values()) / SHARES["good"]
             seconds = self._num_requests / rate
+            print(f"It answers {capacity:.1f} a second.", end=" ")
+            print(f"For {seconds:.0f} s it will get {rate:.1f} a second.", flush=True)
             async with asyncio.TaskGroup() as group:
                 visits = (audience.come_and_go(seconds / 50) for _ in range(VISITORS))
                 others = [
@@ -90,7 +93,6 @@ class Soak:
             status = await asyncio.to_thread(self._server.wait)
 
         load = OVERLOAD * seconds / took
-        print(f"It answered {capacity:.1f} a second. For {took:.0f} s it got {rate:.1f} a second.")
         print(f"Its cache had {info.cache.hits} hits and {info.cache.evictions} evictions.")
         slowest = 1000 * caller.tally.slowest_refusal, 1000 * self._slowest_health
         print("Its slowest refusal took {:.0f} ms, and health check {:.0f} ms.".format(*slowest))
@@ -132,6 +134,7 @@ class Soak:
             name = f"{KEPT if kind == 'good' else kind}{number}"
             self.calls.add(call := asyncio.create_task(caller.call(kind, name, queue_seconds)))
             call.add_done_callback(self.calls.remove)
+            self.num_sent += 1
         return time.perf_counter() - started
 
     async def _sample(self, seconds: float) -> None:
@@ -197,7 +200,7 @@ async def soak(address: str, server: subprocess.Popen[str], parsed: argparse.Nam
     run = Soak(address, server, parsed.requests)
     task = asyncio.create_task(run.run())
     if not (await asyncio.wait([task], timeout=parsed.max_seconds))[0]:
-        print(f"Not done within --max-seconds; {len(run.calls)} calls have not ended.")
+        print(f"Not done within --max-seconds: {run.num_sent} calls sent, {len(run.calls)} open.")
         return False
     checks = task.result()
     rows = ([claim, "yes" if holds else "NO", evidence] for claim, holds, evidence in checks)
