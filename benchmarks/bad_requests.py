@@ -6,7 +6,7 @@ import zlib
 
 from PIL import Image
 
-from s1.v1.decision_pb2 import Limits, PredictRequest, Question
+from s1.v1.decision_pb2 import GetServerInfoResponse, LayerType, PredictRequest, Question
 from s1_server import cases
 
 PREDICT = "/s1.v1.DecisionService/Predict"
@@ -31,8 +31,9 @@ def malformed() -> dict[str, bytes]:
     }
 
 
-def over_limits(limits: Limits) -> dict[tuple[str, str], bytes]:
+def over_limits(info: GetServerInfoResponse) -> dict[tuple[str, str], bytes]:
     """By the limit that each passes, and a description. They are made to be slow to judge."""
+    limits = info.limits
     room, draw = limits.max_message_bytes - 1000, random.Random(0)
     characters = limits.max_text_bytes - 50_000
     tree = cases.load()["text-15446"].text
@@ -47,7 +48,7 @@ def over_limits(limits: Limits) -> dict[tuple[str, str], bytes]:
     most = questions(limits.max_questions)
     shared = limits.max_expanded_text_bytes // limits.max_questions
     longest = limits.max_prompt_tokens
-    return {
+    requests = {
         ("max_message_bytes", "one byte too many"): bytes(limits.max_message_bytes + 1),
         ("max_sent_pixels", "a PNG of 144 megapixels"): _request(image=_blank_png(12_000)),
         ("max_sent_pixels", "the same, padded to a full message"): _request(
@@ -72,6 +73,9 @@ def over_limits(limits: Limits) -> dict[tuple[str, str], bytes]:
             text="7" * (longest - 999), capture=every_row
         ),
     }
+    if LayerType.LAYER_TYPE_DELTANET not in info.layer_types:  # SmolVLM: its goals share a tree.
+        del requests["max_request_tokens", "digits under every goal"]
+    return requests
 
 
 def _request(asked: list[Question] | None = None, **fields: object) -> bytes:

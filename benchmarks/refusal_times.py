@@ -36,7 +36,7 @@ def main() -> None:
         grpc.insecure_channel(address) as channel,
     ):
         info, rows = client.server_info(), []
-        for (limit, what), data in over_limits(info.limits).items():
+        for (limit, what), data in over_limits(info).items():
             times = [refusal_ms(channel.unary_unary(PREDICT), data, limit) for _ in range(CALLS)]
             rows.append([limit, what, f"{statistics.median(times):.0f}", f"{max(times):.0f}"])
     print(f"{info.models['text']}, {info.device_name}")

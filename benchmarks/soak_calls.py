@@ -86,7 +86,7 @@ class Caller:
         self._rows_alone: list[dict[str, np.ndarray]] = []  # The last layer's, by question.
         self._last_rows = {"kinds": [_HIDDEN_STATE], "layers": [len(info.layer_types) - 1]}
         bad = [*malformed().items()]
-        bad += ((limit, data) for (limit, _), data in over_limits(info.limits).items())
+        bad += ((limit, data) for (limit, _), data in over_limits(info).items())
         self._bad = [(c, d) for c, d in bad if "image" in info.models or not _is_of_an_image(c)]
         # Those past a limit cost the server up to a hundred good ones' time.
         self._bad_shares = [1 if cause.startswith("max_") else 50 for cause, _ in self._bad]
