@@ -26,5 +26,5 @@ stubs: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable ".[dev]"
+	$(BIN)/pip install --editable ".[dev,ray]"
 	touch $@

@@ -14,13 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from s1_engine import readout
-from s1_engine.admission import Admission
-from s1_engine.errors import TelemetryOff, Unavailable
 from s1_engine.inputs.validation import validate
-from s1_engine.interruption import Interruption
 from s1_engine.loading.memory import refusing_shortage
-from s1_engine.messages import EngineInfo, Prediction, RecordKind, Request, Selection
-from s1_engine.settings import ServedLimits, Settings
+from s1_engine.messages import EngineInfo, Prediction, RecordKind, Request, Subscription
+from s1_engine.settings import Settings
 from s1_engine.watching import selections
 from s1_engine.watching.audience import Audience
 from s1_engine.watching.hub import Hub
@@ -34,31 +31,20 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_STOPPING = "the server is stopping"
-
 
 class Engine:
     def __init__(self, settings: Settings, on_failure: Callable[[str], None]) -> None:
-        """`on_failure` gets the cause if no step can ever run again."""
+        """`on_failure` gets the cause if no step can ever run again.
+
+        Requests in hand then never end, so the caller must cancel them.
+        """
         self.settings, self._on_failure = settings, on_failure
-        self.admission = Admission(settings)
-        self.interruption = Interruption()  # When it has failed for good, or is all but stopped.
         # Apart, so that neither a text nor a refusal waits behind large images.
         self._workers, self._decoders = Workers("s1-worker"), Workers("s1-decoder")
         self._engine_thread = ThreadPoolExecutor(1, "s1-engine")  # Launches all model work.
         self._runtime: Runtime | None = None
-        self._unavailability: str | None = "the model is still loading"
-        self._hub = Hub(settings.max_subscribers, settings.telemetry_queue_mib << 20)
+        self._hub = Hub(settings.telemetry_queue_mib << 20)
         self.lulls = Lulls()
-
-    @property
-    def has_subscribers(self) -> bool:
-        return bool(self._hub.subscribers)
-
-    @property
-    def limits(self) -> ServedLimits:
-        assert self._runtime
-        return self._runtime.limits
 
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
@@ -66,14 +52,6 @@ class Engine:
         watchdog = self._runtime.runner.watchdog
         watchdog.failure.add_done_callback(self._halt)
         self._watch = asyncio.create_task(watchdog.watch(self._runtime.max_step_seconds))
-        self._unavailability = None
-
-    def check_available(self) -> None:
-        if self._unavailability:
-            raise Unavailable(self._unavailability)
-
-    def refuse_new_calls(self) -> None:
-        self._unavailability = self._unavailability or _STOPPING
 
     async def close(self) -> None:
         """Waits for the work in hand, then lets go of the model. A failed engine can do neither."""
@@ -91,39 +69,29 @@ class Engine:
 
     def info(self) -> EngineInfo:
         assert self._runtime
-        return self._runtime.info(self.admission.stats())
+        return self._runtime.info()
 
-    def subscription(
-        self, selection: Selection, request_id_prefix: str, sample_rate: float
-    ) -> contextlib.AbstractContextManager[Watcher]:
-        """Sees the requests that join the queue while it is entered."""
-        return self._hub.subscription(self._resolve(selection), request_id_prefix, sample_rate)
+    def subscription(self, wanted: Subscription) -> contextlib.AbstractContextManager[Watcher]:
+        """Sees the requests that join the queue while it is entered. It must be resolved."""
+        return self._hub.subscription(wanted)
 
-    def end_calls(self) -> None:
+    def end_subscriptions(self) -> None:
         """A subscription ends once it has been read up to the last step that has been launched."""
-        self.interruption.interrupt(_STOPPING)
         self._hub.end_subscriptions()
 
     async def predict(self, request: Request) -> tuple[Prediction, list[Records]]:
-        """The answers, and the records of its own `capture`, for a request that has a place."""
+        """The answers, and the records of its own `capture`, which must be resolved."""
         with self.lulls.request():
             if not request.capture:
                 return await self._predict(request, None), []
-            with self._hub.capture(self._resolve(request.capture, "capture.")) as capture:
+            with self._hub.capture(request.capture) as capture:
                 return await self._predict(request, capture), await capture.collect()
 
     def _halt(self, failure: asyncio.Future[str]) -> None:
-        self._unavailability = cause = failure.result()
+        cause = failure.result()
         logger.critical("the engine has failed for good: %s", cause)
-        self.interruption.interrupt(cause)
         self._hub.halt(cause)
         self._on_failure(cause)
-
-    def _resolve(self, selection: Selection, field_prefix: str = "") -> Selection:
-        assert self._runtime
-        if not self.settings.telemetry:
-            raise TelemetryOff
-        return selections.resolve(selection, self._runtime.shape, field_prefix)
 
     async def _predict(self, request: Request, capture: Watcher | None) -> Prediction:
         arrived, runtime = time.perf_counter(), self._runtime

@@ -1,11 +1,26 @@
 """The failures that callers are expected to handle. Each message names its cause."""
 
+from typing import Any
+
 
 class LoadError(Exception):
     """The server cannot start with these settings or files."""
 
 
-class InvalidRequest(Exception):
+class CallError(Exception):
+    """Ends one call, whose client may read the message. It can be sent to another process."""
+
+    retry_seconds: float | None = None  # When to call again, if anything tells.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (type(self), self.args), vars(self)
+
+
+def _restore(kind: type[CallError], arguments: tuple[Any, ...]) -> CallError:
+    return kind.__new__(kind, *arguments)  # A subclass's `__init__` takes other arguments.
+
+
+class InvalidRequest(CallError):
     def __init__(self, field: str, cause: str) -> None:
         """`field` is a path in the request, or several with commas between them."""
         super().__init__(f"{field}: {cause}")
@@ -19,25 +34,28 @@ class OverLimit(InvalidRequest):
         self.name = name
 
 
-class Overloaded(Exception):
+class Overloaded(CallError):
     def __init__(self, cause: str, retry_seconds: float | None) -> None:
-        """`retry_seconds` is None if nothing tells when there will be room."""
         super().__init__(cause)
         self.retry_seconds = retry_seconds
 
 
-class StepFailed(Exception):
+class StepFailed(CallError):
     """Only the requests in that step are lost."""
 
 
-class Unavailable(Exception):
+class Unavailable(CallError):
     """This server takes no calls now. Another one might."""
 
+    def __init__(self, cause: str, retry_seconds: float | None = None) -> None:
+        super().__init__(cause)
+        self.retry_seconds = retry_seconds
 
-class TelemetryOff(Exception):
+
+class TelemetryOff(CallError):
     def __init__(self) -> None:
         super().__init__("this server was started with --no-telemetry")
 
 
-class TelemetryFailed(Exception):
+class TelemetryFailed(CallError):
     """Records that were due will not come. Answers are unaffected."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -54,6 +55,7 @@ class Executor:
     ) -> None:
         self._preambles, self._observer, self._lulls = preambles, observer, lulls
         self._num_steps = 0
+        self.steps_by_rows: Counter[int] = Counter()  # Any thread may copy it.
         max_prompt_tokens = max(max_prompt_tokens, shapes.STEP_ROWS)  # Probes fill a step.
         self._decoders = model.decoders
         self._distinct = list(
@@ -102,6 +104,7 @@ class Executor:
     def run(self, batch: Batch, audiences: Sequence[Audience | None]) -> Launched:
         """`audiences` has an entry for each of the batch's shares. Never waits for a GPU."""
         self._num_steps += 1
+        self.steps_by_rows[sum(piece.length for piece in batch.step)] += 1
         on_gpu = self._device.type == "cuda"
         # A CPU computes as it launches, and that is when torch leaves the interpreter free.
         with contextlib.nullcontext() if on_gpu else self._lulls.awaiting_device():

@@ -7,6 +7,8 @@ other requests of a step would get it.
 import logging
 import traceback
 
+from s1_engine.errors import CallError
+
 # Their messages come from torch, CUDA or the interpreter, and speak of shapes and sizes.
 _QUOTABLE = (ArithmeticError, MemoryError, RuntimeError)
 _MAX_CHARACTERS = 500  # gRPC's clients refuse a status of a few KiB.
@@ -23,6 +25,16 @@ def log_fault(logger: logging.Logger, what: str, error: BaseException) -> None:
     """As text: a handler that keeps its records would keep tensors, through the traceback."""
     frames = (line for cause in _causes(error) for line in traceback.format_tb(cause.__traceback__))
     logger.error("%s: %s\n%s", what, summary(error), "".join(frames).rstrip())
+
+
+def for_client(logger: logging.Logger, error: Exception) -> CallError:
+    """What its call ends with. An error that nobody expected is logged."""
+    if not isinstance(error, CallError):
+        log_fault(logger, "a request failed", error)
+        return CallError(summary(error))
+    # Its frames hold the request, in cycles that only a full collection would free.
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+    return error
 
 
 def _causes(error: BaseException) -> list[BaseException]:

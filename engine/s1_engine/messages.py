@@ -62,6 +62,12 @@ class Selection:
         return self.layers & shape.attention_layers if is_map else self.layers
 
 
+class Subscription(NamedTuple):
+    selection: Selection
+    request_id_prefix: str
+    sample_rate: float
+
+
 class PageScorer(StrEnum):
     MEAN_KEY = auto()
     QUEST = auto()
@@ -163,12 +169,6 @@ class CacheStats(NamedTuple):
     evictions: int
 
 
-class QueueStats(NamedTuple):
-    requests: int
-    bytes: int
-    refusals: int
-
-
 class LayerType(StrEnum):
     ATTENTION = auto()
     DELTANET = auto()
@@ -193,11 +193,14 @@ class TelemetryStats:
     ring_bytes: int
     captured_bytes: int
     queued_bytes: int
+    records: dict[str, int]  # By kind.
+    missed_records: dict[str, int]  # By reason.
 
 
 @dataclass(frozen=True)
 class EngineInfo:
     models: dict[Modality, str]
+    family: str  # The checkpoint's `model_type`.
     device: str
     device_name: str
     device_memory_bytes: int
@@ -206,6 +209,6 @@ class EngineInfo:
     pinned_products: list[str]
     graphs: GraphStats
     cache: CacheStats
-    queue: QueueStats
+    steps_by_rows: dict[int, int]
     telemetry: TelemetryStats
     warm_up_seconds: float

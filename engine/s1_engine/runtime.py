@@ -15,7 +15,7 @@ from s1_engine.inputs.tokens import PlainTokenizer
 from s1_engine.loading.checkpoint import open_checkpoint, pick_device
 from s1_engine.loading.memory import require_host_room
 from s1_engine.loading.model import load_model, weight_bytes
-from s1_engine.messages import EngineInfo, QueueStats, TelemetryStats
+from s1_engine.messages import EngineInfo, TelemetryStats
 from s1_engine.runner import Runner
 from s1_engine.settings import Limits, ServedLimits, Settings
 from s1_engine.steps.invariance import configure_blas
@@ -58,7 +58,7 @@ class Runtime:
         tokenizer = PlainTokenizer(checkpoint.tokenizer.backend_tokenizer)
         letter_ids = tokenizer.single_ids(family.prompt.letters)
         longest = min(settings.max_prompt_tokens, family.text.max_position_embeddings)
-        self.names = checkpoint.names
+        self.names, self._family = checkpoint.names, family.config.model_type
         preambles = {
             modality: Segment(tokenizer.encode([family.prompt.preamble(modality)])[0])
             for modality in settings.modalities
@@ -96,11 +96,12 @@ class Runtime:
         gc.collect()  # Programs and the buffers' owners refer to each other.
         torch.cuda.empty_cache()
 
-    def info(self, queue: QueueStats) -> EngineInfo:
+    def info(self) -> EngineInfo:
         observer, subscribers = self._observer, self._hub.subscribers
         on_gpu = self._device.type == "cuda"
         return EngineInfo(
             models=self.names,
+            family=self._family,
             device=str(self._device),
             device_name=self._device_name,
             device_memory_bytes=torch.cuda.memory_reserved(self._device) if on_gpu else 0,
@@ -110,11 +111,13 @@ class Runtime:
             graphs=self.executor.graphs.stats(),
             warm_up_seconds=self._warm_up_seconds,
             cache=self.executor.pool.stats,
-            queue=queue,
+            steps_by_rows=dict(self.executor.steps_by_rows),
             telemetry=TelemetryStats(
                 subscribers=len(subscribers),
                 ring_bytes=observer.recorder.held_bytes if observer else 0,
                 captured_bytes=observer.captured_bytes if observer else 0,
                 queued_bytes=sum(watcher.queued_bytes for watcher in subscribers),
+                records=self._hub.totals.records(),
+                missed_records=self._hub.totals.missed(),
             ),
         )

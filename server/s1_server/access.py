@@ -4,24 +4,24 @@ import hashlib
 import hmac
 import re
 import ssl
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NoReturn
 
 from s1_client.credentials import TOKEN, TOKEN_RULE
-from s1_engine.errors import LoadError
+from s1_engine.errors import CallError, LoadError
 
 Right = Literal["predict", "watch"]
 
 _BEARER = re.compile(r"bearer +(\S+) *", re.IGNORECASE)
 
 
-class Unauthenticated(Exception):
+class Unauthenticated(CallError):
     pass
 
 
-class PermissionDenied(Exception):
+class PermissionDenied(CallError):
     pass
 
 
@@ -54,19 +54,27 @@ class Access:
             raise LoadError("there are tokens to watch and none to predict, so nobody could")
 
 
-class Tokens:
+class Callers:
     def __init__(self, access: Access) -> None:
+        self._has_client_certs = bool(access.tls_client_ca)
         self._rights: dict[bytes, set[Right]] = {}
         for token in access.predict_tokens:
             self._rights.setdefault(_digest(token), set()).add("predict")
         for token in access.watch_tokens:
             self._rights.setdefault(_digest(token), set()).add("watch")
 
-    def __bool__(self) -> bool:
-        return bool(self._rights)
+    def let_in(
+        self, authorizations: Sequence[str], certificate: Callable[[], bytes], right: Right | None
+    ) -> str:
+        """Gives the caller's tenant: by its token, or without tokens by its certificate, in PEM.
 
-    def tenant(self, authorization: str, right: Right | None) -> str:
-        """Names the token's holder, if the token has that right. With None, any right will do."""
+        A token must have the right. With None, any right will do.
+        """
+        if self._rights:
+            return self._holder(authorizations[0] if len(authorizations) == 1 else "", right)
+        return hashlib.sha256(certificate()).hexdigest() if self._has_client_certs else ""
+
+    def _holder(self, authorization: str, right: Right | None) -> str:
         if not (bearer := _BEARER.fullmatch(authorization)):
             raise Unauthenticated('this server needs a token, as "authorization: Bearer TOKEN"')
         # Digests have one length, and all are compared, so the time tells nothing of any token.
@@ -105,6 +113,17 @@ def read_tls(access: Access) -> tuple[bytes, bytes, bytes | None]:
     return key, cert, client_ca
 
 
+def tls_context(access: Access) -> ssl.SSLContext:
+    """For files that `read_tls` has accepted."""
+    assert access.tls_cert
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(access.tls_cert, access.tls_key)
+    if access.tls_client_ca:
+        context.load_verify_locations(access.tls_client_ca)
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context
+
+
 def _read(path: str | Path, name: str) -> bytes:
     try:
         return Path(path).read_bytes()
@@ -113,4 +132,4 @@ def _read(path: str | Path, name: str) -> bytes:
 
 
 def _digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode()).digest()
+    return hashlib.sha256(token.encode(errors="replace")).digest()

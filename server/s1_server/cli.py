@@ -1,6 +1,7 @@
-"""The `s1` command. Each subcommand imports torch only when it runs, so help is quick."""
+"""The `s1` command. It imports only the subcommand that is named, so help is quick."""
 
 import argparse
+import importlib
 import io
 import logging
 import sys
@@ -10,18 +11,17 @@ from typing import NoReturn
 import grpc
 
 from s1_engine.errors import LoadError
-from s1_server.commands import bench, demo, explain, predict, record, serve, verify, watch
 from s1_server.commands.terminal import CommandError, printable
 
 _COMMANDS = {
-    "serve": serve,
-    "predict": predict,
-    "explain": explain,
-    "watch": watch,
-    "record": record,
-    "demo": demo,
-    "verify": verify,
-    "bench": bench,
+    "serve": "serve a model",
+    "predict": "ask a running server",
+    "explain": "draw where the model looked",
+    "watch": "show a server's records live",
+    "record": "write them to Parquet files",
+    "demo": "try a small model",
+    "verify": "check answers against Transformers + PEFT",
+    "bench": "time the server against them",
 }
 
 
@@ -42,11 +42,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="s1", description="Serve and query one-pass decision models.", allow_abbrev=False
     )
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, command in _COMMANDS.items():
-        about = command.__doc__
-        command.add_arguments(
-            subparsers.add_parser(name, help=about, description=about, allow_abbrev=False)
-        )
+    arguments = sys.argv[1:] if arguments is None else arguments
+    named = next((word for word in arguments if word in _COMMANDS), None)
+    for name, summary in _COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, allow_abbrev=False)
+        if name == named:
+            command = importlib.import_module(f"s1_server.commands.{name}")
+            subparser.description = command.__doc__
+            command.add_arguments(subparser)
     parsed = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every label.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -54,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     handler.setFormatter(_Inert("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logging.basicConfig(handlers=[handler])
     try:
-        return _COMMANDS[parsed.command].run(parsed)
+        return command.run(parsed)
     except (LoadError, CommandError, OSError) as error:
         message = str(error)
     except grpc.RpcError as error:

@@ -4,29 +4,21 @@ The stock servicer starts as SERVING, and its Watch calls would hold up a server
 release 1.84 it also forgets all watchers of a service when one of them leaves.
 """
 
-import asyncio
-
 import grpc
 from grpc_health.v1.health import OVERALL_HEALTH
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthServicer
 
+from s1_server.availability import Availability
+
 _MAX_WATCH_BYTES = 1024  # gRPC keeps a request for as long as its stream, which anyone may open.
 
 
 class Health(HealthServicer):
-    """NOT_SERVING, then SERVING, then NOT_SERVING for good, which ends every Watch."""
+    """Every Watch ends once it has reported NOT_SERVING for good."""
 
-    def __init__(self, service_name: str) -> None:
-        self._names = OVERALL_HEALTH, service_name
-        self._started, self._stopped = asyncio.Event(), asyncio.Event()
-
-    def report_serving(self) -> None:
-        self._started.set()
-
-    def report_stopped(self) -> None:
-        self._started.set()
-        self._stopped.set()
+    def __init__(self, service_name: str, availability: Availability) -> None:
+        self._names, self._availability = (OVERALL_HEALTH, service_name), availability
 
     async def Check(
         self, request: HealthCheckRequest, context: grpc.aio.ServicerContext
@@ -40,12 +32,14 @@ class Health(HealthServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "service: is too long for a name")
         is_known, sent = request.service in self._names, None
         unknown = HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
-        for change in (None, self._started, self._stopped):
-            if change:
-                await change.wait()
+        while True:
+            is_over, changed = self._availability.is_over, self._availability.changed
             if (status := self._status() if is_known else unknown) != sent:
                 await context.write(sent := status)
+            if is_over:
+                return
+            await changed.wait()
 
     def _status(self) -> HealthCheckResponse:
-        is_serving = self._started.is_set() and not self._stopped.is_set()
+        is_serving = self._availability.is_serving
         return HealthCheckResponse(status="SERVING" if is_serving else "NOT_SERVING")

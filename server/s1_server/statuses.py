@@ -1,6 +1,5 @@
 """The gRPC status for whatever ended a call early, with the standard details."""
 
-import logging
 from datetime import timedelta
 
 import grpc
@@ -9,25 +8,19 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 from s1_engine import errors
-from s1_engine.faults import log_fault, summary
 from s1_server.access import PermissionDenied, Unauthenticated
-
-logger = logging.getLogger(__name__)
 
 Trailers = tuple[tuple[str, str | bytes], ...]
 Status = tuple[grpc.StatusCode, str, Trailers]  # As `abort` takes it.
 
 
-class TooSlow(Exception):
+class TooSlow(errors.CallError):
     """A request did not arrive in time."""
 
 
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
-    errors.OverLimit: grpc.StatusCode.INVALID_ARGUMENT,
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    errors.StepFailed: grpc.StatusCode.INTERNAL,
-    errors.TelemetryFailed: grpc.StatusCode.INTERNAL,
     errors.TelemetryOff: grpc.StatusCode.FAILED_PRECONDITION,
     errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
     PermissionDenied: grpc.StatusCode.PERMISSION_DENIED,
@@ -36,15 +29,17 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
 }
 
 
-def of(error: Exception) -> Status:
-    """An error that nobody expected is logged."""
-    if not (code := _CODES.get(type(error))):
-        log_fault(logger, "a request failed", error)
-        return grpc.StatusCode.INTERNAL, summary(error), ()
+def code_of(error: errors.CallError) -> grpc.StatusCode:
+    codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
+    return next(codes, grpc.StatusCode.INTERNAL)
+
+
+def of(error: errors.CallError) -> Status:
+    code = code_of(error)
     trailers: Trailers = ()
     if isinstance(error, errors.InvalidRequest):
         trailers = _with_detail(code, error, _bad_request(error))
-    elif isinstance(error, errors.Overloaded) and error.retry_seconds:
+    elif error.retry_seconds:
         milliseconds = round(1000 * error.retry_seconds)
         retry = error_details_pb2.RetryInfo(retry_delay=timedelta(milliseconds=milliseconds))
         # gRPC's own retry policies, in any language, read the pushback and not the detail.

@@ -1,11 +1,14 @@
 """Between protobuf messages and the engine's dataclasses."""
 
 import dataclasses
+import functools
+import operator
 from typing import Any
 
 from s1.v1 import decision_pb2 as pb
 from s1_engine.errors import InvalidRequest
 from s1_engine.messages import (
+    CacheStats,
     EagerReason,
     EngineInfo,
     Execution,
@@ -20,8 +23,10 @@ from s1_engine.messages import (
     Selection,
     Size,
     Sparsity,
+    Subscription,
 )
 from s1_engine.settings import Settings
+from s1_server.admission import QueueStats
 
 WIRE_KINDS = {kind: getattr(pb, f"RECORD_KIND_{kind.name}") for kind in RecordKind}
 WIRE_LAYER_TYPES = {kind: getattr(pb, f"LAYER_TYPE_{kind.name}") for kind in LayerType}
@@ -47,7 +52,7 @@ def to_request(message: pb.PredictRequest, tenant: str = "") -> Request:
         message.app,
         message.task_family,
         message.request_id,
-        to_selection(message.capture, "capture.") if message.HasField("capture") else None,
+        _selection(message.capture, "capture.") if message.HasField("capture") else None,
         _sparsity(message),
         message.skip_cache,
         Size(size.width, size.height) if message.HasField("rgb_size") else None,
@@ -66,7 +71,14 @@ def _sparsity(message: pb.PredictRequest) -> Sparsity | None:
     return None
 
 
-def to_selection(message: pb.Capture | pb.StreamRecordsRequest, prefix: str = "") -> Selection:
+def to_subscription(message: pb.StreamRecordsRequest) -> Subscription:
+    selection = _selection(message)
+    if not 0 < (rate := message.sample_rate if message.HasField("sample_rate") else 1) <= 1:
+        raise InvalidRequest("sample_rate", f"is {rate}; it must be above 0, up to 1")
+    return Subscription(selection, message.request_id_prefix, rate)
+
+
+def _selection(message: pb.Capture | pb.StreamRecordsRequest, prefix: str = "") -> Selection:
     """`prefix` goes before the name of a field at fault."""
     kinds = set(message.kinds)
     if unknown := kinds - _KINDS.keys():
@@ -118,7 +130,44 @@ def to_execution(run: Execution) -> pb.Execution:
     )
 
 
-def to_server_info(info: EngineInfo, settings: Settings) -> pb.GetServerInfoResponse:
+def to_server_info(
+    infos: dict[str, EngineInfo], queue: QueueStats, settings: Settings
+) -> pb.GetServerInfoResponse:
+    """`infos` is by replica, and a server without replicas has one under ""."""
+    total = _engine_info(functools.reduce(_together, infos.values()), settings)
+    total.queue.CopyFrom(pb.QueueInfo(**queue._asdict()))
+    for replica in filter(None, infos):
+        total.replicas[replica].CopyFrom(_engine_info(infos[replica], settings))
+    return total
+
+
+def _together(first: EngineInfo, second: EngineInfo) -> EngineInfo:
+    """The first, with the second's counts and memory added."""
+
+    def added(mine: Any, other: Any, *unchanged: str) -> Any:
+        sums = {
+            name: _sum(value, getattr(other, name))
+            for name, value in vars(mine).items()
+            if name not in unchanged
+        }
+        return dataclasses.replace(mine, **sums)
+
+    return dataclasses.replace(
+        first,
+        device_memory_bytes=first.device_memory_bytes + second.device_memory_bytes,
+        cache=CacheStats(*map(operator.add, first.cache, second.cache)),
+        graphs=added(first.graphs, second.graphs, "layouts"),
+        telemetry=added(first.telemetry, second.telemetry, "subscribers"),
+    )
+
+
+def _sum(first: Any, second: Any) -> Any:
+    if isinstance(first, dict):
+        return {key: first.get(key, 0) + second.get(key, 0) for key in first | second}
+    return first + second
+
+
+def _engine_info(info: EngineInfo, settings: Settings) -> pb.GetServerInfoResponse:
     uses_graphs = settings.graph and info.device != "cpu"
     return pb.GetServerInfoResponse(
         models={str(modality): name for modality, name in info.models.items()},
@@ -128,7 +177,6 @@ def to_server_info(info: EngineInfo, settings: Settings) -> pb.GetServerInfoResp
         device_memory_bytes=info.device_memory_bytes,
         dtype=info.shape.dtype,
         limits=pb.Limits(max_pixels=settings.max_pixels, **dataclasses.asdict(info.limits)),
-        queue=info.queue._asdict(),
         graphs=pb.GraphInfo(
             mode=_mode(settings.graph_mode if uses_graphs else "eager"),
             max_shapes=settings.graph_max_shapes,

@@ -5,12 +5,10 @@ import contextlib
 import dataclasses
 import hmac
 import threading
-from datetime import datetime
 from types import SimpleNamespace
 
 import grpc
 import pytest
-import trustme
 from cryptography.hazmat.primitives import serialization
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
@@ -28,35 +26,6 @@ ONE = QUESTIONS[:1]
 ANN, BOB, WATCHER, BOTH = "ann-3fa9c1d0", "bob+77e2/b4a=", "watcher-90c4", "both-5d1e"
 TOKENS = {"predict_tokens": (ANN, BOB, BOTH), "watch_tokens": (WATCHER, BOTH)}
 Code = grpc.StatusCode
-
-
-@pytest.fixture(scope="module")
-def pki(tmp_path_factory):
-    """The files of two authorities, and for each holder its `tls_cert` and `tls_key`."""
-    folder, ours, theirs = tmp_path_factory.mktemp("pki"), trustme.CA(), trustme.CA()
-
-    def write(name, blob):
-        blob.write_to_path(str(folder / name))
-        return folder / name
-
-    def issue(name, authority, *identities, **options):
-        leaf = authority.issue_cert(*identities, **options)
-        return {
-            "tls_cert": write(f"{name}.pem", leaf.cert_chain_pems[0]),
-            "tls_key": write(f"{name}.key", leaf.private_key_pem),
-        }
-
-    past = {"not_before": datetime(2001, 1, 1), "not_after": datetime(2002, 1, 1)}
-    return SimpleNamespace(
-        ca=write("ca.pem", ours.cert_pem),
-        other_ca=write("other-ca.pem", theirs.cert_pem),
-        server=issue("server", ours, "127.0.0.1"),
-        elsewhere=issue("elsewhere", ours, "s1.example"),
-        ann=issue("ann", ours, "ann.example"),
-        bob=issue("bob", ours, "bob.example"),
-        expired=issue("expired", ours, "ann.example", **past),
-        stranger=issue("stranger", theirs, "ann.example"),
-    )
 
 
 @contextlib.contextmanager
@@ -261,12 +230,12 @@ def started(monkeypatch, capsys):
     def start(*flags, **environment):
         seen = []
 
-        async def serve(settings, access, host, port):
+        async def serve(make_backend, access, *_):
             seen.append(access)
 
         with monkeypatch.context() as patch:
-            patch.setattr(cli.serve, "_serve", serve)
-            patch.setattr(cli.serve.signal, "signal", lambda *_: None)
+            patch.setattr("s1_server.commands.serve._serve", serve)
+            patch.setattr("signal.signal", lambda *_: None)
             for name, value in environment.items():
                 patch.setenv(name, value)
             return capsys.readouterr().err if cli.main(["serve", *map(str, flags)]) else seen[0]

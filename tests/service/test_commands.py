@@ -32,18 +32,18 @@ def model_flags(tiny):
 def test_flags_and_settings_round_trip(monkeypatch):
     seen = []
 
-    async def serve(settings, access, host, port):
-        seen.append((settings, host, port))
+    async def serve(make_backend, access, *listening):
+        seen.append((make_backend().settings, *listening))
 
-    monkeypatch.setattr(cli.serve, "_serve", serve)
-    monkeypatch.setattr(cli.serve.signal, "signal", lambda *_: None)
+    monkeypatch.setattr("s1_server.commands.serve._serve", serve)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
     changed = Settings(model="m", adapter="a", random_weights=True, modality="text", graph=False)
     changed = dataclasses.replace(changed, dtype="float32", graph_mode="segmented", max_pixels=7)
     changed = dataclasses.replace(changed, telemetry=False, telemetry_ring_mib=3)
     limits = {field.name: 7 for field in dataclasses.fields(Limits)}
     changed = dataclasses.replace(changed, **limits | {"max_step_seconds": 0.5})
     assert cli.main(["serve"]) == cli.main(["serve", *flags_for(changed)]) == 0
-    assert seen == [(Settings(), "127.0.0.1", 50051), (changed, "127.0.0.1", 50051)]
+    assert seen == [(each, "127.0.0.1", 50051, None) for each in (Settings(), changed)]
 
 
 def test_predict_prints_to_a_terminal_without_unicode(address, monkeypatch):

@@ -22,6 +22,7 @@ from s1.v1.decision_pb2 import PredictRequest, PredictResponse
 from s1_client import AsyncClient, Client
 from s1_engine.executor import Executor
 from s1_server import Access, LocalServer
+from s1_server.backends import LocalEngine
 from s1_server.server import serving
 from support.calls import NOT_SERVING, PREDICT, SERVING, health, health_changes, refused
 from support.processes import HOLD_FIRST_REQUEST, launched, running
@@ -55,7 +56,7 @@ def test_health_says_not_serving_until_the_model_is_loaded(tiny, monkeypatch):
     async def watch():
         async with grpc.aio.insecure_channel(address) as channel:
             early = asyncio.create_task(while_loading(channel))
-            async with serving(tiny, Access(), "127.0.0.1", port):
+            async with serving(LocalEngine(tiny), Access(), "127.0.0.1", port):
                 await early
                 assert await statuses(channel) == {HealthCheckResponse.SERVING}
 

@@ -18,12 +18,11 @@ from PIL import Image
 from s1.v1.decision_pb2 import PredictRequest, PredictResponse
 from s1.v1.decision_pb2_grpc import DecisionServiceStub
 from s1_client import AsyncClient, Client, retries
-from s1_engine import admission
 from s1_engine.executor import Executor
 from s1_engine.inputs import images
 from s1_engine.runner import Runner
 from s1_engine.steps.segments import Job
-from s1_server import LocalServer, service
+from s1_server import LocalServer, admission, grpc_service, service
 from support.calls import PREDICT, SERVING, detail, health, never_sent, refused
 from support.samples import QUESTIONS, encode, logits, png, serve, tree
 from support.waiting import PATIENCE, a_while, blocked, until
@@ -233,8 +232,8 @@ def test_a_refusal_whose_client_leaves_as_it_is_written_logs_nothing(tiny, monke
     async def planted(*arguments):
         return await handle(*arguments[:-1], Leaving(arguments[-1]))
 
-    handle = service.DecisionService._handle
-    monkeypatch.setattr(service.DecisionService, "_handle", planted)
+    handle = grpc_service.DecisionService._handle
+    monkeypatch.setattr(grpc_service.DecisionService, "_handle", planted)
     with serve(tiny, modality="text") as client:
         refused(client.predict, [], text="x")
     assert caplog.text == ""

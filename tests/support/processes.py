@@ -63,4 +63,6 @@ def running(*arguments, **keywords):
         ready = process.stdout.readline()
         assert ready, process.log()
         process.address = ready.split()[-1]
+        if any(str(flag).startswith("--http-port") for flag in arguments):
+            process.http_url = process.stdout.readline().split()[-1]
         yield process

@@ -18,6 +18,7 @@ from s1_engine.messages import RecordKind as Kind
 from s1_engine.watching import records as engine_records
 from s1_engine.watching import selections
 from s1_engine.watching.parcels import Parcel
+from s1_engine.watching.totals import Totals
 from s1_engine.watching.watchers import Watcher
 from s1_kernels import ops
 from s1_server import LocalServer
@@ -251,7 +252,7 @@ def test_a_subscriber_that_never_reads_costs_nothing_more_and_learns_what_it_mis
 
 def test_a_long_run_of_missed_records_takes_one_entry_in_the_queue():
     async def miss():
-        watcher = Watcher(selection=None, max_bytes=10)
+        watcher = Watcher(selection=None, max_bytes=10, totals=Totals())
         for step in range(1, 1001):
             assert not watcher.admits(Parcel(Kind.STEP, engine_records.Origin(step, 0, "r"), 11))
         return await watcher.collect()

@@ -34,7 +34,7 @@ class Attempts:
 
 
 def _retry_delay(error: grpc.RpcError) -> float | None:
-    if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
+    if error.code() not in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE):
         return None
     # Most programs never get here, and need not wait for these.
     from google.rpc import error_details_pb2, status_pb2

@@ -3,39 +3,28 @@
 import contextlib
 import random
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from s1_engine.errors import InvalidRequest, Overloaded, Unavailable
-from s1_engine.messages import Selection
+from s1_engine.errors import Unavailable
+from s1_engine.messages import Selection, Subscription
+from s1_engine.watching.totals import Totals
 from s1_engine.watching.watchers import Watcher, fail_all
 
 
-class _Filter(NamedTuple):
-    request_id_prefix: str
-    sample_rate: float
-
-
 class Hub:
-    def __init__(self, max_subscribers: int, max_queued_bytes: int) -> None:
-        self.subscribers: dict[Watcher, _Filter] = {}
+    def __init__(self, max_queued_bytes: int) -> None:
+        self.subscribers: dict[Watcher, Subscription] = {}
+        self.totals = Totals()
         self._captures: set[Watcher] = set()
-        self._max_subscribers, self._max_queued_bytes = max_subscribers, max_queued_bytes
+        self._max_queued_bytes = max_queued_bytes
         self._has_ended = False
         self._random = random.Random()
 
     @contextlib.contextmanager
-    def subscription(
-        self, selection: Selection, request_id_prefix: str, sample_rate: float
-    ) -> Iterator[Watcher]:
-        if not 0 < sample_rate <= 1:
-            raise InvalidRequest("sample_rate", f"is {sample_rate}; it must be above 0, up to 1")
-        if (count := len(self.subscribers)) >= (limit := self._max_subscribers):
-            cause = f"there are {count} subscribers; the limit is {limit} (max_subscribers)"
-            raise Overloaded(cause, retry_seconds=None)
-        watcher = Watcher(selection, self._max_queued_bytes)
+    def subscription(self, subscription: Subscription) -> Iterator[Watcher]:
+        watcher = Watcher(subscription.selection, self._max_queued_bytes, self.totals)
         if self._has_ended:
             watcher.end()
-        self.subscribers[watcher] = _Filter(request_id_prefix, sample_rate)
+        self.subscribers[watcher] = subscription
         try:
             yield watcher
         finally:
@@ -44,7 +33,7 @@ class Hub:
 
     @contextlib.contextmanager
     def capture(self, selection: Selection) -> Iterator[Watcher]:
-        watcher = Watcher(selection, max_bytes=None)
+        watcher = Watcher(selection, max_bytes=None, totals=self.totals)
         self._captures.add(watcher)
         try:
             yield watcher
@@ -56,7 +45,7 @@ class Hub:
         draw = self._random.random()  # One for all, so that sampling subscribers share their taps.
         return [
             watcher
-            for watcher, (prefix, rate) in self.subscribers.items()
+            for watcher, (_, prefix, rate) in self.subscribers.items()
             if draw < rate and request_id.startswith(prefix)
         ]
 

@@ -11,6 +11,7 @@ from s1_engine.faults import log_fault, summary
 from s1_engine.messages import Selection
 from s1_engine.watching.parcels import GapParcel, Parcel
 from s1_engine.watching.records import GapReason, Records
+from s1_engine.watching.totals import Totals
 
 logger = logging.getLogger(__name__)
 
@@ -18,10 +19,10 @@ logger = logging.getLogger(__name__)
 class Watcher:
     """A subscriber, or with no `max_bytes` a request's own capture, which may miss nothing."""
 
-    def __init__(self, selection: Selection, max_bytes: int | None) -> None:
+    def __init__(self, selection: Selection, max_bytes: int | None, totals: Totals) -> None:
         self.selection = selection
         self.queued_bytes = 0
-        self._max_bytes = max_bytes
+        self._max_bytes, self._totals = max_bytes, totals
         self._queue: deque[Parcel] = deque()
         self._next_sequence = 1
         self._is_open = True
@@ -63,6 +64,7 @@ class Watcher:
                 last.extend(parcel, reason)
             else:
                 self._queue.append(GapParcel(parcel, reason))
+        self._totals.add_missed(reason, parcel.count)
         self.wake()
 
     def end(self, failure: Exception | None = None) -> None:
@@ -107,7 +109,12 @@ class Watcher:
                 if not self._queue or not self._queue[0].is_ready:
                     return
                 parcel = self._queue.popleft()
-            readable = GapParcel(parcel, GapReason.STEP_FAILED) if parcel.is_void else parcel
+            readable = parcel
+            if parcel.is_void:
+                readable = GapParcel(parcel, GapReason.STEP_FAILED)
+                self._totals.add_missed(GapReason.STEP_FAILED, parcel.count)
+            is_gap = isinstance(readable, GapParcel)
+            self._totals.add_records(readable.kind, 1 if is_gap else parcel.count)
             yield from readable.records(self._next_sequence)
             self._next_sequence += parcel.count  # A gap uses up the numbers of what it stands for.
             with self._lock:

@@ -63,6 +63,7 @@ class GapReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     GAP_REASON_QUEUE_FULL: _ClassVar[GapReason]
     GAP_REASON_RING_FULL: _ClassVar[GapReason]
     GAP_REASON_STEP_FAILED: _ClassVar[GapReason]
+    GAP_REASON_REPLICA_LOST: _ClassVar[GapReason]
 PAGE_SCORER_UNSPECIFIED: PageScorer
 PAGE_SCORER_MEAN_KEY: PageScorer
 PAGE_SCORER_QUEST: PageScorer
@@ -99,6 +100,7 @@ GAP_REASON_UNSPECIFIED: GapReason
 GAP_REASON_QUEUE_FULL: GapReason
 GAP_REASON_RING_FULL: GapReason
 GAP_REASON_STEP_FAILED: GapReason
+GAP_REASON_REPLICA_LOST: GapReason
 
 class PredictRequest(_message.Message):
     __slots__ = ("request_id", "image", "text", "questions", "app", "task_family", "skip_cache", "capture", "page_budget", "page_scorer", "dense_questions", "rgb_size")
@@ -165,7 +167,7 @@ class Option(_message.Message):
     def __init__(self, id: _Optional[str] = ..., label: _Optional[str] = ..., role: _Optional[str] = ..., action: _Optional[str] = ..., entity_id: _Optional[str] = ...) -> None: ...
 
 class PredictResponse(_message.Message):
-    __slots__ = ("request_id", "model", "answers", "usage", "image_sent", "image_seen", "timing", "executions", "records", "sparse_attention")
+    __slots__ = ("request_id", "model", "answers", "usage", "image_sent", "image_seen", "timing", "executions", "records", "sparse_attention", "replica")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
@@ -176,6 +178,7 @@ class PredictResponse(_message.Message):
     EXECUTIONS_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     SPARSE_ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     model: str
     answers: _containers.RepeatedCompositeFieldContainer[Answer]
@@ -186,7 +189,8 @@ class PredictResponse(_message.Message):
     executions: _containers.RepeatedCompositeFieldContainer[Execution]
     records: _containers.RepeatedCompositeFieldContainer[Record]
     sparse_attention: SparseAttention
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., image_sent: _Optional[_Union[ImageSize, _Mapping]] = ..., image_seen: _Optional[_Union[ImageSize, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., executions: _Optional[_Iterable[_Union[Execution, _Mapping]]] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., sparse_attention: _Optional[_Union[SparseAttention, _Mapping]] = ...) -> None: ...
+    replica: str
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., image_sent: _Optional[_Union[ImageSize, _Mapping]] = ..., image_seen: _Optional[_Union[ImageSize, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., executions: _Optional[_Iterable[_Union[Execution, _Mapping]]] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., sparse_attention: _Optional[_Union[SparseAttention, _Mapping]] = ..., replica: _Optional[str] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("question_id", "choice", "probabilities", "logits", "confidence")
@@ -259,7 +263,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("models", "random_weights", "device", "device_name", "dtype", "limits", "graphs", "pinned_products", "layer_types", "hidden_size", "telemetry", "cache", "warm_up_seconds", "queue", "device_memory_bytes")
+    __slots__ = ("models", "random_weights", "device", "device_name", "dtype", "limits", "graphs", "pinned_products", "layer_types", "hidden_size", "telemetry", "cache", "warm_up_seconds", "queue", "device_memory_bytes", "replicas")
     class ModelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -267,6 +271,13 @@ class GetServerInfoResponse(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class ReplicasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: GetServerInfoResponse
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[GetServerInfoResponse, _Mapping]] = ...) -> None: ...
     MODELS_FIELD_NUMBER: _ClassVar[int]
     RANDOM_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -282,6 +293,7 @@ class GetServerInfoResponse(_message.Message):
     WARM_UP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
     models: _containers.ScalarMap[str, str]
     random_weights: bool
     device: str
@@ -297,7 +309,8 @@ class GetServerInfoResponse(_message.Message):
     warm_up_seconds: float
     queue: QueueInfo
     device_memory_bytes: int
-    def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ..., layer_types: _Optional[_Iterable[_Union[LayerType, str]]] = ..., hidden_size: _Optional[int] = ..., telemetry: _Optional[_Union[TelemetryInfo, _Mapping]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., warm_up_seconds: _Optional[float] = ..., queue: _Optional[_Union[QueueInfo, _Mapping]] = ..., device_memory_bytes: _Optional[int] = ...) -> None: ...
+    replicas: _containers.MessageMap[str, GetServerInfoResponse]
+    def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ..., layer_types: _Optional[_Iterable[_Union[LayerType, str]]] = ..., hidden_size: _Optional[int] = ..., telemetry: _Optional[_Union[TelemetryInfo, _Mapping]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., warm_up_seconds: _Optional[float] = ..., queue: _Optional[_Union[QueueInfo, _Mapping]] = ..., device_memory_bytes: _Optional[int] = ..., replicas: _Optional[_Mapping[str, GetServerInfoResponse]] = ...) -> None: ...
 
 class QueueInfo(_message.Message):
     __slots__ = ("requests", "bytes", "refusals")
@@ -427,7 +440,7 @@ class StreamRecordsResponse(_message.Message):
     def __init__(self, records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("sequence", "step", "kind", "request_id", "question_id", "layer", "token_start", "token_end", "unix_micros", "tensor", "step_report", "decision", "layer_stats", "logit_lens", "gap", "char_starts", "char_ends")
+    __slots__ = ("sequence", "step", "kind", "request_id", "question_id", "layer", "token_start", "token_end", "unix_micros", "tensor", "step_report", "decision", "layer_stats", "logit_lens", "gap", "char_starts", "char_ends", "replica")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -445,6 +458,7 @@ class Record(_message.Message):
     GAP_FIELD_NUMBER: _ClassVar[int]
     CHAR_STARTS_FIELD_NUMBER: _ClassVar[int]
     CHAR_ENDS_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     step: int
     kind: RecordKind
@@ -462,7 +476,8 @@ class Record(_message.Message):
     gap: Gap
     char_starts: _containers.RepeatedScalarFieldContainer[int]
     char_ends: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, sequence: _Optional[int] = ..., step: _Optional[int] = ..., kind: _Optional[_Union[RecordKind, str]] = ..., request_id: _Optional[str] = ..., question_id: _Optional[str] = ..., layer: _Optional[int] = ..., token_start: _Optional[int] = ..., token_end: _Optional[int] = ..., unix_micros: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., step_report: _Optional[_Union[StepReport, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., layer_stats: _Optional[_Union[LayerStats, _Mapping]] = ..., logit_lens: _Optional[_Union[LogitLens, _Mapping]] = ..., gap: _Optional[_Union[Gap, _Mapping]] = ..., char_starts: _Optional[_Iterable[int]] = ..., char_ends: _Optional[_Iterable[int]] = ...) -> None: ...
+    replica: str
+    def __init__(self, sequence: _Optional[int] = ..., step: _Optional[int] = ..., kind: _Optional[_Union[RecordKind, str]] = ..., request_id: _Optional[str] = ..., question_id: _Optional[str] = ..., layer: _Optional[int] = ..., token_start: _Optional[int] = ..., token_end: _Optional[int] = ..., unix_micros: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., step_report: _Optional[_Union[StepReport, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., layer_stats: _Optional[_Union[LayerStats, _Mapping]] = ..., logit_lens: _Optional[_Union[LogitLens, _Mapping]] = ..., gap: _Optional[_Union[Gap, _Mapping]] = ..., char_starts: _Optional[_Iterable[int]] = ..., char_ends: _Optional[_Iterable[int]] = ..., replica: _Optional[str] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data", "offset", "total_bytes")
@@ -555,7 +570,21 @@ class Gap(_message.Message):
     def __init__(self, missed: _Optional[int] = ..., missed_by_kind: _Optional[_Mapping[str, int]] = ..., first_step: _Optional[int] = ..., last_step: _Optional[int] = ..., reasons: _Optional[_Iterable[_Union[GapReason, str]]] = ...) -> None: ...
 
 class TelemetryInfo(_message.Message):
-    __slots__ = ("enabled", "ring_mib", "queue_mib", "subscribers", "ring_bytes", "captured_bytes", "queued_bytes")
+    __slots__ = ("enabled", "ring_mib", "queue_mib", "subscribers", "ring_bytes", "captured_bytes", "queued_bytes", "records", "missed_records")
+    class RecordsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class MissedRecordsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     ENABLED_FIELD_NUMBER: _ClassVar[int]
     RING_MIB_FIELD_NUMBER: _ClassVar[int]
     QUEUE_MIB_FIELD_NUMBER: _ClassVar[int]
@@ -563,6 +592,8 @@ class TelemetryInfo(_message.Message):
     RING_BYTES_FIELD_NUMBER: _ClassVar[int]
     CAPTURED_BYTES_FIELD_NUMBER: _ClassVar[int]
     QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    MISSED_RECORDS_FIELD_NUMBER: _ClassVar[int]
     enabled: bool
     ring_mib: int
     queue_mib: int
@@ -570,4 +601,6 @@ class TelemetryInfo(_message.Message):
     ring_bytes: int
     captured_bytes: int
     queued_bytes: int
-    def __init__(self, enabled: _Optional[bool] = ..., ring_mib: _Optional[int] = ..., queue_mib: _Optional[int] = ..., subscribers: _Optional[int] = ..., ring_bytes: _Optional[int] = ..., captured_bytes: _Optional[int] = ..., queued_bytes: _Optional[int] = ...) -> None: ...
+    records: _containers.ScalarMap[str, int]
+    missed_records: _containers.ScalarMap[str, int]
+    def __init__(self, enabled: _Optional[bool] = ..., ring_mib: _Optional[int] = ..., queue_mib: _Optional[int] = ..., subscribers: _Optional[int] = ..., ring_bytes: _Optional[int] = ..., captured_bytes: _Optional[int] = ..., queued_bytes: _Optional[int] = ..., records: _Optional[_Mapping[str, int]] = ..., missed_records: _Optional[_Mapping[str, int]] = ...) -> None: ...

@@ -31,6 +31,7 @@ class DecisionServiceStub:
     If the server has tokens, each call needs the metadata "authorization: Bearer TOKEN". It ends with
     UNAUTHENTICATED without a known one, and with PERMISSION_DENIED if that lacks the right. Any call
     ends with UNAVAILABLE while the model loads, while the server stops, and once its device has failed.
+    With a google.rpc.RetryInfo detail, UNAVAILABLE means that every replica is down for now.
     """
 
     def __init__(self, channel):
@@ -62,6 +63,7 @@ class DecisionServiceServicer:
     If the server has tokens, each call needs the metadata "authorization: Bearer TOKEN". It ends with
     UNAUTHENTICATED without a known one, and with PERMISSION_DENIED if that lacks the right. Any call
     ends with UNAVAILABLE while the model loads, while the server stops, and once its device has failed.
+    With a google.rpc.RetryInfo detail, UNAVAILABLE means that every replica is down for now.
     """
 
     def Predict(self, request, context):
@@ -128,6 +130,7 @@ class DecisionService:
     If the server has tokens, each call needs the metadata "authorization: Bearer TOKEN". It ends with
     UNAUTHENTICATED without a known one, and with PERMISSION_DENIED if that lacks the right. Any call
     ends with UNAVAILABLE while the model loads, while the server stops, and once its device has failed.
+    With a google.rpc.RetryInfo detail, UNAVAILABLE means that every replica is down for now.
     """
 
     @staticmethod

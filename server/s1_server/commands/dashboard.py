@@ -72,8 +72,8 @@ class Dashboard:
     def _summary(self) -> Iterator[Text]:
         counts = ", ".join(f"{count:,} {kind}" for kind, count in sorted(self._counts.items()))
         yield _line(f"Records: {counts}" if counts else "Waiting for a request. Ctrl-C stops.")
-        if self._missed:
-            yield _line(f"{self._last_gap} ({self._missed:,} so far)", "yellow")
+        if self._last_gap:
+            yield _line(f"{self._last_gap} ({self._missed:,} counted so far)", "yellow")
         if bad := self._non_finite:
             yield _line(f"Non-finite values in layer {bad.layer} of {_name(bad)}", "bold red")
         if latencies := self._latencies:

@@ -81,6 +81,8 @@ SCHEMA = pa.schema(
         "page_scorer": pa.string(),
         "dense_questions": pa.bool_(),
         "exact_page_budget": pa.int32(),
+        # Every kind.
+        "replica": pa.string(),
     },
     metadata={"s1.format_version": str(_FORMAT_VERSION)},
 )
@@ -89,7 +91,7 @@ SCHEMA = pa.schema(
 def to_row(record: pb.Record, run: str) -> dict[str, Any]:
     row = _fields(record, "sequence", "step") | _body(record)
     row |= {"run": run, "time": record.unix_micros, "kind": short_name(pb.RecordKind, record.kind)}
-    row["request_id"] = record.request_id or None
+    row |= {"request_id": record.request_id or None, "replica": record.replica or None}
     if record.HasField("layer"):
         row |= _fields(record, "question_id", "layer", "token_start", "token_end")
     if record.char_ends:

@@ -40,7 +40,8 @@ def run(parsed: argparse.Namespace) -> int:
         try:
             for record in records:
                 files.add(record)
-                if record.gap.missed and not missed:
+                is_uncounted = not record.gap.missed  # A lost replica's, which no total shows.
+                if record.HasField("gap") and (is_uncounted or not missed):
                     print(explain_gap(record.gap), file=sys.stderr, flush=True)
                 missed += record.gap.missed
         finally:

@@ -1,7 +1,8 @@
-"""Serve a model over gRPC."""
+"""Serve a model over gRPC and HTTP, on one device or on replicas."""
 
 import argparse
 import asyncio
+import contextlib
 import gc
 import ipaddress
 import logging
@@ -9,11 +10,13 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
-from s1_engine.settings import Settings
+from s1_server import heap
 from s1_server.access import Access
-from s1_server.commands import flags, heap
+from s1_server.backends import Backend, LocalEngine
+from s1_server.commands import flags, replica_flags
 from s1_server.commands.terminal import STOP_SIGNALS, CommandError, printable
 from s1_server.commands.token_lists import PREDICT_VARIABLE, WATCH_VARIABLE, read_tokens
 from s1_server.server import serving
@@ -29,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--port", type=int, default=50051, help="0 takes a free one (default: %(default)s)"
     )
+    parser.add_argument(
+        "--http-port", type=int, help="also serve /v1/systemone, /health and /metrics on this one"
+    )
     group = parser.add_argument_group("access")
     for flag, meaning in (
         ("--tls-cert", "serve TLS with this certificate chain, in PEM"),
@@ -43,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="allow a host beyond loopback with neither TLS nor tokens",
     )
+    replica_flags.add_flags(parser)
     flags.add_model_flags(parser)
     flags.add_cache_flag(parser)
     flags.add_graph_flags(parser, with_mode=True)
@@ -56,8 +63,9 @@ def run(parsed: argparse.Namespace) -> int:
     from s1_engine.inputs.formats import by_pillow
 
     host = _one_address(parsed.host)
-    if not 0 <= parsed.port <= 65535:
-        raise CommandError(f"--port must be from 0 to 65535, not {parsed.port}")
+    for flag, port in (("--port", parsed.port), ("--http-port", parsed.http_port)):
+        if port and not 0 < port <= 65535:
+            raise CommandError(f"{flag} must be from 0 to 65535, not {port}")
     access = Access(
         tls_cert=parsed.tls_cert,
         tls_key=parsed.tls_key,
@@ -70,34 +78,49 @@ def run(parsed: argparse.Namespace) -> int:
             f"--host {host} would let other machines in unchecked; give TLS or tokens, "
             "or add --insecure"
         )
-    settings = flags.settings_from(parsed)
+    make_backend = replica_flags.backend_factory(parsed, flags.settings_from(parsed))
     by_pillow.silence()
     heap.keep_trimmed()
-    # Loading cannot be interrupted from Python, and has nothing to lose.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    uvloop.run(_serve(settings, access, host, parsed.port))
+    with contextlib.suppress(asyncio.CancelledError):
+        uvloop.run(_serve(make_backend, access, host, parsed.port, parsed.http_port))
     return 0
 
 
-async def _serve(settings: Settings, access: Access, host: str, port: int) -> None:
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    failure: asyncio.Future[str] = loop.create_future()
+async def _serve(
+    make_backend: Callable[[], Backend], access: Access, host: str, port: int, http_port: int | None
+) -> None:
+    loop, stop, backend = asyncio.get_running_loop(), asyncio.Event(), make_backend()
+    failure = backend.availability.failure
     failure.add_done_callback(lambda _: loop.call_later(_LINGER_SECONDS, stop.set))
-    loop.add_signal_handler(signal.SIGTERM, os._exit, 0)
-    async with serving(settings, access, host, port, failure.set_result) as address:
+    if isinstance(backend, LocalEngine):  # Its loading cannot be interrupted, nor lose anything.
+        loop.add_signal_handler(signal.SIGTERM, os._exit, 0)
+    elif task := asyncio.current_task():  # Replicas would stay on their cluster.
+        _on_first_signal(task.cancel)
+    async with serving(backend, access, host, port, http_port) as addresses:
         gc.collect()
         gc.freeze()  # Or each full collection would stop all threads to walk what loading left.
-        for number in STOP_SIGNALS:
-            loop.add_signal_handler(number, stop.set)
+        _on_first_signal(stop.set)
         if _is_exposed(host):
             _warn_of_gaps(access)
-        print(f"{READY_PREFIX}{address}", flush=True)
+        http = f"\nServing HTTP on {addresses.http_url}" if addresses.http_url else ""
+        print(f"{READY_PREFIX}{addresses.grpc}{http}", flush=True)
         await stop.wait()
-        for number in STOP_SIGNALS:  # A second one ends the process at once.
-            signal.signal(number, signal.SIG_DFL)
     if failure.done():
         print(f"s1 serve: {printable(failure.result())}", file=sys.stderr, flush=True)
         os._exit(1)  # An ordinary exit would wait for the engine's threads.
+
+
+def _on_first_signal(react: Callable[[], object]) -> None:
+    """A second one ends the process at once."""
+
+    def handle() -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        react()
+
+    for number in STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, handle)
 
 
 def _is_exposed(host: str) -> bool:

@@ -20,6 +20,7 @@ _GAP_CAUSES = {
     GapReason.GAP_REASON_QUEUE_FULL: "they passed the server's --telemetry-queue-mib",
     GapReason.GAP_REASON_RING_FULL: "they passed the server's --telemetry-ring-mib",
     GapReason.GAP_REASON_STEP_FAILED: "a step failed",
+    GapReason.GAP_REASON_REPLICA_LOST: "a replica was lost",
 }
 _LEVELS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
 

@@ -4,14 +4,20 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from s1_engine.errors import Overloaded
-from s1_engine.messages import QueueStats
 from s1_engine.settings import Limits
 
 # Retry delays are a part of the oldest request's wait, in which that part of the queue should go.
 _RETRY_PART = 0.25
 _LEAST_RETRY_SECONDS, _MOST_RETRY_SECONDS = 0.05, 2.0
+
+
+class QueueStats(NamedTuple):
+    requests: int
+    bytes: int
+    refusals: int
 
 
 @dataclass(eq=False, slots=True)

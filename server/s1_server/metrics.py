@@ -1,0 +1,125 @@
+"""What `/metrics` shows. No label comes from a request.
+
+Calls are counted as they end. Everything else is read from the engines' own counts at a scrape.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from s1.v1 import decision_pb2 as pb
+from s1_engine.messages import EagerReason, EngineInfo
+from s1_server.admission import QueueStats
+
+_STAGES = ("prepare", "queue", "model", "total")
+_SECONDS = [m * 10.0**e for e in range(-4, 2) for m in (1, 1.5, 2, 3, 5, 7)]
+_ROWS = [*(2**power for power in range(4, 14)), math.inf]
+
+# A name that ends in _total is a counter's, and any other a gauge's.
+_OF_ENGINE: dict[str, tuple[str, Callable[[EngineInfo], float]]] = {
+    "s1_cache_hits_total": ("States found in the cache", lambda i: i.cache.hits),
+    "s1_cache_misses_total": ("States that had to be computed", lambda i: i.cache.misses),
+    "s1_cache_evictions_total": ("States dropped to make room", lambda i: i.cache.evictions),
+    "s1_cache_bytes": ("Device memory of the cached states", lambda i: i.cache.bytes),
+    "s1_graph_hits_total": ("Passes served by a CUDA graph", lambda i: i.graphs.replays),
+    "s1_graph_gate_failures_total": (
+        "Layouts whose replay differed from eager",
+        lambda i: i.graphs.gate_failures,
+    ),
+    "s1_gpu_memory_bytes": ("What PyTorch holds on the GPU", lambda i: i.device_memory_bytes),
+}
+_OF_ENGINE_BY_LABEL: dict[str, tuple[str, str, Callable[[EngineInfo], Mapping[str, int]]]] = {
+    "s1_graph_fallbacks_total": (
+        "Passes served eagerly",
+        "reason",
+        lambda i: dict.fromkeys(map(str, EagerReason), 0) | i.graphs.eager_runs,
+    ),
+    "s1_records_total": ("Records given to watchers", "kind", lambda i: i.telemetry.records),
+    "s1_missed_records_total": (
+        "Records that subscribers missed",
+        "reason",
+        lambda i: i.telemetry.missed_records,
+    ),
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()  # The global one would mix a process's servers.
+        ProcessCollector(registry=self._registry)
+        self._calls = Counter(
+            "s1_requests",
+            "Calls that have ended",
+            ["transport", "method", "status"],
+            registry=self._registry,
+        )
+        seconds = Histogram(
+            "s1_request_seconds",
+            "Time that answered requests spent in each stage",
+            ["stage"],
+            buckets=[round(bound, 5) for bound in _SECONDS],
+            registry=self._registry,
+        )
+        self._by_field = {f"{stage}_ms": seconds.labels(stage) for stage in _STAGES}
+
+    def count_call(self, transport: str, method: str, status: str) -> None:
+        self._calls.labels(transport, method, status).inc()
+
+    def observe(self, timing: pb.Timing) -> None:
+        for field, histogram in self._by_field.items():
+            histogram.observe(getattr(timing, field) / 1000)
+
+    def render(self, infos: dict[str, EngineInfo], queue: QueueStats, subscribers: int) -> bytes:
+        now = _Snapshot(infos, queue, subscribers)
+        return generate_latest(self._registry) + generate_latest(now)
+
+
+class _Snapshot(Collector):
+    def __init__(self, infos: dict[str, EngineInfo], queue: QueueStats, subscribers: int) -> None:
+        """To Prometheus, the empty `replica` of a server without replicas is no label."""
+        self._infos, self._queue, self._subscribers = infos, queue, subscribers
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("s1_engines", "Engines that are serving", len(self._infos))
+        yield GaugeMetricFamily("s1_queue_requests", "Requests in hand", self._queue.requests)
+        yield GaugeMetricFamily("s1_queue_bytes", "Their size as sent", self._queue.bytes)
+        yield GaugeMetricFamily("s1_subscribers", "Open streams of records", self._subscribers)
+        for name, (meaning, read) in _OF_ENGINE.items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(name, meaning, labels=["replica"])
+            for replica, info in self._infos.items():
+                family.add_metric([replica], read(info))
+            yield family
+        for name, (meaning, label, read_all) in _OF_ENGINE_BY_LABEL.items():
+            family = CounterMetricFamily(name, meaning, labels=["replica", label])
+            for replica, info in self._infos.items():
+                for value, count in read_all(info).items():
+                    family.add_metric([replica, value], count)
+            yield family
+        yield self._step_rows()
+
+    def _step_rows(self) -> Metric:
+        family = HistogramMetricFamily("s1_step_rows", "Tokens in a step", labels=["replica"])
+        for replica, info in self._infos.items():
+            steps = info.steps_by_rows.items()
+            buckets = [
+                (floatToGoString(bound), sum(count for rows, count in steps if rows <= bound))
+                for bound in _ROWS
+            ]
+            family.add_metric([replica], buckets, sum(rows * count for rows, count in steps))
+        return family

@@ -1,0 +1,60 @@
+"""JSON that has one meaning. Python's parser also takes repeated keys, NaN and lone surrogates."""
+
+import json
+import math
+import re
+from collections import Counter
+from typing import Any, NoReturn
+
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD]")
+_MAX_DEPTH = 200  # Well within what `json.dumps` manages, however deep its caller.
+_MAX_QUOTED = 80
+
+
+def loads(text: str) -> Any:
+    """Raises a `ValueError` that names the cause."""
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        _too_deep()
+    level = [value]
+    for _ in range(_MAX_DEPTH + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            break
+        level = [v for each in containers for v in (each.values() if type(each) is dict else each)]
+    else:
+        _too_deep()
+    if "\\" in text and _SURROGATE_ESCAPE.search(text):
+        try:
+            json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise ValueError("a string holds a lone surrogate") from None
+    return value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {key[:_MAX_QUOTED]!r} twice")
+    return found
+
+
+def _float(spelling: str) -> float:
+    if not math.isfinite(number := float(spelling)):
+        raise ValueError(f"{spelling[:_MAX_QUOTED]} is not a finite number")
+    return number
+
+
+def _int(spelling: str) -> int:
+    _float(spelling)  # Which also spares `int` the quadratic time of a very long one.
+    return int(spelling)
+
+
+def _too_deep() -> NoReturn:
+    raise ValueError(f"its JSON is nested too deeply, past {_MAX_DEPTH} levels") from None
+
+
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object, parse_float=_float, parse_int=_int, parse_constant=_float
+)
