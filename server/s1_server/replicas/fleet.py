@@ -1,0 +1,144 @@
+"""The backend whose engines are replicas. Runs on the front's event loop."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from s1.v1 import decision_pb2 as pb
+from s1_engine.errors import CallError, LoadError, Unavailable
+from s1_engine.inputs.states import digest
+from s1_engine.messages import EngineInfo, Request, Subscription
+from s1_engine.settings import Settings
+from s1_server.availability import Availability
+from s1_server.backends import RecordMessages
+from s1_server.interruption import Interruption
+from s1_server.replicas import router_listeners
+from s1_server.replicas.calls import ReplicaLost, Roster
+from s1_server.replicas.cluster import Cluster, Placement
+from s1_server.replicas.merging import MergedStream
+from s1_server.replicas.router import ScreenRouter
+
+logger = logging.getLogger(__name__)
+
+_ATTEMPTS = 2  # No more, in case it is the request that brings replicas down.
+_RETRY_SECONDS = 1.0
+_INFO_SECONDS = 5  # A replica that takes longer is left out.
+_ALL_DOWN = "every replica is down; Ray is starting others"
+
+
+class Fleet:
+    def __init__(self, settings: Settings, placement: Placement) -> None:
+        self.settings, self.availability = settings, Availability()
+        self._cluster = Cluster(settings, placement)
+        self._calls: dict[str, Interruption] = {}  # In hand, for each replica that is up.
+        self._roster = Roster(0, {}, has_ended=False)
+        self._streams: set[MergedStream] = set()
+        self._announcements: set[asyncio.Task] = set()
+        self._has_started = False
+
+    async def start(self) -> EngineInfo:
+        router_listeners.append(self._replicas_changed)
+        self._handle = await self._cluster.deploy()
+        # The handle makes its router at its first call, which names no replica and so finds none.
+        await self._handle.remote("", self._roster, "info")
+        try:
+            info, *_ = (await self.infos()).values()
+        except Unavailable:
+            raise LoadError("the replicas ended as soon as they had started") from None
+        self._has_started = True
+        return info
+
+    async def predict(self, request: Request) -> pb.PredictResponse:
+        # Without the goal, so that all questions about a text go to one replica.
+        screen = request.image or request.text.encode()
+        key = uuid.uuid4().bytes if request.skip_cache else digest(request.tenant, "", screen)
+        for replica in self._router.owners(key.hex())[:_ATTEMPTS]:
+            with contextlib.suppress(ReplicaLost):
+                response = pb.PredictResponse.FromString(
+                    await self._call(replica, "predict", request)
+                )
+                response.replica = replica
+                for record in response.records:
+                    record.replica = replica
+                return response
+        raise Unavailable("the replicas that this request was sent to are lost", _RETRY_SECONDS)
+
+    @contextlib.contextmanager
+    def subscription(self, wanted: Subscription) -> Iterator[RecordMessages]:
+        key = self._roster.version
+        self._change_roster(wanted=self._roster.wanted | {key: wanted})
+        stream = MergedStream(lambda replica: self._call(replica, "read", key), self._calls)
+        self._streams.add(stream)
+        try:
+            for replica in self._calls:
+                stream.follow(replica)
+            yield stream.messages()
+        finally:
+            self._streams.remove(stream)
+            stream.close()
+            self._change_roster(wanted={k: w for k, w in self._roster.wanted.items() if k != key})
+            self._announce()
+
+    async def infos(self) -> dict[str, EngineInfo]:
+        if not (infos := await self._ask_all()):
+            raise Unavailable(_ALL_DOWN, _RETRY_SECONDS)
+        return infos
+
+    def end_subscriptions(self) -> None:
+        self._change_roster(has_ended=True)
+        self._announce()
+        for stream in self._streams:
+            stream.end()
+
+    async def close(self) -> None:
+        self._has_started = False
+        for announcement in self._announcements:
+            announcement.cancel()
+        await self._cluster.close()
+
+    async def _call(self, replica: str, method: str, *arguments: Any) -> Any:
+        send = functools.partial(self._handle.options(session_id=replica).remote, replica)
+        try:
+            # A machine that vanishes resets no connection, so only Ray's verdict ends its calls.
+            async with self._calls[replica].scope():
+                reply = await send(self._roster, method, *arguments)
+        except (Exception, asyncio.CancelledError):  # Ray has many ways to tell of a loss.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise ReplicaLost from None
+        if isinstance(reply, CallError):
+            raise reply
+        return reply
+
+    async def _ask_all(self) -> dict[str, EngineInfo]:
+        replicas = sorted(self._calls)
+        calls = (asyncio.wait_for(self._call(name, "info"), _INFO_SECONDS) for name in replicas)
+        replies = zip(replicas, await asyncio.gather(*calls, return_exceptions=True), strict=True)
+        return {name: reply for name, reply in replies if isinstance(reply, EngineInfo)}
+
+    def _change_roster(self, **changes: Any) -> None:
+        self._roster = self._roster._replace(version=self._roster.version + 1, **changes)
+
+    def _announce(self) -> None:
+        """Any call tells a replica of the roster, but an idle one gets none."""
+        self._announcements.add(announcement := asyncio.create_task(self._ask_all()))
+        announcement.add_done_callback(self._announcements.remove)
+
+    def _replicas_changed(self, router: ScreenRouter) -> None:
+        self._router, names = router, router.names
+        for lost in self._calls.keys() - names:
+            self._calls.pop(lost).interrupt("the replica is lost")
+            if self._has_started:
+                logger.warning("replica %s is lost; %d are up", lost, len(names))
+        for new in names - self._calls.keys():
+            self._calls[new] = Interruption()
+            for stream in self._streams:
+                stream.follow(new)
+        if self._has_started and names:
+            self.availability.serve()
+        elif self._has_started:
+            self.availability.pause(_ALL_DOWN, _RETRY_SECONDS)
