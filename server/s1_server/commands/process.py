@@ -21,12 +21,14 @@ def server_process(settings: Settings) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def started_server(settings: Settings) -> Iterator[tuple[str, subprocess.Popen[str]]]:
+def started_server(settings: Settings, *flags: str) -> Iterator[tuple[str, subprocess.Popen[str]]]:
     """The same, with its process. It is on loopback, and wants no token."""
     own = {k: v for k, v in os.environ.items() if k not in (PREDICT_VARIABLE, WATCH_VARIABLE)}
     # -P keeps the working directory off the import path, as the `s1` script does.
     command = [sys.executable, "-P", "-m", "s1_server", "serve", "--port=0", *flags_for(settings)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=own) as process:
+    with subprocess.Popen(
+        [*command, *flags], stdout=subprocess.PIPE, text=True, env=own
+    ) as process:
         assert process.stdout
         try:
             ready = next((line for line in process.stdout if line.startswith(READY_PREFIX)), None)
