@@ -1,15 +1,10 @@
 """Builds requests from what callers have at hand."""
 
-import contextlib
-import io
 import os
-import struct
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from PIL import ExifTags, Image
+from typing import TYPE_CHECKING, Any, Protocol
 
 from s1.v1.decision_pb2 import (
     Capture,
@@ -22,22 +17,29 @@ from s1.v1.decision_pb2 import (
 )
 from s1_client.enums import number_of
 
-ImageLike = bytes | bytearray | memoryview | str | os.PathLike[str] | Image.Image | np.ndarray
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class Pixels(Protocol):
+    """A PIL image or a numpy array. Without Pillow, its class would be `Any` to a type checker."""
+
+    @property
+    def __array_interface__(self) -> Mapping[str, Any]: ...
+
+
+ImageLike = bytes | bytearray | memoryview | str | os.PathLike[str] | Pixels
 Questions = Iterable[Question | Mapping[str, Any]]
 CaptureLike = Capture | Mapping[str, Any]
 Kinds = Iterable[int | str] | int | str
 Layers = Iterable[int] | int
 
-_PNG_MODES = ("1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA")
-
 
 def build_request(
     questions: Questions, image: ImageLike | None, capture: CaptureLike | None, **fields: Any
 ) -> PredictRequest:
-    if isinstance(image, np.ndarray):
-        fields |= _bare_pixels(image)
-    elif image is not None:
-        fields["image"] = _file_bytes(image)
+    if image is not None:
+        fields |= _image_fields(image)
     if isinstance(capture, Mapping):
         capture = Capture(**_spelled_out(**capture))
     return PredictRequest(questions=questions, capture=capture, **fields)
@@ -67,35 +69,29 @@ def _spelled_out(
     }
 
 
-def _bare_pixels(image: np.ndarray) -> dict[str, Any]:
-    if image.dtype != np.uint8 or image.shape[2:] != (3,):
+def _image_fields(image: Any) -> dict[str, Any]:
+    if isinstance(image, bytes | bytearray | memoryview):
+        return {"image": bytes(image)}
+    if isinstance(image, str | os.PathLike):
+        return {"image": Path(image).read_bytes()}
+    if _is_instance(image, "numpy", "ndarray"):
+        return _bare_pixels(image)
+    if _is_instance(image, "PIL.Image", "Image"):
+        from s1_client.pil_images import as_png
+
+        return {"image": as_png(image)}
+    kinds = "bytes, a path, a PIL image or an array"
+    raise TypeError(f"image must be {kinds}, not {type(image).__name__}")
+
+
+def _is_instance(value: object, module: str, class_name: str) -> bool:
+    """Imports nothing: a class whose module nobody has imported has no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
+
+
+def _bare_pixels(image: "np.ndarray") -> dict[str, Any]:
+    if image.dtype != "uint8" or image.shape[2:] != (3,):
         given = f"{image.dtype} {list(image.shape)}"
         raise ValueError(f"an image array must be uint8 [height, width, 3] in RGB, not {given}")
     height, width, _ = image.shape
     return {"image": image.tobytes(), "rgb_size": {"width": width, "height": height}}
-
-
-def _file_bytes(image: ImageLike) -> bytes:
-    if isinstance(image, bytes | bytearray | memoryview):
-        return bytes(image)
-    if isinstance(image, str | os.PathLike):
-        return Path(image).read_bytes()
-    if not isinstance(image, Image.Image):
-        kinds = "bytes, a path, a PIL image or an array"
-        raise TypeError(f"image must be {kinds}, not {type(image).__name__}")
-    if image.mode in ("I", "F"):
-        raise ValueError(f"image has mode {image.mode}, whose white is not defined; convert it")
-    image.load()  # This turns a TIFF upright, and finds EXIF data that follows a PNG's pixels.
-    exif = Image.Exif()
-    with contextlib.suppress(SyntaxError, ValueError, TypeError, struct.error):  # Broken EXIF.
-        if (orientation := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(2, 9):
-            exif[ExifTags.Base.Orientation] = int(orientation)
-    if image.mode in ("I;16L", "I;16N"):  # `convert` would clip these to white.
-        image = Image.fromarray(np.asarray(image).astype(np.uint16))
-    elif image.mode == "La":
-        image = image.convert("LA")
-    elif image.mode not in _PNG_MODES:
-        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    file = io.BytesIO()
-    image.save(file, "PNG", compress_level=1, exif=exif or None, icc_profile=None)
-    return file.getvalue()
