@@ -7,7 +7,12 @@ from typing import Any, Self
 
 import grpc
 
-from s1.v1.decision_pb2 import GetServerInfoRequest, GetServerInfoResponse, PredictResponse
+from s1.v1.decision_pb2 import (
+    GetServerInfoRequest,
+    GetServerInfoResponse,
+    PredictRequest,
+    PredictResponse,
+)
 from s1.v1.decision_pb2_grpc import DecisionServiceStub
 from s1_client.credentials import File, metadata_for, tls_for
 from s1_client.records import SUBSCRIBED_KEY, AsyncRecordStream, RecordStream
@@ -88,6 +93,10 @@ class Client(_Connection):
         modes = sparsity_fields(page_budget, page_scorer, dense_questions)
         modes["skip_cache"] = skip_cache
         request = build_request(questions, image, capture, **fields, **modes)
+        return self.send(request, timeout=timeout)
+
+    def send(self, request: PredictRequest, *, timeout: float | None = None) -> PredictResponse:
+        """`predict` for a request that is already built."""
         attempts = Attempts(timeout, self._retry)
         while True:
             try:
@@ -164,6 +173,11 @@ class AsyncClient(_Connection):
             request = build()
         else:  # Reading or encoding it would block the loop.
             request = await asyncio.to_thread(build)
+        return await self.send(request, timeout=timeout)
+
+    async def send(
+        self, request: PredictRequest, *, timeout: float | None = None
+    ) -> PredictResponse:
         attempts, predict = Attempts(timeout, self._retry), self._stub.Predict
         while True:
             try:
