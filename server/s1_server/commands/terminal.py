@@ -1,6 +1,7 @@
 """What the commands print. Users' text is shown as text, never as markup or control codes."""
 
 import math
+import os
 import signal
 import sys
 from collections.abc import Iterable, Sequence
@@ -54,6 +55,11 @@ def as_json(message: Message, indent: int | None) -> str:
         always_print_fields_with_no_presence=True,
         indent=indent,
     )
+
+
+def abandon_stdout() -> None:
+    """Python flushes it on exit, which fails if its reader has gone, and waits if that is idle."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def explain_gap(gap: Gap) -> str:
