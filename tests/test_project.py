@@ -43,6 +43,22 @@ def test_the_stubs_accept_the_oldest_supported_grpcio_and_protobuf():
         assert list(map(int, named)) <= [*map(int, oldest[package].split(".")), 0], package
 
 
+def test_the_client_has_the_servers_version_and_bounds():
+    server, client = (
+        tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        for folder in (ROOT, ROOT / "clients/python")
+    )
+    for key in ("version", "requires-python"):
+        assert client[key] == server[key]
+    stubs = [name for name in server["optional-dependencies"]["dev"] if name.startswith("types-")]
+    assert set(client["dependencies"]) <= {*server["dependencies"], *stubs}
+
+
+def test_the_client_imports_neither_numpy_nor_pillow():
+    program = "import sys, s1_client; print({'numpy', 'PIL'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
 def blocks(language, page="README.md"):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
@@ -76,6 +92,14 @@ def test_the_readmes_predict_commands(address):
     for command in commands:
         program = f"{sys.executable} -P -m s1_server predict --address {address}"
         assert "confidence" in run_as_typed(command.replace("s1 predict", program), address)
+
+
+def test_the_command_line_pages_file_of_requests(address):
+    [command] = [block for block in blocks("sh", "docs/cli.md") if "--requests" in block]
+    program = f"{sys.executable} -P -m s1_server predict --address {address}"
+    printed = run_as_typed(command.replace("s1 predict", program), address).splitlines()
+    answered = [json.loads(line)["response"]["request_id"] for line in printed]
+    assert answered == ["tree", "screenshot", "field"]
 
 
 @pytest.mark.slow
