@@ -2,10 +2,8 @@
 
 import contextlib
 import json
-import os
 import re
 import runpy
-import shutil
 import subprocess
 import sys
 import tomllib
@@ -16,6 +14,7 @@ from PIL import Image
 
 from s1_engine import Settings
 from s1_server import LocalServer
+from support.programs import needs_programs
 from support.samples import ROOT
 from support.waiting import PATIENCE, until
 
@@ -74,7 +73,7 @@ def run_as_typed(command, address):
     ).stdout
 
 
-@pytest.mark.skipif(not shutil.which("grpcurl") and not os.getenv("CI"), reason="needs grpcurl")
+@needs_programs("grpcurl")
 def test_the_readmes_grpcurl_lines(address):
     [block] = [block for block in blocks("sh") if block.startswith("grpcurl")]
     services, health, prediction = (
