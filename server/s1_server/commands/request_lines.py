@@ -17,7 +17,7 @@ LINE_ERRORS = (ValueError, CommandError, OSError)
 _READERS: dict[str, Callable[[Path], Any]] = {"image": Path.read_bytes, "text": read_text}
 _SCREEN_KEYS = ("image", "text", "image_file", "text_file")
 _SNAKE_CASE = {
-    **{str(field.json_name): field.name for field in PredictRequest.DESCRIPTOR.fields},
+    **{field.json_name: field.name for field in PredictRequest.DESCRIPTOR.fields},
     "imageFile": "image_file",
     "textFile": "text_file",
 }
@@ -50,7 +50,7 @@ def fields_of(line: str) -> dict[str, Any]:
         raise ValueError(f"the line is {kind}; {_ONE_A_LINE}")
     fields: dict[str, Any] = {}
     for key, value in written.items():
-        if (name := _SNAKE_CASE.get(key, key)) != key and name in written:
+        if (name := _SNAKE_CASE.get(key) or key) != key and name in written:
             raise ValueError(f"{key} and {name} are the same field; give one")
         if value is not None:
             fields[name] = value
