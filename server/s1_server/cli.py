@@ -1,17 +1,10 @@
-"""The `s1` command. It imports only the subcommand that is named, so help is quick."""
+"""The `s1` command. It imports only the subcommand that is named, and nothing for its own help."""
 
 import argparse
 import importlib
-import io
-import logging
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
-
-import grpc
-
-from s1_engine.errors import LoadError
-from s1_server.commands.terminal import CommandError, printable
 
 _COMMANDS = {
     "serve": "serve a model",
@@ -25,15 +18,10 @@ _COMMANDS = {
 }
 
 
-class _Inert(logging.Formatter):
-    """Whatever a library logs, only an entry's first line starts at the margin."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        return "\n  ".join(map(printable, super().format(record).split("\n")))
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        from s1_server.commands.terminal import printable
+
         super().error(printable(message))
 
 
@@ -51,18 +39,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             subparser.description = command.__doc__
             command.add_arguments(subparser)
     parsed = parser.parse_args(arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every label.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Inert("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    logging.basicConfig(handlers=[handler])
-    try:
-        return command.run(parsed)
-    except (LoadError, CommandError, OSError) as error:
-        message = str(error)
-    except grpc.RpcError as error:
-        message = f"{error.code().name}: {error.details()}"
-    except KeyboardInterrupt:
-        return 130
-    print(f"s1 {parsed.command}: {printable(message)}", file=sys.stderr)
-    return 1
+    from s1_server.commands import reporting
+
+    return reporting.run(command.run, parsed)

@@ -7,6 +7,8 @@ from typing import Self
 
 from s1_engine.settings import Settings
 from s1_server.access import Access
+from s1_server.backends import LocalEngine
+from s1_server.server import serving
 
 
 class LocalServer:
@@ -46,10 +48,6 @@ class LocalServer:
 
     async def _serve(self, ready: Future[None]) -> None:
         try:
-            # Every command imports this package, and most need no server.
-            from s1_server.backends import LocalEngine
-            from s1_server.server import serving
-
             backend = LocalEngine(self._settings)
             async with serving(backend, self._access, "127.0.0.1", 0, self._http_port) as addresses:
                 self.address, self.http_url = addresses
