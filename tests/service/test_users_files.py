@@ -63,7 +63,7 @@ def test_files_may_be_pipes(client, address, capsys):
         ("[" * 100_000, "nested too deeply"),
         ('[{"id": "a", "goal": "b", "goal": "c"}]', "the key 'goal' twice"),
         (r'[{"id": "\ud800"}]', "surrogate"),
-        (r'[{"\ud800": "a"}]', r"no field named '\ud800'"),
+        (r'[{"\ud800": "a"}]', "surrogate"),
         ('["Which?"]', "questions must be a JSON list of objects"),
         ('[{"options": ["yes", "no"]}]', "questions[0].options must be a JSON list of objects"),
         ('[{"id": 1}]', "id field"),

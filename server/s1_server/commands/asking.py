@@ -7,9 +7,10 @@ from typing import Any, AnyStr
 
 from s1.v1.decision_pb2 import Option, PageScorer, Question
 from s1_client.enums import by_short_name, number_of
+from s1_server import strict_json
 from s1_server.commands import connecting
 from s1_server.commands.flags import int32, positive_float, unicode_text
-from s1_server.commands.request_json import load_json, request_from
+from s1_server.commands.request_json import request_from
 from s1_server.commands.terminal import CommandError
 from s1_server.commands.text_files import read_text
 
@@ -99,6 +100,6 @@ def _read_questions(path: Path) -> list[Question]:
     if not (text := read_text(path)).strip():
         raise CommandError(f"{path} is empty")
     try:
-        return list(request_from({"questions": load_json(text)}).questions)
+        return list(request_from({"questions": strict_json.loads(text)}).questions)
     except ValueError as error:
         raise CommandError(f"{path}: {error}") from None

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from s1.v1.decision_pb2 import PredictRequest
+from s1_server import strict_json
 from s1_server.commands.asking import read_screen
-from s1_server.commands.request_json import load_json, request_from
+from s1_server.commands.request_json import request_from
 from s1_server.commands.terminal import CommandError
 from s1_server.commands.text_files import check_line, read_lines, read_text
 
@@ -42,7 +43,7 @@ def fields_of(line: str) -> dict[str, Any]:
     """Those that it sets, by their names in the protocol. As in protobuf, null sets nothing."""
     check_line(line)
     try:
-        written = load_json(line)
+        written = strict_json.loads(line)
     except json.JSONDecodeError as error:
         raise ValueError(f"{error.msg}: column {error.colno}; {_ONE_A_LINE}") from None
     if not isinstance(written, dict):

@@ -1,7 +1,6 @@
 """Watch a running server: a live view on a terminal, or one JSON record a line when piped."""
 
 import argparse
-import os
 import sys
 
 from rich.live import Live
@@ -9,7 +8,7 @@ from rich.live import Live
 from s1_server.commands import subscribing
 from s1_server.commands.connecting import connect
 from s1_server.commands.dashboard import Dashboard
-from s1_server.commands.terminal import as_json
+from s1_server.commands.terminal import abandon_stdout, as_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +28,6 @@ def run(parsed: argparse.Namespace) -> int:
         try:
             for record in records:
                 print(as_json(record, indent=None), flush=True)
-        except BrokenPipeError:  # The reader has had enough. Python would flush again on exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except BrokenPipeError:  # The reader has had enough.
+            abandon_stdout()
     return 0
