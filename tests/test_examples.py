@@ -114,7 +114,7 @@ class TestNode:
         self, node, address, client, monkeypatch
     ):
         # The least queue that the settings allow holds all of so small a request's records.
-        monkeypatch.setattr(hub, "Watcher", lambda selection, _: Watcher(selection, max_bytes=0))
+        monkeypatch.setattr(hub, "Watcher", lambda wanted, _, totals: Watcher(wanted, 0, totals))
         answer, _, *gaps = lines_of(node(address))
         assert answer.startswith("answer: ")
         missed = [re.fullmatch(r"gap: (\d+) missed \(GAP_REASON_QUEUE_FULL\)", gap) for gap in gaps]

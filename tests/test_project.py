@@ -180,3 +180,27 @@ def test_the_telemetry_page_with_the_readmes_commands(
 def test_the_recorders_page(block, ending, capsys):
     exec(blocks("python", "docs/recorder.md")[block], {})
     assert capsys.readouterr().out.strip().endswith(ending)
+
+
+@needs_programs("curl")
+def test_the_docs_curl_lines(tiny):
+    [asking] = blocks("sh", "docs/api.md")
+    [scraping] = [block for block in blocks("sh", "docs/operations.md") if block.startswith("curl")]
+    with LocalServer(tiny, http_port=0) as server:
+        commands = (asking + scraping).replace("http://127.0.0.1:8000", server.http_url)
+        health, prediction, metrics = (
+            run_as_typed(command, server.address) for command in re.split(r"\n(?=curl)", commands)
+        )
+    assert json.loads(health) == {"status": "ready"}
+    assert json.loads(prediction)["answers"]["next"]["choice"] in ("confirm", "back")
+    operations = (ROOT / "docs/operations.md").read_text()
+    served = {name for name in re.findall(r"# TYPE (s1_\w+)", metrics) if "_created" not in name}
+    assert served == set(re.findall(r"`(s1_\w+)`", operations))
+
+
+def test_help_imports_no_command_and_nothing_heavy():
+    command = [sys.executable, "-P", "-X", "importtime", "-m", "s1_server", "--help"]
+    ended = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = set(re.findall(r"\| +(\S+)$", ended.stderr, re.M))
+    assert "predict" in ended.stdout and "s1_server.cli" in imported
+    assert not imported & {"grpc", "numpy", "rich", "torch", "s1_server.commands"}
