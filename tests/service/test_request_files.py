@@ -206,7 +206,7 @@ BAD_LINES = [
     ('{"text": "a", "text": "b"}', "the key 'text' twice"),
     ('{"task_family": "a", "taskFamily": "b"}', "are the same field"),
     ('{"page_budget": NaN}', "NaN is not a finite number"),
-    ('{"page_scorer": 1e999}', "infinity"),
+    ('{"page_scorer": 1e999}', "1e999 is not a finite number"),
     (r'{"request_id": "\ud800"}', "holds a lone surrogate"),
     (r'{"capture": {"kinds": ["\ud800"]}}', "holds a lone surrogate"),
     (r'{"\ud800": 1}', "holds a lone surrogate"),

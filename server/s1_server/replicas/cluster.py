@@ -22,7 +22,8 @@ _RAY_SETTINGS = {
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # The front has applied ours.
 }
-os.environ |= _RAY_SETTINGS | {"RAY_COLOR_PREFIX": "0", "GRPC_ENABLE_FORK_SUPPORT": "0"}
+os.environ |= _RAY_SETTINGS | {"RAY_COLOR_PREFIX": "0"}
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or it remarks on each process that Ray starts.
 
 import ray  # noqa: E402
 from ray import serve  # noqa: E402
