@@ -3,12 +3,15 @@
 import json
 import math
 import re
+import sys
 from collections import Counter
+from itertools import chain
 from typing import Any, NoReturn
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD]")
 _MAX_DEPTH = 200  # Well within what `json.dumps` manages, however deep its caller.
 _MAX_QUOTED = 80
+_CONTAINERS = {dict, list}
 
 
 def loads(text: str) -> Any:
@@ -17,12 +20,11 @@ def loads(text: str) -> Any:
         value = _DECODER.decode(text)
     except RecursionError:
         _too_deep()
-    level = [value]
+    level = [[value]]
     for _ in range(_MAX_DEPTH + 1):
-        containers = [each for each in level if isinstance(each, dict | list)]
-        if not containers:
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [v for v in chain.from_iterable(members) if type(v) in _CONTAINERS]):
             break
-        level = [v for each in containers for v in (each.values() if type(each) is dict else each)]
     else:
         _too_deep()
     if "\\" in text and _SURROGATE_ESCAPE.search(text):
@@ -47,7 +49,8 @@ def _float(spelling: str) -> float:
 
 
 def _int(spelling: str) -> int:
-    _float(spelling)  # Which also spares `int` the quadratic time of a very long one.
+    if len(spelling) > sys.float_info.max_10_exp:
+        _float(spelling)
     return int(spelling)
 
 

@@ -15,7 +15,9 @@ from s1_server import strict_json
 # What a request may call any checkpoint of a family.
 _FAMILY_NAMES = {"qwen3_5": "cua-s1-4b-0.2", "idefics3": "smolvlm"}
 _DATA_URL = re.compile(r"data:image/[\w.+-]{1,32};base64,", re.IGNORECASE)
-_MARKS_PER_ENTRY = 8  # Commas and opening brackets around one question or option, at most.
+_BARE_BASE64 = ("iVBORw0KGgo", "/9j/4")  # How a PNG and a JPEG start.
+_FRAMING_BYTES = 64  # Around the texts of one question or option, at most.
+_ALWAYS_PARSED_BYTES = 1 << 17
 _OWN_NAMES = {
     "image": "state.image",
     "text": "state",
@@ -74,11 +76,10 @@ def in_own_names(error: InvalidRequest) -> str:
 
 
 def _parse(data: bytes, limits: Limits) -> dict[str, Any]:
-    # 32 MiB of empty objects would hold up the event loop for seconds, and an image has no marks.
-    entries = limits.max_questions * (1 + limits.max_options)
-    most = limits.max_text_bytes + _MARKS_PER_ENTRY * entries
-    if len(data) > most and (marks := sum(map(data.count, b",[{"))) > most:
-        amount = f"has at least {marks} bytes of text"
+    # 32 MiB of numbers would hold up the event loop for seconds, where a string that long does not.
+    most = limits.max_text_bytes + _FRAMING_BYTES * limits.max_questions * (1 + limits.max_options)
+    if len(data) > _ALWAYS_PARSED_BYTES and (size := _bytes_around_strings(data, most)) > most:
+        amount = f"has at least {size} bytes of text"
         raise OverLimit("body", amount, "max_text_bytes", limits.max_text_bytes)
     try:
         body = strict_json.loads(data.decode("utf-8-sig"))
@@ -89,6 +90,15 @@ def _parse(data: bytes, limits: Limits) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise Malformed("must be a JSON object")
     return body
+
+
+def _bytes_around_strings(data: bytes, enough: int) -> int:
+    """As a prompt would spell them, counted without parsing. The count may stop past `enough`."""
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    parts = data.split(b'"', enough + 1)
+    around = b"".join(parts[::2]).translate(None, b" \t\r\n")
+    return len(parts) - 1 + len(around) + around.count(b",") + around.count(b":")
 
 
 def _check_model(name: object, model: EngineInfo) -> None:
@@ -127,12 +137,15 @@ def _screenshot(state: object) -> bytes | None:
     """None if the state is text."""
     if not (isinstance(state, dict) and len(state) == 1):
         return None
-    if not (isinstance(url := state.get("image"), str) and url[:5].lower() == "data:"):
+    if not isinstance(url := state.get("image"), str):
+        return None
+    if url[:5].lower() != "data:" and not url.startswith(_BARE_BASE64):
         return None
     if not (header := _DATA_URL.match(url)):
         raise InvalidRequest("image", 'must start like "data:image/png;base64,"')
     try:
-        image = binascii.a2b_base64(url[header.end() :], strict_mode=True)
+        unwrapped = url[header.end() :].replace("\n", "").replace("\r", "")
+        image = binascii.a2b_base64(unwrapped, strict_mode=True)
     except ValueError as error:
         raise InvalidRequest("image", f"is not base64: {error}") from None
     if not image:

@@ -1,5 +1,6 @@
 """The HTTP API that Cua-S1's users call today, on the gRPC service's engine, queue and limits."""
 
+import base64
 import contextlib
 import dataclasses
 import gzip
@@ -156,6 +157,12 @@ REFUSALS = [
     (413, "max_message_bytes", body("x" * 200_000)),
     (413, "max_text_bytes", body("x" * 5_001)),
     (413, "body: has at least", with_state(b"[" + b"{}," * 50_000 + b"{}]")),
+    (
+        413,
+        "body: has at least",
+        with_state(rb'["\\", "\"", ' + b"0.1234567890123," * 9_000 + b"1]"),
+    ),
+    (413, "body: has at least", with_state(b"[" + b'"",' * 50_000 + b'""]')),
     (422, 'must be "cua-s1-4b-0.2" or "adapters"', body(model="gpt")),
     (422, "model: must be", body(model="smolvlm")),
     (422, "model: must be", body(model=None)),
@@ -181,6 +188,7 @@ REFUSALS = [
     (422, "state.image: is not base64", body({"image": "data:image/png;base64,a*bc"})),
     (422, "state.image: is empty", body({"image": "data:image/png;base64,"})),
     (422, "state.image: must start like", body({"image": "data:text/plain,x"})),
+    (422, "state.image: must start like", body({"image": base64.b64encode(png(9, 9)).decode()})),
     (422, "state.image: ", body(screenshot(png(90, 70)[:500]))),
 ]
 
@@ -202,6 +210,12 @@ def test_what_only_looks_wrong_is_answered(url):
         (data, {"Expect": "100-continue"}),
     ]:
         assert probabilities(ask(url, sent, **headers)) == plain
+    # Neither blanks between values nor what a string holds count against a large body.
+    padded = json.dumps(body({"a": ['\\",{[' * 50]}), indent=4_000).encode()
+    assert len(padded) > 1 << 17 and ask(url, padded).status == 200
+    wrapped = {"image": f"data:image/png;base64,{base64.encodebytes(png(200, 200)).decode()}"}
+    unwrapped = screenshot(png(200, 200))
+    assert probabilities(ask(url, body(wrapped))) == probabilities(ask(url, body(unwrapped)))
     for name in ("adapters", "adapters:text"):
         assert ask(url, body(model=name)).status == 200
 
