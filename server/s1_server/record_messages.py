@@ -39,7 +39,8 @@ def to_stream(all_records: Iterable[Records]) -> Iterator[pb.StreamRecordsRespon
     for records in all_records:
         for added in _add(records, add, _MESSAGE_BYTES):
             size, count = size + added.ByteSize(), count + 1
-            if size >= _MESSAGE_BYTES or count == _MESSAGE_RECORDS:
+            # Nothing follows a split tensor's part, so streams can be merged between messages.
+            if size >= _MESSAGE_BYTES or count == _MESSAGE_RECORDS or added.tensor.offset:
                 yield message
                 message, size, count = pb.StreamRecordsResponse(), 0, 0
     if count:

@@ -20,7 +20,7 @@ from s1_server.replicas.calls import Piece, ReplicaLost, Roster
 
 logger = logging.getLogger(__name__)
 
-_PIECES_AHEAD = 8  # Beyond these, unread records stay in the engine's bounded queue.
+_PIECES_AHEAD = 2  # Beyond these, unread records stay in the engine's bounded queue.
 
 
 class Replica:
