@@ -204,3 +204,15 @@ def test_help_imports_no_command_and_nothing_heavy():
     imported = set(re.findall(r"\| +(\S+)$", ended.stderr, re.M))
     assert "predict" in ended.stdout and "s1_server.cli" in imported
     assert not imported & {"grpc", "numpy", "rich", "torch", "s1_server.commands"}
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[ce]*/**/README.md")]
+    for page in (page for page in pages if "node_modules" not in page.parts):
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                slugs = {re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles}
+                assert anchor in slugs, (page, path, anchor)

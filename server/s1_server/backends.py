@@ -20,6 +20,7 @@ class Backend(Protocol):
 
     settings: Settings
     availability: Availability  # It reports its own failures and outages there.
+    num_lost: int  # Replicas, since start-up.
 
     async def start(self) -> EngineInfo: ...
 
@@ -40,6 +41,8 @@ class Backend(Protocol):
 
 
 class LocalEngine:
+    num_lost = 0
+
     def __init__(self, settings: Settings) -> None:
         self.settings, self.availability = settings, Availability()
         self._engine = Engine(settings, self.availability.fail)

@@ -5,6 +5,7 @@ Calls are counted as they end. Everything else is read from the engines' own cou
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 from prometheus_client import (
     CollectorRegistry,
@@ -84,30 +85,32 @@ class Metrics:
         for field, histogram in self._by_field.items():
             histogram.observe(getattr(timing, field) / 1000)
 
-    def render(self, infos: dict[str, EngineInfo], queue: QueueStats, subscribers: int) -> bytes:
-        now = _Snapshot(infos, queue, subscribers)
+    def render(self, now: Collector) -> bytes:
         return generate_latest(self._registry) + generate_latest(now)
 
 
-class _Snapshot(Collector):
-    def __init__(self, infos: dict[str, EngineInfo], queue: QueueStats, subscribers: int) -> None:
-        """To Prometheus, the empty `replica` of a server without replicas is no label."""
-        self._infos, self._queue, self._subscribers = infos, queue, subscribers
+@dataclass
+class Snapshot(Collector):
+    infos: dict[str, EngineInfo]  # To Prometheus, a lone engine's empty `replica` is no label.
+    queue: QueueStats
+    subscribers: int
+    lost_replicas: int
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("s1_engines", "Engines that are serving", len(self._infos))
-        yield GaugeMetricFamily("s1_queue_requests", "Requests in hand", self._queue.requests)
-        yield GaugeMetricFamily("s1_queue_bytes", "Their size as sent", self._queue.bytes)
-        yield GaugeMetricFamily("s1_subscribers", "Open streams of records", self._subscribers)
+        yield GaugeMetricFamily("s1_engines", "Engines that are serving", len(self.infos))
+        yield CounterMetricFamily("s1_replicas_lost_total", "Replicas lost", self.lost_replicas)
+        yield GaugeMetricFamily("s1_queue_requests", "Requests in hand", self.queue.requests)
+        yield GaugeMetricFamily("s1_queue_bytes", "Their size as sent", self.queue.bytes)
+        yield GaugeMetricFamily("s1_subscribers", "Open streams of records", self.subscribers)
         for name, (meaning, read) in _OF_ENGINE.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(name, meaning, labels=["replica"])
-            for replica, info in self._infos.items():
+            for replica, info in self.infos.items():
                 family.add_metric([replica], read(info))
             yield family
         for name, (meaning, label, read_all) in _OF_ENGINE_BY_LABEL.items():
             family = CounterMetricFamily(name, meaning, labels=["replica", label])
-            for replica, info in self._infos.items():
+            for replica, info in self.infos.items():
                 for value, count in read_all(info).items():
                     family.add_metric([replica, value], count)
             yield family
@@ -115,7 +118,7 @@ class _Snapshot(Collector):
 
     def _step_rows(self) -> Metric:
         family = HistogramMetricFamily("s1_step_rows", "Tokens in a step", labels=["replica"])
-        for replica, info in self._infos.items():
+        for replica, info in self.infos.items():
             steps = info.steps_by_rows.items()
             buckets = [
                 (floatToGoString(bound), sum(count for rows, count in steps if rows <= bound))

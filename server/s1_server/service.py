@@ -20,7 +20,7 @@ from s1_server import statuses, translation
 from s1_server.access import Access, Callers
 from s1_server.admission import Admission, Place
 from s1_server.backends import Backend, RecordMessages
-from s1_server.metrics import Metrics
+from s1_server.metrics import Metrics, Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +92,8 @@ class Service:
         with contextlib.suppress(CallError):
             self.availability.check()
             infos = await self._backend.infos()
-        return self._metrics.render(infos, self.admission.stats(), self.num_subscribers)
+        counts = self.admission.stats(), self.num_subscribers, self._backend.num_lost
+        return self._metrics.render(Snapshot(infos, *counts))
 
     def _accept(self, data: bytes, parse: Callable[[bytes], Request], place: Place) -> Request:
         """The bytes do not outlive this, so a waiting request is held once."""

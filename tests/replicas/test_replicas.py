@@ -5,14 +5,11 @@ import dataclasses
 import itertools
 import os
 import signal
-import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
-from pathlib import Path
 
 import grpc
 import numpy as np
@@ -48,7 +45,8 @@ def settings(tiny):
 
 @pytest.fixture(scope="module")
 def fleet(settings):
-    with running(settings, "--replicas=2", "--http-port=0", **ENVIRONMENT) as process:
+    flags, own_group = ("--replicas=2", "--http-port=0"), "import os; os.setpgrp()"
+    with running(settings, *flags, prelude=own_group, **ENVIRONMENT) as process:
         yield process
 
 
@@ -64,8 +62,12 @@ def single(settings):
         yield client
 
 
+def family_of(ancestor):
+    return psutil.Process(ancestor.pid).children(recursive=True)
+
+
 def replica_processes(ancestor):
-    family = psutil.Process(ancestor.pid).children(recursive=True)
+    family = family_of(ancestor)
     with contextlib.suppress(psutil.NoSuchProcess):
         return [process for process in family if process.name().startswith("ray::ServeRepli")]
     return replica_processes(ancestor)
@@ -177,6 +179,12 @@ def test_one_stream_sees_both_replicas(client):
         assert sorted((r.request_id, r.replica) for r in of_kind(records, kind)) == expected
 
 
+def ends_at_a_part(message):
+    """Or a replica would find no place to cut its stream, and hold all of it."""
+    assert not any(record.tensor.offset for record in message.records[:-1])
+    return message
+
+
 def test_split_tensors_stay_whole_and_a_slow_subscriber_is_told_what_it_missed(fleet, client):
     channel = grpc.insecure_channel(fleet.address, [("grpc.http2.bdp_probe", 0)])
     wanted = StreamRecordsRequest(kinds=["RECORD_KIND_HIDDEN_STATE"], rows="ROWS_ALL")
@@ -194,7 +202,7 @@ def test_split_tensors_stay_whole_and_a_slow_subscriber_is_told_what_it_missed(f
                 for record in itertools.islice(brisk, 4):  # A screen and a question of each.
                     assert to_numpy(record.tensor).shape[0] == record.token_end - record.token_start
         total = 2 * count * len(client.server_info().layer_types)
-        parts = (record for message in slow for record in message.records)
+        parts = (record for message in map(ends_at_a_part, slow) for record in message.records)
         records = through_sequence((part for part in parts if not part.tensor.offset), total)
     assert_numbered(records)
     assert any(len(record.tensor.data) < record.tensor.total_bytes for record in records)
@@ -254,14 +262,29 @@ def test_killing_a_replica_under_load_loses_no_request_and_shows_as_a_gap(fleet,
         assert (gap.replica, gap.gap.reasons) == (lost, [GapReason.GAP_REASON_REPLICA_LOST])
     assert len({record.replica for record in of_kind(records, "decision")}) == 3
     assert f"replica {lost} is lost" in fleet.log()
+    assert Scrape(fleet.http_url, token=TOKEN)("s1_replicas_lost_total") == 1
 
 
-def test_sigterm_ends_the_streams_and_every_process(fleet, client):
+def test_ray_runs_without_the_process_that_asks_cloud_metadata_addresses(fleet):
+    lines = [" ".join(own.cmdline()) for own in family_of(fleet) if is_alive(own)]
+    assert any("gcs_server" in line for line in lines)
+    assert not any("dashboard.py" in line for line in lines)
+
+
+def test_sigterm_to_the_process_group_finishes_the_requests_and_ends_all(fleet, client):
     """The fleet's last test."""
-    family = psutil.Process(fleet.pid).children(recursive=True)
-    with subscribed(client, "decision") as stream:
+    family = family_of(fleet)
+    with subscribed(client, "decision") as stream, ThreadPoolExecutor() as pool:
         responses = ask_until_both_answer(client, "last")
-        fleet.send_signal(signal.SIGTERM)
+        for replica in (replicas := replica_processes(fleet)):
+            replica.suspend()
+        held = pool.submit(client.predict, ONE, text=TREE)
+        until(lambda: Scrape(fleet.http_url, token=TOKEN)("s1_queue_bytes"))
+        os.killpg(fleet.pid, signal.SIGTERM)
+        until(lambda: fetch(f"{fleet.http_url}/health").status == 503)
+        for replica in replicas:
+            replica.resume()
+        responses.append(held.result())
         assert sorted(r.request_id for r in stream) == sorted(r.request_id for r in responses)
     assert fleet.wait(PATIENCE) == 0
     until(lambda: not any(map(is_alive, family)))
@@ -273,23 +296,24 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
 
 
+def test_the_server_ends_when_its_own_ray_breaks_down(settings):
+    with running(settings, "--replicas=1", OMP_NUM_THREADS="1") as process:
+        family = family_of(process)
+        next(own for own in family if own.name() == "raylet").kill()
+        assert process.wait(PATIENCE) == 1
+        assert "s1 serve: Ray has broken down" in process.log().splitlines()
+    until(lambda: not any(map(is_alive, family)))
+
+
 @pytest.fixture(scope="module")
 def cluster():
     """A Ray that was there before us, and that outlives us."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # Short, for sockets.
-        ray = Path(sys.executable).with_name("ray")
-        flags = f"--port={port}", f"--temp-dir={folder}", "--include-dashboard=false"
-        command = [ray, "start", "--head", "--block", "--disable-usage-stats", *flags]
-        environment = os.environ | {"PYTHONUNBUFFERED": "1"}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as head:
-            try:
-                assert any("--block" in line for line in head.stdout)
-                head.flags = "--replicas=1", f"--ray-address=127.0.0.1:{port}"
-                yield head
-            finally:
-                head.terminate()
+    command = [sys.executable, "-P", "-m", "s1_server.replicas.head"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as head:
+        head.flags = "--replicas=1", f"--ray-address={head.stdout.readline().strip()}"
+        yield head
 
 
 def test_on_a_cluster_an_outage_is_told_and_outlasted_and_nothing_is_left(cluster, settings):

@@ -5,6 +5,9 @@ import dataclasses
 import logging
 import os
 import re
+import subprocess
+import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -42,11 +45,15 @@ class Placement(NamedTuple):
 
 
 class Cluster:
-    def __init__(self, settings: Settings, placement: Placement) -> None:
-        self._settings, self._placement = settings, placement
+    def __init__(
+        self, settings: Settings, placement: Placement, on_failure: Callable[[str], None]
+    ) -> None:
+        """`on_failure` is told on the event loop if a Ray of our own breaks down."""
+        self._settings, self._placement, self._on_failure = settings, placement, on_failure
+        self._loop = asyncio.get_running_loop()
+        self._head: subprocess.Popen[str] | None = None
         self._is_deployed = False
-        # Ray's calls block, and the processes that it starts die with the thread that started them.
-        self._thread = ThreadPoolExecutor(1, "s1-ray")
+        self._thread = ThreadPoolExecutor(1, "s1-ray")  # Ray's calls block.
 
     async def deploy(self) -> Any:
         """Gives the replicas' handle once they are all up."""
@@ -57,19 +64,38 @@ class Cluster:
         return handle
 
     async def close(self) -> None:
-        await self._run(self._leave)
+        if not (self._head and self._head.poll()):  # Ray would wait a minute for a dead one.
+            await self._run(self._leave)
 
     async def _run(self, function: Callable[[], Any]) -> Any:
         return await asyncio.wrap_future(self._thread.submit(function))
 
     def _connect(self) -> None:
-        address = self._placement.ray_address
-        own = {} if address else {"include_dashboard": False}
+        address = self._placement.ray_address or self._start_head()
         try:
-            ray.init(address or "local", logging_level=logging.ERROR, **own)
+            ray.init(address, logging_level=logging.ERROR)
         except Exception as error:
-            action = f"join Ray at {address}" if address else "start Ray"
-            raise LoadError(f"cannot {action}: {one_line(error)}") from None
+            raise LoadError(f"cannot join Ray at {address}: {one_line(error)}") from None
+
+    def _start_head(self) -> str:
+        self._head = head = subprocess.Popen(
+            [sys.executable, "-P", "-m", "s1_server.replicas.head"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            env={"PYTHONWARNINGS": "ignore::DeprecationWarning"} | os.environ,  # Ray's, of itself.
+        )
+        assert head.stdout
+        if not (address := head.stdout.readline().strip()):
+            raise LoadError(f"Ray ended at start-up, with status {head.wait()}")
+
+        def watch() -> None:
+            if head.wait():
+                self._loop.call_soon_threadsafe(self._on_failure, "Ray has broken down")
+
+        threading.Thread(target=watch, name="s1-ray-watch", daemon=True).start()
+        return address
 
     def _submit(self) -> Any:
         from s1_server.replicas.replica import Replica
@@ -124,10 +150,8 @@ class Cluster:
     def _threads(self) -> str:
         """Ray would give torch one. Each replica gets an even share of the largest machine."""
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        neighbours = min(
-            self._placement.replicas, max(node.get("GPU", 0) for node in nodes) or 2**20
-        )
-        cores = max(node.get("CPU", 1) for node in nodes)
+        cores, gpus = (max(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU"))
+        neighbours = min(self._placement.replicas, gpus or self._placement.replicas)
         return os.environ.get("OMP_NUM_THREADS") or str(max(1, int(cores // neighbours)))
 
     def _is_running(self) -> bool:
@@ -144,6 +168,9 @@ class Cluster:
             if _is_unused():
                 serve.shutdown()  # Or its next user would be left with our settings.
         ray.shutdown()
+        if self._head and self._head.stdin:
+            self._head.stdin.close()
+            self._head.wait()
 
 
 def _absolute(source: str | Path) -> str | Path:

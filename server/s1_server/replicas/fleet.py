@@ -26,14 +26,16 @@ logger = logging.getLogger(__name__)
 
 _ATTEMPTS = 2  # No more, in case it is the request that brings replicas down.
 _RETRY_SECONDS = 1.0
-_INFO_SECONDS = 5  # A replica that takes longer is left out.
+_INFO_SECONDS = 2  # A replica that takes longer is left out.
 _ALL_DOWN = "every replica is down; Ray is starting others"
 
 
 class Fleet:
     def __init__(self, settings: Settings, placement: Placement) -> None:
         self.settings, self.availability = settings, Availability()
-        self._cluster = Cluster(settings, placement)
+        self._cluster = Cluster(settings, placement, self.availability.fail)
+        self._handle: Any = None
+        self.num_lost = 0
         self._calls: dict[str, Interruption] = {}  # In hand, for each replica that is up.
         self._roster = Roster(0, {}, has_ended=False)
         self._streams: set[MergedStream] = set()
@@ -98,6 +100,8 @@ class Fleet:
         self._has_started = False
         for announcement in self._announcements:
             announcement.cancel()
+        if self._handle and not self.availability.failure.done():
+            await self._handle.shutdown_async()
         await self._cluster.close()
 
     async def _call(self, replica: str, method: str, *arguments: Any) -> Any:
@@ -106,9 +110,11 @@ class Fleet:
             # A machine that vanishes resets no connection, so only Ray's verdict ends its calls.
             async with self._calls[replica].scope():
                 reply = await send(self._roster, method, *arguments)
-        except (Exception, asyncio.CancelledError):  # Ray has many ways to tell of a loss.
+        except (Exception, asyncio.CancelledError) as error:  # Ray tells of a loss in many ways.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
+            if method == "predict":
+                logger.warning("replica %s lost a request: %s", replica, type(error).__name__)
             raise ReplicaLost from None
         if isinstance(reply, CallError):
             raise reply
@@ -133,6 +139,7 @@ class Fleet:
         for lost in self._calls.keys() - names:
             self._calls.pop(lost).interrupt("the replica is lost")
             if self._has_started:
+                self.num_lost += 1
                 logger.warning("replica %s is lost; %d are up", lost, len(names))
         for new in names - self._calls.keys():
             self._calls[new] = Interruption()
