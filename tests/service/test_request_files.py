@@ -20,6 +20,7 @@ import pytest
 from s1_client import Client
 from s1_engine.engine import Engine
 from s1_server import LocalServer, cli
+from support.processes import drawn_on
 from support.samples import TREE, logits, noise, png, tree
 from support.waiting import PATIENCE, a_while, until
 
@@ -345,12 +346,8 @@ def test_a_terminal_gets_a_bar_that_leaves_the_output_whole(address, path):
     termios.tcsetwinsize(theirs, (24, 100))
     with started(address, path, stdout=theirs, stderr=theirs) as process:
         os.close(theirs)
-        drawn = b""
-        with contextlib.suppress(OSError):
-            while part := os.read(ours, 1 << 16):
-                drawn += part
+        drawn = drawn_on(ours)
         assert process.wait(PATIENCE) == 0
-    os.close(ours)
     assert b"3/3" in drawn
     *printed, summary = (row.split("\r")[-1] for row in drawn.decode().split("\r\n")[:-1])
     assert ids_of(map(json.loads, printed)) == ["a", "b", "c"]

@@ -17,6 +17,7 @@ from s1_client import Client
 from s1_server import LocalServer, cli
 from s1_server.commands import verify
 from s1_server.commands.terminal import print_table
+from support.processes import drawn_on
 from support.samples import png
 from support.waiting import PATIENCE, until
 
@@ -115,12 +116,8 @@ def test_the_live_view_sends_a_terminal_only_its_own_controls(address, monkeypat
     ours, theirs = pty.openpty()
     with watching("watch", address, output=theirs) as process:
         os.close(theirs)
-        drawn = b""
-        with contextlib.suppress(OSError):
-            while part := os.read(ours, 1 << 16):
-                drawn += part
+        drawn = drawn_on(ours)
         assert process.wait(PATIENCE) == 0
-    os.close(ours)
     own_controls = r"\x1b\[(\?25[lh]|[01]m|1A|2K)|\r(?=\n|\x1b\[2K)"
     view = re.sub(own_controls, "", drawn.decode())
     assert_inert(view)

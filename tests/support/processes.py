@@ -66,3 +66,13 @@ def running(*arguments, **keywords):
         if any(str(flag).startswith("--http-port") for flag in arguments):
             process.http_url = process.stdout.readline().split()[-1]
         yield process
+
+
+def drawn_on(terminal):
+    """Reads our end of a pseudo-terminal until the other is closed, and closes it."""
+    drawn = b""
+    with contextlib.suppress(OSError):  # Linux ends it with EIO.
+        while part := os.read(terminal, 1 << 16):
+            drawn += part
+    os.close(terminal)
+    return drawn

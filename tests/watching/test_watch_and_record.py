@@ -20,6 +20,7 @@ import pytest
 from s1_client import Client, to_numpy
 from s1_server import LocalServer, cli
 from s1_server.commands.parquet_rows import SCHEMA
+from support.processes import drawn_on
 from support.records import EVERYTHING, of_kind
 from support.samples import QUESTIONS, TREE, png, question, tree
 from support.waiting import PATIENCE, until
@@ -74,12 +75,8 @@ def test_on_a_terminal_watch_draws_and_users_text_stays_text(client, address, mo
     ) as process:
         os.close(theirs)
         choice = client.predict([asked], text=TREE, request_id="mine").answers[0].choice
-        drawn = b""
-        with contextlib.suppress(OSError):
-            while part := os.read(ours, 1 << 16):
-                drawn += part
+        drawn = drawn_on(ours)
         assert process.wait(PATIENCE) == 0
-    os.close(ours)
     view = drawn.decode()
     assert r"Lens of mine/[red]\x1b[2J, layers 0 to 4" in view and "\x1b[2J" not in view
     assert all(text in view for text in ("5 logit_lens", "Norm of", "rows in text/", choice))
