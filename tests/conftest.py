@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,11 @@ from s1_engine import Settings
 from s1_server import LocalServer
 from support import checkpoints
 from support.stock import StockCua
+
+
+def pytest_sessionstart():
+    # A script's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
