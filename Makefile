@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
+# A file stays with one worker, for its fixtures. In xdist's own order the slowest would start last.
+ON_TWO_CORES := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
 .PHONY: install demo test quick lint stubs
 
 install: $(INSTALLED)
@@ -11,10 +14,11 @@ demo: $(INSTALLED)
 	$(BIN)/s1 demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(ON_TWO_CORES) -m "not gpu"
+	$(BIN)/pytest -m gpu
 
 quick: $(INSTALLED)
-	$(BIN)/pytest -m "not slow and not gpu"
+	$(ON_TWO_CORES) -m "not slow and not gpu"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
