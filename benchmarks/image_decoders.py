@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from s1_engine.core.settings import Limits
 from s1_engine.inputs import images
-from s1_engine.settings import Limits
 from s1_server import cases
-from s1_server.commands.terminal import print_table
+from s1_server.cli.terminal import print_table
 
 CALLS = 30
 # By name: the module, the formats that it reads, and how to call it.

@@ -9,17 +9,17 @@ from collections.abc import Callable
 import torch
 from gpu_timing import DEVICE, graphed, medians_ms, randn
 
-from s1_engine.messages import PageScorer, Sparsity
-from s1_engine.steps import shapes
-from s1_engine.steps.drafts import steps_for
-from s1_engine.steps.packing import pack
-from s1_engine.steps.page_chooser import PageChooser
-from s1_engine.steps.pool import Pool
-from s1_engine.steps.segments import Segment
-from s1_engine.steps.staging import to_device
+from s1_engine.core.messages import PageScorer, Sparsity
+from s1_engine.runner.packing import pack
+from s1_engine.runner.sparse_attention import PageChooser
+from s1_engine.runner.staging import to_device
+from s1_engine.scheduler import shapes
+from s1_engine.scheduler.cache_manager import CacheManager
+from s1_engine.scheduler.segments import Segment
+from s1_engine.scheduler.step_builder import steps_for
 from s1_kernels import mm_bpr, ops
 from s1_kernels.tables import PAGE, StepTables
-from s1_server.commands.terminal import print_table
+from s1_server.cli.terminal import print_table
 
 HEADS, KV_HEADS, DIM, LAYERS = 16, 4, 256, 8
 PREAMBLE_TOKENS = 78
@@ -65,9 +65,9 @@ def time_attention() -> None:
     q, gate = randn(2, shapes.MAX_STEP_ROWS, HEADS, DIM)
     preamble = Segment([0] * PREAMBLE_TOKENS)
     first_pages = shapes.pages_for(PREAMBLE_TOKENS)
-    list(steps_for([preamble], Pool(range(first_pages), [1])))
+    list(steps_for([preamble], CacheManager(range(first_pages), [1])))
     state, steps = Segment([0] * ATTENDED_TOKENS, preamble), []
-    for step in steps_for([state], Pool(range(first_pages, num_pages), [2, 3])):
+    for step in steps_for([state], CacheManager(range(first_pages, num_pages), [2, 3])):
         packed = pack(step, shapes.MAX_STEP_ROWS, False)
         steps.append((step, packed, StepTables(*to_device(packed[-3:], DEVICE))))
 

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from s1_kernels import ops
 from s1_kernels.tables import NO_SLOT, PAGE, WAVES, Chunk, PathEntry, Scan, StepTables
-from s1_server.commands.terminal import print_table
+from s1_server.cli.terminal import print_table
 
 HEADS, KV_HEADS, DIM = 16, 4, 256
 KEY_HEADS, VALUE_HEADS, DELTA_DIM = 16, 32, 128

@@ -20,9 +20,9 @@ from matplotlib.figure import Figure
 from s1.v1.decision_pb2 import PredictRequest
 from s1_client import AsyncClient, Client
 from s1_server import cases
-from s1_server.commands import flags
-from s1_server.commands.process import server_process
-from s1_server.commands.terminal import print_table
+from s1_server.cli import flags
+from s1_server.cli.process import server_process
+from s1_server.cli.terminal import print_table
 
 CLIENTS = (1, 2, 4, 8, 16, 32)
 # The screens that each case goes round. The cache holds far fewer, and `measure` checks that.

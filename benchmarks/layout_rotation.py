@@ -10,7 +10,7 @@ import time
 from s1_client import Client, Option, Question
 from s1_engine import Settings
 from s1_server import LocalServer
-from s1_server.commands import flags
+from s1_server.cli import flags
 
 ROUNDS = 20
 QUESTIONS = [Question(id="q", options=[Option(id="Open"), Option(id="Wait")])]

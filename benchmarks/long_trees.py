@@ -13,9 +13,9 @@ from s1.v1.decision_pb2 import PredictRequest
 from s1_client import Client
 from s1_kernels.tables import PAGE
 from s1_server import cases
-from s1_server.commands import flags
-from s1_server.commands.process import server_process
-from s1_server.commands.terminal import print_table
+from s1_server.cli import flags
+from s1_server.cli.process import server_process
+from s1_server.cli.terminal import print_table
 
 ONE_PAGE_IN = 8
 ROUNDS = 5  # After one that warms up.

@@ -22,8 +22,8 @@ from PIL import Image
 
 from s1_client import AsyncClient
 from s1_server import LocalServer, cases
-from s1_server.commands import flags
-from s1_server.commands.terminal import print_table
+from s1_server.cli import flags
+from s1_server.cli.terminal import print_table
 
 USUAL = {
     "pixels of a PNG": 1920 * 1080,

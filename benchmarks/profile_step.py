@@ -24,8 +24,8 @@ from s1_engine.loading.checkpoint import open_checkpoint, pick_device
 from s1_engine.loading.model import Model, load_model
 from s1_engine.models.layers import Linear
 from s1_server import LocalServer, cases
-from s1_server.commands import flags
-from s1_server.commands.terminal import print_table
+from s1_server.cli import flags
+from s1_server.cli.terminal import print_table
 
 CALLS = 5
 OTHER = "the rest"

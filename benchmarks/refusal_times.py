@@ -11,9 +11,9 @@ import grpc
 from bad_requests import PREDICT, over_limits
 
 from s1_client import Client
-from s1_server.commands import flags
-from s1_server.commands.process import server_process
-from s1_server.commands.terminal import print_table
+from s1_server.cli import flags
+from s1_server.cli.process import server_process
+from s1_server.cli.terminal import print_table
 
 CALLS = 5  # None warms up, since a server has no reason to have seen such a request.
 

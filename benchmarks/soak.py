@@ -26,9 +26,9 @@ from soak_subscribers import Audience
 
 from s1.v1.decision_pb2 import GetServerInfoRequest
 from s1.v1.decision_pb2_grpc import DecisionServiceStub
-from s1_server.commands import flags
-from s1_server.commands.process import started_server
-from s1_server.commands.terminal import print_table
+from s1_server.cli import flags
+from s1_server.cli.process import started_server
+from s1_server.cli.terminal import print_table
 
 OVERLOAD = 2
 VISITORS = 3  # At a time.

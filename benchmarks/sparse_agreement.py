@@ -15,8 +15,8 @@ from tqdm import trange
 
 from s1_client import Answer, Client, Option, Question
 from s1_server import LocalServer
-from s1_server.commands import flags
-from s1_server.commands.terminal import print_table
+from s1_server.cli import flags
+from s1_server.cli.terminal import print_table
 
 FIELDS = {
     "Town": "London Paris Berlin Madrid Oslo Vienna",

@@ -20,9 +20,9 @@ import numpy as np
 from s1_client import Client, RecordKind
 from s1_engine import Settings
 from s1_server import cases
-from s1_server.commands import flags
-from s1_server.commands.process import server_process
-from s1_server.commands.terminal import print_table
+from s1_server.cli import flags
+from s1_server.cli.process import server_process
+from s1_server.cli.terminal import print_table
 from s1_server.translation import to_request
 
 KINDS = ["step", "decision", "hidden_state", "layer_stats", "logit_lens"]

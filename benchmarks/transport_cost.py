@@ -24,9 +24,9 @@ from latency_under_load import measure
 from s1.v1.decision_pb2 import PredictRequest
 from s1_client import Client
 from s1_server import cases
-from s1_server.commands import flags
-from s1_server.commands.process import started_server
-from s1_server.commands.terminal import print_table
+from s1_server.cli import flags
+from s1_server.cli.process import started_server
+from s1_server.cli.terminal import print_table
 
 RUNS = {"text-139": 500, "640x480-8-distinct": 60}
 WARM_UP_CALLS = 10

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from s1_client import Option, Question
-from s1_engine.watching import hub
-from s1_engine.watching.watchers import Watcher
+from s1_engine.observing import telemetry as hub
+from s1_engine.observing.subscribers import Subscriber
 from s1_server import Access, LocalServer
 from support.programs import needs_programs
 from support.records import subscribed
@@ -114,7 +114,9 @@ class TestNode:
         self, node, address, client, monkeypatch
     ):
         # The least queue that the settings allow holds all of so small a request's records.
-        monkeypatch.setattr(hub, "Watcher", lambda wanted, _, totals: Watcher(wanted, 0, totals))
+        monkeypatch.setattr(
+            hub, "Subscriber", lambda wanted, _, totals: Subscriber(wanted, 0, totals)
+        )
         answer, _, *gaps = lines_of(node(address))
         assert answer.startswith("answer: ")
         missed = [re.fullmatch(r"gap: (\d+) missed \(GAP_REASON_QUEUE_FULL\)", gap) for gap in gaps]

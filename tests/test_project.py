@@ -203,7 +203,7 @@ def test_help_imports_no_command_and_nothing_heavy():
     ended = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = set(re.findall(r"\| +(\S+)$", ended.stderr, re.M))
     assert "predict" in ended.stdout and "s1_server.cli" in imported
-    assert not imported & {"grpc", "numpy", "rich", "torch", "s1_server.commands"}
+    assert not imported & {"grpc", "numpy", "rich", "torch", "s1_server.cli.terminal"}
 
 
 def test_every_link_in_the_docs_leads_somewhere():

@@ -13,21 +13,21 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from s1_engine import readout
-from s1_engine.inputs.validation import validate
+from s1_engine.core.messages import EngineInfo, Prediction, RecordKind, Request, Subscription
+from s1_engine.core.settings import Settings
+from s1_engine.core.validation import validate
+from s1_engine.core.workers import Workers
+from s1_engine.formats import answers as readout
 from s1_engine.loading.memory import refusing_shortage
-from s1_engine.messages import EngineInfo, Prediction, RecordKind, Request, Subscription
-from s1_engine.settings import Settings
-from s1_engine.watching import selections
-from s1_engine.watching.audience import Audience
-from s1_engine.watching.hub import Hub
-from s1_engine.watching.lulls import Lulls
-from s1_engine.watching.records import Records
-from s1_engine.watching.watchers import Watcher
-from s1_engine.workers import Workers
+from s1_engine.observing import selections
+from s1_engine.observing.idle_gate import IdleGate
+from s1_engine.observing.records import Records
+from s1_engine.observing.request_subscribers import RequestSubscribers
+from s1_engine.observing.subscribers import Subscriber
+from s1_engine.observing.telemetry import Hub
 
 if TYPE_CHECKING:
-    from s1_engine.runtime import Runtime
+    from s1_engine.loading.startup import Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Engine:
         self._engine_thread = ThreadPoolExecutor(1, "s1-engine")  # Launches all model work.
         self._runtime: Runtime | None = None
         self._hub = Hub(settings.telemetry_queue_mib << 20)
-        self.lulls = Lulls()
+        self.idle_gate = IdleGate()
 
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
@@ -71,7 +71,7 @@ class Engine:
         assert self._runtime
         return self._runtime.info()
 
-    def subscription(self, wanted: Subscription) -> contextlib.AbstractContextManager[Watcher]:
+    def subscription(self, wanted: Subscription) -> contextlib.AbstractContextManager[Subscriber]:
         """Sees the requests that join the queue while it is entered. It must be resolved."""
         return self._hub.subscription(wanted)
 
@@ -81,7 +81,7 @@ class Engine:
 
     async def predict(self, request: Request) -> tuple[Prediction, list[Records]]:
         """The answers, and the records of its own `capture`, which must be resolved."""
-        with self.lulls.request():
+        with self.idle_gate.request():
             if not request.capture:
                 return await self._predict(request, None), []
             with self._hub.capture(request.capture) as capture:
@@ -93,7 +93,7 @@ class Engine:
         self._hub.halt(cause)
         self._on_failure(cause)
 
-    async def _predict(self, request: Request, capture: Watcher | None) -> Prediction:
+    async def _predict(self, request: Request, capture: Subscriber | None) -> Prediction:
         arrived, runtime = time.perf_counter(), self._runtime
         assert runtime
         validate(request, runtime.limits, self.settings.modalities)
@@ -110,7 +110,7 @@ class Engine:
             limit = runtime.limits.max_capture_bytes
             selections.check_capture_fits(capture.selection, request, job, runtime.shape, limit)
             watchers.append(capture)
-        audience = Audience(request, job, watchers) if watchers else None
+        audience = RequestSubscribers(request, job, watchers) if watchers else None
         if audience and request.text and audience.wanting(RecordKind.ATTENTION_MAP):
             audience.characters = self._workers.submit(runtime.jobs.characters, request)
         job.is_watched, prepared = bool(audience), time.perf_counter()
@@ -142,7 +142,7 @@ class Engine:
     def _load(self, loop: asyncio.AbstractEventLoop) -> "Runtime":
         # Importing torch takes seconds, during which the server already answers health checks.
         with refusing_shortage():
-            from s1_engine.runtime import Runtime
+            from s1_engine.loading.startup import Runtime
 
             threads = self._workers, self._decoders, self._engine_thread
-            return Runtime(self.settings, self._hub, self.lulls, *threads, loop)
+            return Runtime(self.settings, self._hub, self.idle_gate, *threads, loop)

@@ -19,14 +19,14 @@ from transformers import (
     Qwen3_5ForCausalLM,
 )
 
-from s1_engine.errors import LoadError
-from s1_engine.inputs.tokens import Parts, spell
+from s1_engine.core.errors import LoadError
+from s1_engine.core.messages import Question, Request
+from s1_engine.core.settings import Modality
+from s1_engine.inputs.tokenizer import Parts, spell
 from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.loading.libraries import STOCK_ATTENTION, quietly
 from s1_engine.loading.memory import refusing_shortage, require_host_room
 from s1_engine.loading.tensors import RandomTensors, StoredTensors
-from s1_engine.messages import Question, Request
-from s1_engine.settings import Modality
 
 
 class Reference:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, NoReturn
 
 from s1_client.credentials import TOKEN, TOKEN_RULE
-from s1_engine.errors import CallError, LoadError
+from s1_engine.core.errors import CallError, LoadError
 
 Right = Literal["predict", "watch"]
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from s1_engine.errors import Overloaded
-from s1_engine.settings import Limits
+from s1_engine.core.errors import Overloaded
+from s1_engine.core.settings import Limits
 
 # Retry delays are a part of the oldest request's wait, in which that part of the queue should go.
 _RETRY_PART = 0.25

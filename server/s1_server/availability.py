@@ -2,7 +2,7 @@
 
 import asyncio
 
-from s1_engine.errors import Unavailable
+from s1_engine.core.errors import Unavailable
 from s1_server.interruption import Interruption
 
 _STOPPING = "the server is stopping"

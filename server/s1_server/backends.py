@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Protocol
 
 from s1.v1 import decision_pb2 as pb
+from s1_engine.core.messages import EngineInfo, Request, Subscription
+from s1_engine.core.settings import Settings
 from s1_engine.engine import Engine
-from s1_engine.messages import EngineInfo, Request, Subscription
-from s1_engine.settings import Settings
-from s1_engine.watching.watchers import Watcher
+from s1_engine.observing.subscribers import Subscriber
 from s1_server import record_messages, translation
 from s1_server.availability import Availability
 
@@ -71,9 +71,9 @@ class LocalEngine:
     async def close(self) -> None:
         await self._engine.close()
 
-    async def _messages(self, watcher: Watcher) -> RecordMessages:
+    async def _messages(self, watcher: Subscriber) -> RecordMessages:
         while await watcher.wait():
-            await self._engine.lulls.wait()
+            await self._engine.idle_gate.wait()
             for message in record_messages.to_stream(watcher.take()):
                 yield message
-                await self._engine.lulls.wait()
+                await self._engine.idle_gate.wait()

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from s1_engine.errors import Unavailable
+from s1_engine.core.errors import Unavailable
 
 
 class Interruption:

@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import Future
 from typing import Self
 
-from s1_engine.settings import Settings
+from s1_engine.core.settings import Settings
 from s1_server.access import Access
 from s1_server.backends import LocalEngine
 from s1_server.server import serving

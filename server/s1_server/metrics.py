@@ -24,7 +24,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from s1.v1 import decision_pb2 as pb
-from s1_engine.messages import EagerReason, EngineInfo
+from s1_engine.core.messages import EagerReason, EngineInfo
 from s1_server.admission import QueueStats
 
 _STAGES = ("prepare", "queue", "model", "total")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from s1.v1 import decision_pb2 as pb
-from s1_engine.messages import Prediction
-from s1_engine.watching.records import (
+from s1_engine.core.messages import Prediction
+from s1_engine.observing.records import (
     Gap,
     LayerRecords,
     LayerStats,

@@ -11,13 +11,13 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
-from s1_engine.errors import LoadError
+from s1_engine.core.errors import LoadError
 from s1_server.access import Access, read_tls, tls_context
 from s1_server.backends import Backend
-from s1_server.deliveries import Deliveries
-from s1_server.grpc_service import SERVICE_NAME, DecisionService, Reflection
-from s1_server.health import Health
 from s1_server.service import Service
+from s1_server.transports.grpc.deliveries import Deliveries
+from s1_server.transports.grpc.handlers import SERVICE_NAME, DecisionService, Reflection
+from s1_server.transports.grpc.health import Health
 
 _GRACE_SECONDS = 10  # For requests to arrive, and again for clients to read what is theirs.
 _POLL_SECONDS = 0.01
@@ -79,7 +79,7 @@ def _listen(server: grpc.aio.Server, access: Access, host: str, port: int) -> st
 async def _http(service: Service, access: Access, host: str, port: int) -> AsyncIterator[str]:
     from aiohttp import web  # A fifth of a second, which only this port needs.
 
-    from s1_server.http_service import HttpService
+    from s1_server.transports.http.routes import HttpService
 
     tls = tls_context(access) if access.tls_cert else None
     with _bound(host, port) as listener:

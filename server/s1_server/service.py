@@ -12,10 +12,10 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 
 from s1.v1 import decision_pb2 as pb
-from s1_engine.errors import CallError, Overloaded, TelemetryOff
-from s1_engine.faults import for_client
-from s1_engine.messages import EngineInfo, Request, Selection, Subscription
-from s1_engine.watching import selections
+from s1_engine.core.errors import CallError, Overloaded, TelemetryOff
+from s1_engine.core.faults import for_client
+from s1_engine.core.messages import EngineInfo, Request, Selection, Subscription
+from s1_engine.observing import selections
 from s1_server import statuses, translation
 from s1_server.access import Access, Callers
 from s1_server.admission import Admission, Place

@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from s1_engine import errors
+from s1_engine.core import errors
 from s1_server.access import PermissionDenied, Unauthenticated
 
 Trailers = tuple[tuple[str, str | bytes], ...]

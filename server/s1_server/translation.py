@@ -6,8 +6,8 @@ import operator
 from typing import Any
 
 from s1.v1 import decision_pb2 as pb
-from s1_engine.errors import InvalidRequest
-from s1_engine.messages import (
+from s1_engine.core.errors import InvalidRequest
+from s1_engine.core.messages import (
     CacheStats,
     EagerReason,
     EngineInfo,
@@ -25,7 +25,7 @@ from s1_engine.messages import (
     Sparsity,
     Subscription,
 )
-from s1_engine.settings import Settings
+from s1_engine.core.settings import Settings
 from s1_server.admission import QueueStats
 
 WIRE_KINDS = {kind: getattr(pb, f"RECORD_KIND_{kind.name}") for kind in RecordKind}

@@ -12,7 +12,7 @@ from s1_client import Client
 from s1_engine import LoadError
 from s1_engine.models.decoder import Decoder
 from s1_kernels import ops
-from s1_server.commands.process import server_process
+from s1_server.cli.process import server_process
 from support.records import EVERYTHING
 from support.samples import QUESTIONS, TREE, launches, logits, png, serve, tree
 from support.stock import largest_gap

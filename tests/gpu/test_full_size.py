@@ -10,8 +10,8 @@ import torch
 
 from s1_client import to_numpy
 from s1_engine import LoadError, Settings
-from s1_engine.steps.segments import Job
-from s1_engine.steps.shapes import bucket
+from s1_engine.scheduler.segments import Job
+from s1_engine.scheduler.shapes import bucket
 from s1_server import cases
 from s1_server.cli import main
 from support import checkpoints

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from s1_engine.steps.segments import Segment
+from s1_engine.scheduler.segments import Segment
 from s1_kernels import twins
 from support.kernels import (
     DEVICE,

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from s1_engine.steps import shapes
-from s1_engine.steps.drafts import steps_for
-from s1_engine.steps.packing import pack
-from s1_engine.steps.pool import Pool
-from s1_engine.steps.staging import to_device
+from s1_engine.runner.packing import pack
+from s1_engine.runner.staging import to_device
+from s1_engine.scheduler import shapes
+from s1_engine.scheduler.cache_manager import CacheManager
+from s1_engine.scheduler.step_builder import steps_for
 from s1_kernels import twins
 from s1_kernels.tables import StepTables
 
@@ -25,7 +25,7 @@ each_implementation = pytest.mark.parametrize("ops", [twins, gpu], ids=["twin", 
 
 def steps(segments, max_rows=512, pages=range(PAGES), slots=range(1, SLOTS)):
     """For each step: its tables, its real rows, and its padded rows."""
-    for step in steps_for(segments, Pool(pages, slots), max_rows):
+    for step in steps_for(segments, CacheManager(pages, slots), max_rows):
         rows = sum(piece.length for piece in step)
         padded = shapes.step_bucket(rows, len(step))
         tables = pack(step, padded, False)[-3:]

@@ -8,7 +8,7 @@ import numpy as np
 
 from s1_client import AsyncClient, Client
 from s1_server import LocalServer
-from s1_server.commands.process import server_process
+from s1_server.cli.process import server_process
 from support.samples import encode, noise, question
 
 SIZES = [(90, 70), (320, 240), (240, 320), (257, 27), (640, 480), (1280, 800)]

@@ -7,18 +7,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from s1_server.commands.flags import flags_for
+from s1_server.cli.flags import flags_for
 
 # The engine thread says "held", and begins its first request's work on a line of standard input.
 HOLD_FIRST_REQUEST = """
-from s1_engine.runner import Runner
-work = Runner._work
+from s1_engine.runner.step_loop import StepLoop
+work = StepLoop._work
 def held(runner):
-    Runner._work = work
+    StepLoop._work = work
     print("held", flush=True)
     sys.stdin.readline()
     work(runner)
-Runner._work = held
+StepLoop._work = held
 """
 
 

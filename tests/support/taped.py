@@ -1,6 +1,6 @@
 """Stands in for CUDA capture on a CPU, so that the real cache and gate can be tested there."""
 
-from s1_engine import executor
+from s1_engine.runner import model_runner as executor
 
 
 class Tape:

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from s1_engine.executor import Executor
-from s1_engine.runner import Runner
+from s1_engine.runner.model_runner import ModelRunner
+from s1_engine.runner.step_loop import StepLoop
 
 PATIENCE = 60  # Seconds. Only a test that is failing waits this long.
 
@@ -44,7 +44,7 @@ def held_engine(client):
 
     The engine is held up in another request's step meanwhile, so on leaving it finds them all.
     """
-    queued, order = threading.Semaphore(0), Runner._order
+    queued, order = threading.Semaphore(0), StepLoop._order
 
     def send(questions, **fields):
         future = senders.submit(client.predict, questions, **fields)
@@ -52,8 +52,8 @@ def held_engine(client):
         return future
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(100) as senders:
-        patch.setattr(Runner, "_order", lambda *a: order(*a) or queued.release())
-        entered, release = blocked(patch, Executor, "run")
+        patch.setattr(StepLoop, "_order", lambda *a: order(*a) or queued.release())
+        entered, release = blocked(patch, ModelRunner, "run")
         send([{"id": "q", "options": [{"id": "o"}]}], text="x", skip_cache=True, request_id="held")
         assert entered.wait(PATIENCE)
         try:

@@ -7,10 +7,10 @@ import re
 import numpy as np
 from PIL import Image
 
-from s1_engine.errors import InvalidRequest, OverLimit
+from s1_engine.core.errors import InvalidRequest, OverLimit
+from s1_engine.core.messages import Size
 from s1_engine.inputs.formats import by_pillow, jpeg, png
 from s1_engine.inputs.formats.stored import SizeCheck, Stored, damaged
-from s1_engine.messages import Size
 
 MAX_ASPECT_RATIO = 200
 # By name: how its files begin, and its reader.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from s1_engine.messages import Size
+from s1_engine.core.messages import Size
 
 
 @dataclass(frozen=True, eq=False)

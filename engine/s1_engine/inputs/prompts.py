@@ -7,9 +7,9 @@ pieces apart gives the ids of the whole prompt.
 import json
 from typing import Protocol
 
-from s1_engine.inputs.tokens import Control, Parts
-from s1_engine.messages import Option, Question, Request
-from s1_engine.settings import LETTERS, Modality
+from s1_engine.core.messages import Option, Question, Request
+from s1_engine.core.settings import LETTERS, Modality
+from s1_engine.inputs.tokenizer import Control, Parts
 
 _START = Control("<|im_start|>")
 _END = Control("<|im_end|>")

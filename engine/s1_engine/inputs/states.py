@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 
 from blake3 import blake3
 
+from s1_engine.core.messages import Size
 from s1_engine.inputs.pictures import Picture
-from s1_engine.messages import Size
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,10 +7,10 @@ the first limit that is passed. It errs low, so it refuses nothing that an exact
 import functools
 from collections.abc import Iterator, Sequence
 
-from s1_engine.errors import OverLimit
-from s1_engine.inputs.tokens import Parts, PlainTokenizer
-from s1_engine.messages import Request
-from s1_engine.settings import Limits
+from s1_engine.core.errors import OverLimit
+from s1_engine.core.messages import Request
+from s1_engine.core.settings import Limits
+from s1_engine.inputs.tokenizer import Parts, PlainTokenizer
 
 EARLY_COUNT_CHARACTERS = 1 << 18  # Fewer are tokenized within half a second, whatever they are.
 _SLICE_CHARACTERS = 1 << 15

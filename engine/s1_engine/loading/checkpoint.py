@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
-from s1_engine.errors import LoadError
-from s1_engine.inputs.tokens import Control
-from s1_engine.loading.files import blaming, read_json
+from s1_engine.core.errors import LoadError
+from s1_engine.core.files import blaming, read_json
+from s1_engine.core.messages import Option, Question, Request
+from s1_engine.core.settings import MODALITIES, Modality, Settings
+from s1_engine.inputs.tokenizer import Control
 from s1_engine.loading.libraries import STOCK_ATTENTION, from_folder, quietly
 from s1_engine.loading.lora import CONFIG_FILE, Adapter
 from s1_engine.loading.sources import ADAPTER_FOLDERS, adapter_folder, sources
 from s1_engine.loading.tensors import RandomTensors, StoredTensors, Tensors, check_shapes
-from s1_engine.messages import Option, Question, Request
-from s1_engine.models.family import HEAD, Family
+from s1_engine.models.architecture import HEAD, Family
+from s1_engine.models.idefics3 import SmolVlm
 from s1_engine.models.qwen3_5 import Qwen35
-from s1_engine.models.smolvlm import SmolVlm
-from s1_engine.settings import MODALITIES, Modality, Settings
 
 _FAMILIES: dict[str, type[Qwen35 | SmolVlm]] = {"qwen3_5": Qwen35, "idefics3": SmolVlm}
 _DRAFT_PREFIX = "mtp."  # Qwen's multi-token prediction, which only generation uses.

@@ -11,8 +11,8 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 
-from s1_engine.errors import LoadError
-from s1_engine.loading.files import read_json
+from s1_engine.core.errors import LoadError
+from s1_engine.core.files import read_json
 from s1_engine.loading.tensors import RandomTensors, StoredTensors, Tensors, check_shapes
 
 CONFIG_FILE = "adapter_config.json"

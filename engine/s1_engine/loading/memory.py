@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from s1_engine.errors import LoadError
+from s1_engine.core.errors import LoadError
 
 _FOR_WEIGHTS = "one --modality or --dtype bfloat16 needs less"
 _FOR_ALL = f"a smaller --cache-mib, {_FOR_WEIGHTS}"

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 from tqdm import tqdm
 
+from s1_engine.core.settings import Modality
 from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.loading.lora import Adapter
 from s1_engine.loading.sources import ADAPTER_FOLDERS
 from s1_engine.loading.weights import Weights
 from s1_engine.models.decoder import Decoder
 from s1_engine.models.vision import VisionTower
-from s1_engine.settings import Modality
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import tqdm
 
-from s1_engine.errors import LoadError
-from s1_engine.loading.files import one_line
+from s1_engine.core.errors import LoadError
+from s1_engine.core.files import one_line
+from s1_engine.core.settings import Modality, Settings
 from s1_engine.loading.lora import CONFIG_FILE
-from s1_engine.settings import Modality, Settings
 
 ADAPTER_FOLDERS: dict[Modality, str] = {"image": "multimodal", "text": "text"}
 

@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from s1_engine.errors import LoadError
-from s1_engine.loading.files import check_file, read_json
+from s1_engine.core.errors import LoadError
+from s1_engine.core.files import check_file, read_json
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from s1_engine.messages import LayerType, ModelShape
+from s1_engine.core.messages import LayerType, ModelShape
 from s1_engine.models.layers import Linear, Norm, Rotary, Stream
 from s1_engine.models.mixers import Attention, Carry, DeltaNet, MixerStep
-from s1_engine.steps.packing import NO_IMAGE
-from s1_engine.steps.page_chooser import PageChooser
+from s1_engine.runner.packing import NO_IMAGE
+from s1_engine.runner.sparse_attention import PageChooser
 from s1_kernels import ops
 from s1_kernels.tables import StepTables, Tap
 

@@ -12,7 +12,7 @@ from s1_kernels import ops
 from s1_kernels.tables import Tap
 
 
-class Product(Enum):
+class Matmul(Enum):
     """The ways to run a product, fastest first."""
 
     FITTED = auto()
@@ -25,12 +25,12 @@ class Linear:
     weight: Tensor  # [out, in]
     bias: Tensor | None = None
     is_gated: bool = False  # The first half of the outputs gates the second.
-    product: Product = Product.LIBRARY  # Start-up picks a way whose bits ignore the batch.
+    product: Matmul = Matmul.LIBRARY  # Start-up picks a way whose bits ignore the batch.
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.product is Product.FITTED:
+        if self.product is Matmul.FITTED:
             return ops.fitted_linear(x, self.weight, self.bias, self.is_gated)
-        multiply = ops.pinned_linear if self.product is Product.PINNED else F.linear
+        multiply = ops.pinned_linear if self.product is Matmul.PINNED else F.linear
         out = multiply(x, self.weight, self.bias)
         return ops.swiglu(out) if self.is_gated else out
 

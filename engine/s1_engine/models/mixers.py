@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from s1_engine.models.layers import Linear
-from s1_engine.steps.segments import BLANK_SLOT
+from s1_engine.scheduler.segments import BLANK_SLOT
 from s1_kernels import ops
 from s1_kernels.tables import CONV_HISTORY, PAGE, StepTables
 

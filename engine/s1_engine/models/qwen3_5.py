@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from PIL.Image import Resampling
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-from s1_engine.errors import LoadError
+from s1_engine.core.errors import LoadError
 from s1_engine.inputs.images import MAX_ASPECT_RATIO
 from s1_engine.inputs.prompts import CuaPrompt
 from s1_engine.loading.weights import Weights
-from s1_engine.models.family import (
+from s1_engine.models.architecture import (
     Family,
     layer_norm,
     patch_embedding,

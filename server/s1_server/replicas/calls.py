@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from s1_engine.errors import CallError
-from s1_engine.messages import Subscription
+from s1_engine.core.errors import CallError
+from s1_engine.core.messages import Subscription
 
 # Serialized messages of a stream that end with a whole tensor, why the stream failed, or its end.
 Piece = list[bytes] | CallError | None

@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from s1_engine.errors import LoadError
-from s1_engine.loading.files import one_line
-from s1_engine.settings import Settings
+from s1_engine.core.errors import LoadError
+from s1_engine.core.files import one_line
+from s1_engine.core.settings import Settings
 
 # Ray reads these when it is imported. They take two thread hops out of a call, and send screens
 # over gRPC rather than through the object store, which could spill them to disk.

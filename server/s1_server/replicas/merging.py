@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Container
 
 from s1.v1 import decision_pb2 as pb
-from s1_engine.errors import CallError
+from s1_engine.core.errors import CallError
 from s1_server.backends import RecordMessages
 from s1_server.replicas.calls import Piece, ReplicaLost
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from ray import serve
 
-from s1_engine.errors import CallError
-from s1_engine.faults import for_client
+from s1_engine.core.errors import CallError
+from s1_engine.core.faults import for_client
+from s1_engine.core.messages import EngineInfo, Request, Subscription
+from s1_engine.core.settings import Settings
 from s1_engine.inputs.formats import by_pillow
-from s1_engine.messages import EngineInfo, Request, Subscription
-from s1_engine.settings import Settings
 from s1_server import heap
 from s1_server.backends import LocalEngine, RecordMessages
 from s1_server.replicas.calls import Piece, ReplicaLost, Roster

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import BmpImagePlugin, GifImagePlugin, Image, TiffImagePlugin, WebPImagePlugin
 from PIL.ExifTags import Base as Tag
 
-from s1_engine.errors import InvalidRequest
+from s1_engine.core.errors import InvalidRequest
 from s1_engine.inputs.formats import exif
 from s1_engine.inputs.formats.stored import SizeCheck, Stored, several_frames, unsupported
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from PIL import Image
 
-from s1_engine.errors import InvalidRequest
+from s1_engine.core.errors import InvalidRequest
 
 _Part = TypeVar("_Part")
 

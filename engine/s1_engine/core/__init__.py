@@ -1,0 +1,1 @@
+"""Requests, answers, settings and errors. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""One file for each decision format, and the heads that they share."""

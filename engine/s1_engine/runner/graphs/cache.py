@@ -1,0 +1,138 @@
+"""Decides whether a program is replayed, captured or run eagerly, within the configured bounds."""
+
+import logging
+import threading
+import time
+from collections import Counter, OrderedDict, deque
+
+from s1_engine.core.messages import EagerReason, Execution, GraphStats
+from s1_engine.core.settings import Settings
+from s1_engine.runner.graphs.program import Capturer, Launch, Layout, Program
+from s1_engine.runner.graphs.recording import GateFailure, Recording
+
+logger = logging.getLogger(__name__)
+
+_RECENT_RUNS = 256  # How far back a layout's uses are counted, at the least.
+
+
+class GraphCache:
+    def __init__(self, settings: Settings, capturer: Capturer | None) -> None:
+        """`capturer` is None on a device without graphs."""
+        self._settings = settings
+        self._capturer = capturer
+        self._recordings: OrderedDict[Layout, Recording] = OrderedDict()  # Least recent first.
+        self._refused: dict[Layout, EagerReason] = {}
+        self._recent: deque[Layout] = deque(maxlen=max(_RECENT_RUNS, 8 * settings.graph_min_uses))
+
+        self._lock = threading.Lock()  # For `stats`, which other threads call.
+        self._layout_names: tuple[str, ...] = ()
+        self._runs: Counter[EagerReason | None] = Counter()
+        self._memory_bytes = self._captures = self._evictions = 0
+        self._capture_seconds = 0.0
+
+    @property
+    def max_rows(self) -> int:
+        """Of a layout that may be captured."""
+        return self._settings.graph_max_tokens if self._settings.graph and self._capturer else 0
+
+    def wanted_at_start(self, programs: list[Program]) -> list[Program]:
+        """Those to capture before serving: all that may be captured, if the cache holds them all.
+
+        With less room, traffic decides. Give the largest first, so that the rest reuse its memory.
+        """
+        allowed = [program for program in programs if not self._ruled_out(program.layout)]
+        return allowed if len(allowed) <= self._settings.graph_max_shapes else []
+
+    def run(self, program: Program, load_inputs: Launch) -> Execution:
+        layout, reason = program.layout, program.eager_reason
+        if not reason:
+            self._recent.append(layout)
+            if layout not in self._recordings:
+                reason = self._ruled_out(layout) or self._not_yet(layout) or self.capture(program)
+        load_inputs()  # Only now, since a capture overwrites them.
+        if reason:
+            program.run_eagerly()
+        else:
+            self._recordings.move_to_end(layout)
+            self._recordings[layout].replay()
+        with self._lock:
+            self._runs[reason] += 1
+        return Execution(str(layout), "eager" if reason else self._settings.graph_mode, reason)
+
+    def capture(self, program: Program) -> EagerReason | None:
+        """Adds a layout, or remembers and returns why it must run eagerly."""
+        assert self._capturer
+        started = time.perf_counter()
+        recording = Recording(self._capturer)
+        reason = self._try_capture(recording, program)
+        if reason:
+            recording.release()
+        else:
+            self._recordings[program.layout] = recording
+            self._evict_down_to(self._settings.graph_max_shapes)
+        memory_bytes = self._capturer.pool_bytes()
+        if memory_bytes > self._settings.graph_max_memory_mib << 20:
+            # A pool returns memory only once its last graph is gone. The others come back with use.
+            self._evict_down_to(0)
+            memory_bytes = self._capturer.pool_bytes()
+            reason = reason or EagerReason.MEMORY_BUDGET
+        with self._lock:
+            if reason:
+                self._refused[program.layout] = reason
+            self._captures += 1
+            self._capture_seconds += time.perf_counter() - started
+            self._memory_bytes = memory_bytes
+            self._layout_names = tuple(map(str, sorted(self._recordings)))
+        return reason
+
+    def stats(self) -> GraphStats:
+        with self._lock:
+            return GraphStats(
+                layouts=self._layout_names,
+                memory_bytes=self._memory_bytes,
+                captures=self._captures,
+                capture_seconds=self._capture_seconds,
+                evictions=self._evictions,
+                gate_failures=list(self._refused.values()).count(EagerReason.GATE_FAILED),
+                replays=self._runs[None],
+                eager_runs={str(reason): runs for reason, runs in self._runs.items() if reason},
+            )
+
+    def close(self) -> None:
+        self._evict_down_to(0)
+
+    def _ruled_out(self, layout: Layout) -> EagerReason | None:
+        if not self._settings.graph:
+            return EagerReason.DISABLED
+        if not self._capturer:
+            return EagerReason.NO_CUDA
+        if layout.rows > self._settings.graph_max_tokens:
+            return EagerReason.TOO_MANY_TOKENS
+        return self._refused.get(layout)
+
+    def _not_yet(self, layout: Layout) -> EagerReason | None:
+        spare_uses = self._recent.count(layout) - self._settings.graph_min_uses
+        if spare_uses < 0:
+            return EagerReason.TOO_FEW_USES
+        # A capture costs several eager runs, so layouts in like demand must not evict each other.
+        is_full = len(self._recordings) >= self._settings.graph_max_shapes
+        if is_full and spare_uses < 2 * self._recent.count(next(iter(self._recordings))):
+            return EagerReason.CACHE_FULL
+        return None
+
+    def _try_capture(self, recording: Recording, program: Program) -> EagerReason | None:
+        try:
+            recording.capture(program, self._settings.graph_mode)
+            return None
+        except GateFailure as failure:
+            reason, cause = EagerReason.GATE_FAILED, str(failure)
+        except RuntimeError as error:
+            reason, cause = EagerReason.CAPTURE_FAILED, f"capture failed: {error}"
+        # As text: a handler that keeps its records would keep the model, through the traceback.
+        logger.error("layout %s will run eagerly: %s", program.layout, cause)
+        return reason
+
+    def _evict_down_to(self, size: int) -> None:
+        while len(self._recordings) > size:
+            self._recordings.popitem(last=False)[1].release()
+            self._evictions += 1

@@ -1,0 +1,57 @@
+"""What the graph cache works on: a fixed sequence of launches over static buffers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from s1_engine.core.messages import EagerReason
+
+Launch = Callable[[], None]
+
+
+class Layout(NamedTuple):
+    model: str  # "vision", or a decoder's name
+    rows: int  # A bucket. For the vision tower, of image tokens.
+
+    def __str__(self) -> str:
+        return f"{self.model}/{self.rows}"
+
+
+class Stage(NamedTuple):
+    """Stages hand data on through static buffers only, so any run of them can be a graph."""
+
+    launch: Launch
+    is_attention: bool = False
+
+
+@dataclass(frozen=True)
+class Program:
+    layout: Layout
+    stages: list[Stage]
+    # Overwrites the inputs with made-up ones, on wiped scratch carries. True fills every row.
+    load_probe: Callable[[bool], None]
+    outputs: list[Tensor]
+    layer_traces: Tensor  # [layers, rows]: a number for each row of each layer's output
+    eager_reason: EagerReason | None = None  # Set if its launches suit one step only.
+
+    def run_eagerly(self) -> None:
+        launch_all([stage.launch for stage in self.stages])
+
+
+class Graph(Protocol):
+    def replay(self) -> None: ...
+
+
+class Capturer(Protocol):
+    """Records launches as graphs that share one memory pool."""
+
+    def capture(self, launch: Launch) -> Graph: ...
+    def release(self, graph: Graph) -> None: ...
+    def pool_bytes(self) -> int: ...
+
+
+def launch_all(launches: Sequence[Launch]) -> None:
+    for launch in launches:
+        launch()

@@ -1,0 +1,1 @@
+"""Decides what goes in each step, and keeps the prefix cache. Nothing here imports torch."""

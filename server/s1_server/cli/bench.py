@@ -1,0 +1,263 @@
+"""Time the bundled cases from a client, in each graph mode, beside Transformers + PEFT."""
+
+import argparse
+import functools
+import gc
+import importlib.metadata
+import itertools
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import grpc
+import numpy as np
+from google.protobuf.json_format import MessageToDict
+
+from s1.v1 import decision_pb2 as pb
+from s1_client import Client
+from s1_engine.core.settings import Settings
+from s1_server import cases
+from s1_server.cli import flags
+from s1_server.cli.process import server_process
+from s1_server.cli.terminal import CommandError, print_table, printable
+from s1_server.translation import to_request
+
+_WARM_UP_CALLS = 2
+_ONE_AT_A_TIME, _BATCHED = "transformers", "transformers batched"
+_PACKAGES = ("s1serve", "torch", "triton", "transformers", "peft", "grpcio", "pillow")
+_screen_numbers = itertools.count()  # One for all cases, since several have the same screenshot.
+
+
+class Case(NamedTuple):
+    request: pb.PredictRequest
+    renew: Callable[[pb.PredictRequest, int], pb.PredictRequest] = cases.variant
+
+
+Cases = dict[str, Case]
+
+
+@dataclass
+class Results:
+    """What --save writes."""
+
+    format_version: int = 1
+    versions: dict[str, str] = field(default_factory=dict)
+    servers: dict[str, dict[str, Any]] = field(default_factory=dict)  # By mode.
+    # By case, then by mode or baseline: one entry a call, with at least "ms".
+    samples: dict[str, dict[str, list[dict[str, Any]]]] = field(default_factory=dict)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--case", action="append", help="only this case; may be repeated")
+    parser.add_argument(
+        "--mode",
+        action="append",
+        choices=list(flags.in_each_mode(Settings(), has_graphs=True)),
+        help="only this mode; may be repeated",
+    )
+    for flag, kind, default, what in (
+        ("--runs", flags.positive_int, 30, "server"),
+        ("--baseline-runs", flags.int32, 5, "Transformers"),
+    ):
+        parser.add_argument(
+            flag,
+            type=kind,
+            default=default,
+            metavar="N",
+            help=f"timed {what} calls for each case (default: %(default)s)",
+        )
+    parser.add_argument("--save", type=Path, metavar="FILE", help="write every sample as JSON")
+    flags.add_model_flags(parser)
+    flags.add_graph_flags(parser, with_mode=False)
+
+
+def run(parsed: argparse.Namespace) -> int:
+    import torch
+
+    from s1_engine.loading.checkpoint import pick_device
+
+    settings = flags.settings_from(parsed)
+    chosen = _choose(parsed.case, settings)
+    if parsed.save:
+        parsed.save.touch()  # Fail now rather than after the measuring.
+    device, _ = pick_device(settings)
+    on_gpu = device.type == "cuda"
+    modes = flags.in_each_mode(settings, on_gpu)
+    if missing := set(parsed.mode or ()) - modes.keys():
+        raise CommandError(f"--mode {min(missing)} needs a GPU")
+
+    def free_bytes() -> int:
+        return torch.cuda.mem_get_info(device)[0] if on_gpu else 0
+
+    results = Results(versions=dict(_versions()), samples={name: {} for name in chosen})
+    try:
+        for mode in (mode for mode in modes if mode in (parsed.mode or modes)):
+            free_before = free_bytes()
+            with server_process(modes[mode]) as address, Client(address) as client:
+                _time_server(client, mode, chosen, parsed.runs, results)
+                info = _as_dict(client.server_info())
+                results.servers[mode] = info | {"card_memory_bytes": free_before - free_bytes()}
+        if parsed.baseline_runs:
+            _time_baselines(settings, chosen, parsed.baseline_runs, results)
+    finally:
+        if parsed.save and results.servers:
+            parsed.save.write_text(json.dumps(asdict(results), indent=1))
+    _report(results)
+    return 0
+
+
+def _choose(names: list[str] | None, settings: Settings) -> Cases:
+    every = {name: Case(request) for name, request in cases.load().items()}
+    every["1280x800-seen"] = Case(every["1280x800-1"].request, cases.new_question)
+    served = {
+        name: case
+        for name, case in every.items()
+        if to_request(case.request).modality in settings.modalities
+    }
+    for name in names or ():
+        if name not in served:
+            raise CommandError(f"there is no case {name!r}; choose from {', '.join(served)}")
+    return {name: served[name] for name in names or served}
+
+
+def _versions() -> Iterator[tuple[str, str]]:
+    for package in _PACKAGES:
+        for distribution in importlib.metadata.distributions(name=package):
+            yield package, distribution.version
+
+
+def _as_dict(message: pb.GetServerInfoResponse | pb.PredictResponse) -> dict[str, Any]:
+    return MessageToDict(
+        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+    )
+
+
+def _timed(
+    call: Callable[[pb.PredictRequest], Any], case: Case, runs: int
+) -> list[tuple[float, Any]]:
+    """Each call gets a request of its own, made beforehand, and returns once it has its answers."""
+    requests = [
+        case.renew(case.request, next(_screen_numbers)) for _ in range(_WARM_UP_CALLS + runs)
+    ]
+    samples = []
+    for request in requests:
+        started = time.perf_counter()
+        result = call(request)
+        samples.append((1000 * (time.perf_counter() - started), result))
+    return samples[_WARM_UP_CALLS:]
+
+
+def _time_server(client: Client, mode: str, chosen: Cases, runs: int, results: Results) -> None:
+    def call(request: pb.PredictRequest) -> pb.PredictResponse:
+        return client.predict(request.questions, image=request.image, text=request.text)
+
+    for name, case in chosen.items():
+        _progress(f"{mode}: {name}")
+        try:
+            samples = [(ms, _as_dict(response)) for ms, response in _timed(call, case, runs)]
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
+                raise
+            _progress(f"skipped: {error.details()}")  # Too long for this model.
+            continue
+        results.samples[name][mode] = [
+            {
+                "ms": ms,
+                **response["timing"],
+                "computed_tokens": int(response["usage"]["computed_tokens"]),
+                "executions": response["executions"],
+            }
+            for ms, response in samples
+        ]
+
+
+def _time_baselines(settings: Settings, chosen: Cases, runs: int, results: Results) -> None:
+    import torch
+
+    from s1_engine.loading.checkpoint import open_checkpoint, pick_device
+    from s1_engine.reference import Reference
+
+    checkpoint = open_checkpoint(settings)
+    for modality in settings.modalities:
+        names = [
+            name
+            for name, case in chosen.items()
+            if results.samples[name] and to_request(case.request).modality == modality
+        ]
+        if not names:
+            continue
+        reference = Reference(checkpoint, modality, *pick_device(settings))
+        ways = {_ONE_AT_A_TIME: reference.one_at_a_time, _BATCHED: reference.batched}
+        for name in names:
+            for way in ways:
+                _progress(f"{way}: {name}")
+                call = functools.partial(lambda f, request: f(to_request(request)), ways[way])
+                try:
+                    samples = _timed(call, chosen[name], runs)
+                    results.samples[name][way] = [{"ms": ms} for ms, _ in samples]
+                except torch.OutOfMemoryError:
+                    _progress("skipped: out of memory")
+        del reference, ways, call
+        gc.collect()
+
+
+def _progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _report(results: Results) -> None:
+    *_, (last_mode, server) = results.servers.items()
+    models = printable(" and ".join(sorted(server["models"].values())))
+    print(f"\n{models}, {server['dtype']}, {server['device_name']}")
+    print(f"Median milliseconds. The speed-up is that of {last_mode} over {_ONE_AT_A_TIME}.")
+    columns = [_ONE_AT_A_TIME, _BATCHED, *results.servers]
+    rows = []
+    for name, by_column in results.samples.items():
+        medians = {column: _median(samples, "ms") for column, samples in by_column.items()}
+        cells = [f"{medians[column]:.1f}" if column in medians else "-" for column in columns]
+        has_both = _ONE_AT_A_TIME in medians and last_mode in medians
+        speed_up = f"{medians[_ONE_AT_A_TIME] / medians[last_mode]:.1f}x" if has_both else "-"
+        rows.append([name, *cells, speed_up])
+    print_table(["case", *columns, "speed-up"], rows)
+    _report_parts(results, last_mode)
+    if results.servers.keys() != {"eager"}:
+        _report_start_up(results)
+
+
+def _report_parts(results: Results, mode: str) -> None:
+    print(f"Where the median call's time goes in {mode}, and the slowest call in a hundred.")
+    rows = []
+    for name, by_column in results.samples.items():
+        if samples := by_column.get(mode):
+            parts = [_median(samples, part) for part in ("prepare_ms", "queue_ms", "model_ms")]
+            rest = _median(samples, "ms") - sum(parts)
+            p99 = np.percentile([sample["ms"] for sample in samples], 99)
+            cells = (f"{ms:.2f}" for ms in (*parts, rest, p99))
+            rows.append([name, str(samples[0]["computed_tokens"]), *cells])
+    print_table(["case", "rows", "prepare", "queue", "model", "the rest", "p99"], rows)
+
+
+def _report_start_up(results: Results) -> None:
+    print_table(
+        ("mode", "warm-up, s", "layouts", "capture, s", "graph pool, MiB", "card memory, MiB"),
+        (
+            (
+                mode,
+                f"{info['warm_up_seconds']:.1f}",
+                str(len(info["graphs"]["layouts"])),
+                f"{info['graphs']['capture_seconds']:.1f}",
+                str(int(info["graphs"]["memory_bytes"]) >> 20),
+                str(info["card_memory_bytes"] >> 20),
+            )
+            for mode, info in results.servers.items()
+        ),
+    )
+
+
+def _median(samples: list[dict[str, Any]], field: str) -> float:
+    return statistics.median(sample[field] for sample in samples)

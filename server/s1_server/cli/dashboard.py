@@ -1,0 +1,154 @@
+"""`s1 watch`'s live view. One thread adds records while another draws."""
+
+import math
+import statistics
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from s1.v1 import decision_pb2 as pb
+from s1_client import to_numpy
+from s1_client.enums import short_name
+from s1_server.cli.terminal import explain_gap, printable, sparkline
+
+_SHOWN_ANSWERS = 8
+_SHOWN_OPTIONS = 4
+_TIMED_REQUESTS = 200
+
+
+class Dashboard:
+    def __init__(self, address: str, info: pb.GetServerInfoResponse) -> None:
+        models = ", ".join(sorted(set(info.models.values())))
+        self._title = f"{address}  {models}  {info.device_name}, {info.dtype}"
+        self._lock = threading.Lock()
+        self._counts: Counter[str] = Counter()
+        self._missed, self._last_gap = 0, ""
+        self._latencies: deque[float] = deque(maxlen=_TIMED_REQUESTS)
+        self._answers: deque[tuple[pb.Record, pb.Answer]] = deque(maxlen=_SHOWN_ANSWERS)
+        self._step: pb.Record | None = None
+        self._non_finite: pb.Record | None = None
+        # For each kind that is about a layer, the latest question's records, by layer.
+        self._by_layer: dict[int, dict[int, pb.Record]] = {}
+
+    def add(self, record: pb.Record) -> None:
+        with self._lock:
+            self._counts[short_name(pb.RecordKind, record.kind)] += 1
+            if record.kind == pb.RECORD_KIND_GAP:
+                self._missed += record.gap.missed
+                self._last_gap = explain_gap(record.gap)
+            elif record.kind == pb.RECORD_KIND_STEP:
+                self._step = record
+            elif record.kind == pb.RECORD_KIND_DECISION:
+                self._latencies.append(record.decision.timing.total_ms)
+                self._answers += ((record, answer) for answer in record.decision.answers)
+            elif record.HasField("layer"):
+                self._add_layer(record)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> list[RenderableType]:
+        with self._lock:
+            return [
+                _line(self._title, "bold"),
+                *self._summary(),
+                *self._decisions(),
+                *self._lens(),
+                *self._norms(),
+                *self._attention(),
+            ]
+
+    def _add_layer(self, record: pb.Record) -> None:
+        layers = self._by_layer.setdefault(record.kind, {})
+        if layers and _subject(next(iter(layers.values()))) != _subject(record):
+            layers.clear()
+        layers[record.layer] = record
+        first = self._non_finite
+        if record.layer_stats.non_finite and (not first or first.step != record.step):
+            self._non_finite = record
+
+    def _summary(self) -> Iterator[Text]:
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in sorted(self._counts.items()))
+        yield _line(f"Records: {counts}" if counts else "Waiting for a request. Ctrl-C stops.")
+        if self._last_gap:
+            yield _line(f"{self._last_gap} ({self._missed:,} counted so far)", "yellow")
+        if bad := self._non_finite:
+            yield _line(f"Non-finite values in layer {bad.layer} of {_name(bad)}", "bold red")
+        if latencies := self._latencies:
+            yield _line(
+                f"Latency of the last {len(latencies)}: median {statistics.median(latencies):.1f} "
+                f"ms, worst {max(latencies):.1f} ms"
+            )
+        if self._step:
+            report = self._step.step_report
+            mode = short_name(pb.ExecutionMode, report.execution.mode)
+            yield _line(
+                f"Step {self._step.step}: {report.rows} rows in {report.execution.layout}, "
+                f"{mode}, {report.gpu_ms:.1f} ms"
+            )
+        for record in list(self._by_layer.get(pb.RECORD_KIND_HIDDEN_STATE, {}).values())[-1:]:
+            yield _line(
+                f"Hidden state of {_name(record)}, layer {record.layer}: "
+                f"{record.tensor.dtype} {list(record.tensor.shape)}"
+            )
+
+    def _decisions(self) -> Iterator[RenderableType]:
+        if not self._answers:
+            return
+        table = Table("time", "request", "question", "choice", "confidence", "ms", box=None)
+        for record, answer in self._answers:
+            clock = time.strftime("%H:%M:%S", time.localtime(record.unix_micros / 1e6))
+            texts = record.request_id[:12], answer.question_id[:20], answer.choice[:20]
+            numbers = f"{answer.confidence:.2f}", f"{record.decision.timing.total_ms:.1f}"
+            table.add_row(*map(_line, (clock, *texts, *numbers)))
+        yield from ("", table)
+
+    def _lens(self) -> Iterator[Text]:
+        if not (records := self._in_order(pb.RECORD_KIND_LOGIT_LENS)):
+            return
+        yield from _heading("Lens", records)
+        last = records[-1].logit_lens.probabilities
+        for option in sorted(last, key=lambda option: -last[option])[:_SHOWN_OPTIONS]:
+            line = sparkline(record.logit_lens.probabilities.get(option, 0) for record in records)
+            yield _line(f"  {line} {last[option]:6.1%} {option}")
+
+    def _norms(self) -> Iterator[Text]:
+        if not (records := self._in_order(pb.RECORD_KIND_LAYER_STATS)):
+            return
+        yield from _heading("Norm", records)
+        norms = [record.layer_stats.norm for record in records]
+        top = max(filter(math.isfinite, norms), default=0) or 1
+        largest = max(record.layer_stats.max_abs for record in records)
+        line = sparkline(norm / top for norm in norms)
+        yield _line(f"  {line} up to {max(norms):.4g}; largest value {largest:.4g}")
+
+    def _attention(self) -> Iterator[Text]:
+        if not (records := self._in_order(pb.RECORD_KIND_ATTENTION_MAP)):
+            return
+        yield from _heading("Attention", records)
+        shares = [min(float(to_numpy(record.tensor).sum()), 1) for record in records]
+        yield _line(f"  {sparkline(shares)} up to {max(shares):.1%} of it goes to the screen")
+
+    def _in_order(self, kind: int) -> list[pb.Record]:
+        layers = self._by_layer.get(kind, {})
+        return [layers[layer] for layer in sorted(layers)]
+
+
+def _subject(record: pb.Record) -> tuple[int, str, str]:
+    return record.step, record.request_id, record.question_id
+
+
+def _name(record: pb.Record) -> str:
+    return f"{record.request_id[:12]}/{record.question_id[:20]}"
+
+
+def _heading(what: str, records: list[pb.Record]) -> Iterator[Text]:
+    first, last = records[0], records[-1]
+    yield Text()
+    yield _line(f"{what} of {_name(last)}, layers {first.layer} to {last.layer}", "bold")
+
+
+def _line(text: str, style: str = "") -> Text:
+    return Text(printable(text[:200]), style, no_wrap=True, overflow="crop")

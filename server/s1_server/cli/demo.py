@@ -1,0 +1,36 @@
+"""Show answers about a screenshot forming layer by layer in SmolVLM, a small model."""
+
+import argparse
+
+from s1_client import Client, Option, Question
+from s1_engine.core.settings import Settings
+from s1_server import cases
+from s1_server.cli.terminal import print_answers
+from s1_server.local import LocalServer
+
+_SCREENSHOT = cases.FOLDER / "delivery-640x480.png"
+_QUESTIONS = {
+    "What is this form for?": ["Signing in", "A delivery address", "Paying by card"],
+    "Which town is filled in?": ["Springfield", "London", "Sampleton"],
+    "Which button accepts the address?": ["Confirm address", "Go back", "Sign out"],
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+
+
+def run(parsed: argparse.Namespace) -> int:
+    questions = [
+        Question(id=goal, goal=goal, options=[Option(id=label) for label in labels])
+        for goal, labels in _QUESTIONS.items()
+    ]
+    settings = Settings(model="smolvlm", modality="image", device=parsed.device, cache_mib=0)
+    with LocalServer(settings) as server, Client(server.address) as client:
+        response = client.predict(questions, image=_SCREENSHOT, capture={"kinds": ["logit_lens"]})
+        num_layers = len(client.server_info().layer_types)
+    print(f"\nAbout {_SCREENSHOT}")
+    print(f"Left to right, each option's probability after each of the {num_layers} layers:\n")
+    print_answers(questions, response)
+    print("SmolVLM is for trying the server. `s1 serve` runs Cua-S1, which is trained to act.")
+    return 0

@@ -1,0 +1,1 @@
+"""The wire, and nothing else: each transport parses a call and hands it to the service."""

@@ -1,0 +1,66 @@
+"""Subscribers work while the engine waits for the device or is idle, and are never starved."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from s1_engine.observing import idle_gate as lulls
+from s1_kernels import ops
+from support.records import EVERYTHING, subscribed, through_decisions
+from support.samples import QUESTIONS, serve, tree
+from support.waiting import blocked
+
+
+async def is_held(waiting):
+    await asyncio.wait([waiting], timeout=0.05)
+    return not waiting.done()
+
+
+def test_a_request_holds_subscribers_back_except_while_the_device_runs(monkeypatch):
+    monkeypatch.setattr(lulls, "_PATIENCE_SECONDS", 3600)
+
+    async def run():
+        gate = lulls.Lulls()
+        await gate.wait()
+        with gate.request():
+            first, second = (asyncio.create_task(gate.wait()) for _ in range(2))
+            assert await is_held(first)
+            with gate.awaiting_device():
+                await asyncio.gather(first, second, gate.wait())
+            third = asyncio.create_task(gate.wait())
+            assert await is_held(third)
+            third.cancel()
+        assert await is_held(asyncio.create_task(gate.wait()))  # The response is on its way.
+
+    asyncio.run(asyncio.wait_for(run(), 60))
+
+
+@pytest.mark.parametrize(("taken_seconds", "let_through"), [(0, 1), (3600, 3)])
+def test_without_a_lull_subscribers_take_a_short_one(monkeypatch, taken_seconds, let_through):
+    monkeypatch.setattr(lulls, "_TAKEN_SECONDS", taken_seconds)
+
+    async def run():
+        gate = lulls.Lulls()
+        with gate.request():
+            await gate.wait()
+            monkeypatch.setattr(lulls, "_PATIENCE_SECONDS", 3600)
+            return 1 + sum([not await is_held(asyncio.create_task(gate.wait())) for _ in range(2)])
+
+    assert asyncio.run(asyncio.wait_for(run(), 60)) == let_through
+
+
+def test_on_a_cpu_records_flow_while_the_model_computes(tiny, monkeypatch):
+    monkeypatch.setattr(lulls, "_PATIENCE_SECONDS", 3600)
+    with (
+        serve(tiny, modality="text") as client,
+        ThreadPoolExecutor() as pool,
+        subscribed(client, EVERYTHING, rows="all") as stream,
+    ):
+        client.predict(QUESTIONS, text=tree(1000))
+        _, release = blocked(monkeypatch, ops, "head_logits")
+        pool.submit(client.predict, QUESTIONS, text="x")
+        try:
+            assert len(through_decisions(stream)) == 77
+        finally:
+            release.set()

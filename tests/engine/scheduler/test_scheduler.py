@@ -1,0 +1,351 @@
+"""The scheduler and the pool, on plain lists."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+
+from s1_engine.core.messages import PageScorer, Sparsity
+from s1_engine.scheduler import shapes
+from s1_engine.scheduler.cache_manager import Budget, CacheManager
+from s1_engine.scheduler.scheduler import Scheduler, StepRows
+from s1_engine.scheduler.segments import BLANK_SLOT, Job, Segment
+from s1_engine.scheduler.step_builder import steps_for
+from s1_kernels.tables import NO_SLOT, PAGE
+
+
+def tree(state_length, *question_lengths, parent=None, key=None):
+    state = Segment([0] * state_length, parent, key=key)
+    questions = ([index] * length for index, length in enumerate(question_lengths))
+    return [state, *(Segment(tokens, state, is_question=True) for tokens in questions)]
+
+
+def job_of(segments, modality="text"):
+    return Job(modality, segments, [segment for segment in segments if segment.is_question])
+
+
+class Bench:
+    """A scheduler whose jobs have names. A state costs its pages and one more of `budget`."""
+
+    def __init__(self, pages=100, slots=20, budget=0, gather_rows=256):
+        self.pool = CacheManager(range(pages), range(1, 1 + slots), Budget(budget, 1, 1))
+        self.scheduler = Scheduler(self.pool, StepRows(gather_rows, 256, 512))
+        self.jobs = {}
+
+    def add(self, name, *lengths, key=None, modality="text"):
+        self.jobs[name] = job_of(tree(*lengths, key=key), modality)
+        self.scheduler.add(self.jobs[name])
+        return self.jobs[name]
+
+    def step(self):
+        """The rows that the next step computes, by job."""
+        self.batch = self.scheduler.next_batch()
+        names = {job: name for name, job in self.jobs.items()}
+        shares = self.batch.shares if self.batch else []
+        return {names[share.job]: sum(piece.length for piece in share.pieces) for share in shares}
+
+    def run(self):
+        return list(iter(self.step, {}))
+
+    def is_cached(self, key):
+        return bool(self.pool.find(Segment([], key=key)))
+
+
+def cuts(segments, pool, max_rows=256):
+    return [[piece[1:3] for piece in step] for step in steps_for(segments, pool, max_rows)]
+
+
+def test_a_state_and_its_questions_share_one_step():
+    [[state, *questions]] = steps_for(tree(100, 30, 40), CacheManager(range(10), [1]))
+    places = [(piece.first_row, piece.wave) for piece in (state, *questions)]
+    assert places == [(0, 0), (100, 1), (130, 1)]
+    assert (state.from_slot, state.to_slot) == (BLANK_SLOT, 1)
+    assert {(piece.from_slot, piece.to_slot) for piece in questions} == {(1, NO_SLOT)}
+
+
+def test_long_segments_are_cut_on_their_own_page_grid():
+    steps = cuts(tree(300, 10, 220), CacheManager(range(20), [1, 2, 3]))
+    assert steps == [[(0, 256)], [(256, 44), (0, 10), (0, 192)], [(192, 28)]]
+
+
+def test_states_wait_for_a_free_slot():
+    steps = cuts(tree(5, 6) + tree(7, 8), CacheManager(range(10), [1]))
+    assert steps == [[(0, 5), (0, 6)], [(0, 7), (0, 8)]]
+
+
+def test_a_prompt_beyond_the_pool_is_an_error():
+    with pytest.raises(MemoryError):
+        cuts(tree(128, 65), CacheManager(range(3), [1]))
+
+
+def test_a_step_takes_whatever_waits_and_cuts_no_short_job():
+    bench = Bench()
+    bench.add("a", 50, 10)
+    assert bench.run() == [{"a": 60}]
+    for name in "bcd":
+        bench.add(name, 70, 20, 10)
+    bench.add("e", 1, 1)  # It would fit before "d", but does not jump the queue.
+    assert bench.run() == [{"b": 100, "c": 100}, {"d": 100, "e": 2}]
+
+
+def test_jobs_are_gathered_only_up_to_the_largest_graph_but_none_is_cut_for_it():
+    bench = Bench(gather_rows=128)
+    for name, length in (("a", 50), ("b", 50), ("c", 50), ("d", 200)):
+        bench.add(name, length, 10)
+    assert bench.run() == [{"a": 60, "b": 60}, {"c": 60}, {"d": 210}]
+
+
+def test_a_long_sparse_job_takes_larger_steps():
+    bench = Bench()
+    for segment in bench.add("sparse", 1100, 10).segments:
+        segment.sparsity = Sparsity(8, PageScorer.QUEST)
+    bench.add("dense", 300, 10)
+    steps = [{"dense": 256}, {"sparse": 512}, {"dense": 54}, {"sparse": 512}, {"sparse": 86}]
+    assert bench.run() == steps
+
+
+def test_a_short_job_waits_for_one_step_of_a_long_one_and_does_not_stall_it():
+    bench = Bench()
+    bench.add("long", 1000, 10)
+    bench.add("later long", 1000, 10)
+    assert bench.step() == {"long": 256}
+    for long_rows in ({"long": 256}, {"long": 256}, {"long": 242}, {"later long": 256}):
+        bench.add("short", 20, 10)
+        assert bench.step() == {"short": 30}
+        bench.add("next", 200, 10)
+        assert bench.step() == long_rows
+        bench.scheduler.drop(bench.jobs["next"])
+
+
+@pytest.mark.parametrize("pages", [100, 40])
+def test_a_job_of_a_few_steps_passes_a_far_longer_one_if_the_pool_holds_both(pages):
+    bench = Bench(pages)
+    bench.add("longest", 2300, 10)
+    bench.step()
+    bench.add("long", 300, 10)
+    served = [name for step in bench.run() for name in step]
+    ending = ["long", "longest", "long"] + ["longest"] * 8 if pages == 100 else ["long"] * 2
+    assert served[-len(ending) :] == ending and len(served) == 11
+
+
+def test_a_job_that_fits_only_between_long_ones_is_served():
+    bench = Bench(slots=5)
+    bench.add("long", 1500, 10)
+    bench.step()
+    many = [segment for _ in range(5) for segment in tree(5, 5)]
+    bench.scheduler.add(bench.jobs.setdefault("many", job_of(many)))
+    served = []
+    for turn in range(8):
+        bench.add(f"image {turn}", 20, 10, modality="image")
+        bench.add(f"long {turn}", 1500, 10)
+        served += bench.step()
+    assert "many" in served
+
+
+def test_a_long_job_that_is_dropped_pushes_nothing_out_of_the_cache():
+    bench = Bench(budget=20)
+    for key in "abcde":
+        bench.add(key, 10, 10, key=key)
+    bench.run()
+    job = bench.add("long", 18 * PAGE, 10, key="long")
+    bench.step()
+    bench.scheduler.drop(job)
+    assert [key for key in (*"abcde", "long") if bench.is_cached(key)] == list("abcde")
+
+
+def test_neither_adapter_starves_the_other():
+    bench = Bench()
+    for name in ("text 1", "text 2", "text 3", "text 4", "image 1", "image 2"):
+        bench.add(name, 200, 10, modality=name.split()[0])
+    served = [name for step in bench.run() for name in step]
+    assert served == ["text 1", "image 1", "text 2", "image 2", "text 3", "text 4"]
+
+
+def test_a_step_has_one_adapter_and_one_sparsity():
+    bench = Bench()
+    for name in ("text", "image", "sparse", "text again", "image again"):
+        job = bench.add(name, 20, 10, modality="image" if "image" in name else "text")
+        for segment in job.segments:
+            segment.sparsity = Sparsity(5, PageScorer.QUEST) if name == "sparse" else None
+    steps = [list(step) for step in bench.run()]
+    assert steps == [["text", "text again"], ["image", "image again"], ["sparse"]]
+
+
+def test_dropped_jobs_leave_the_queue_and_free_their_memory():
+    bench = Bench()
+    for name, length in (("long", 1000), ("gone", 20), ("kept", 20)):
+        bench.add(name, length, 10)
+    bench.scheduler.drop(bench.jobs["gone"])
+    assert [bench.step(), bench.step()] == [{"kept": 30}, {"long": 256}]
+    bench.scheduler.drop(bench.jobs["long"])
+    assert (bench.run(), bench.pool.spare_pages, bench.pool.spare_slots) == ([], 100, 20)
+
+
+def test_a_state_seen_before_costs_no_rows():
+    bench = Bench(budget=10)
+    for name, key in (("first", "k"), ("again", "k"), ("other", "j"), ("skips", None)):
+        bench.add(name, 100, 10, key=key)
+        assert bench.run() == [{name: 10 if name == "again" else 110}]
+    assert bench.pool.stats._asdict() == {
+        "states": 2,
+        "bytes": 6,
+        "hits": 1,
+        "misses": 2,
+        "evictions": 0,
+    }
+
+
+@pytest.mark.parametrize("length", [100, 1000])
+def test_jobs_that_bring_one_new_state_compute_it_once_even_with_no_cache(length):
+    bench = Bench(budget=0)
+    for name, question_length in (("a", 10), ("b", 11), ("c", 12)):
+        bench.add(name, length, question_length, key="k")
+    assert sum(rows for step in bench.run() for rows in step.values()) == length + 33
+    assert bench.pool.stats.states == 0
+
+
+def test_equal_questions_in_a_step_are_computed_once_unless_the_later_is_watched():
+    bench = Bench()
+    first, second, watched = (bench.add(name, 100, 10, key="k") for name in "abc")
+    watched.is_watched = True
+    assert bench.step() == {"a": 110, "b": 0, "c": 10}
+    computed = [list(share.answers.values()) for share in bench.batch.shares]
+    assert computed == [first.answer_segments, first.answer_segments, watched.answer_segments]
+    assert list(bench.batch.shares[1].answers) == second.answer_segments
+
+
+def test_another_job_finishes_the_state_of_a_dropped_one():
+    bench = Bench()
+    for name in ("dropped", "other"):
+        bench.add(name, 600, 10, key="k")
+    assert bench.step() == {"dropped": 256}
+    bench.scheduler.drop(bench.jobs["dropped"])
+    assert bench.run() == [{"other": 256}, {"other": 98}]
+
+
+def test_the_least_recently_used_state_goes_first():
+    bench = Bench(budget=6)
+    for key in "abcad":
+        bench.add(key, 10, 10, key=key)
+        bench.run()
+    assert [key for key in "abcd" if bench.is_cached(key)] == ["a", "c", "d"]
+    bench.add("too large", 6 * PAGE, 10, key="e")
+    bench.run()
+    assert [key for key in "abcde" if bench.is_cached(key)] == ["a", "c", "d"]
+
+
+def test_one_state_too_many_does_not_push_out_all_that_are_awaited():
+    bench = Bench(slots=4, gather_rows=1)
+    for turn in ("first", "second"):
+        for key in "abcde":
+            bench.add(f"{turn} {key}", 50, 10, key=key)
+    assert [rows for step in bench.run() for rows in step.values()][5:] == [10, 10, 10, 60, 10]
+
+
+def test_an_unfinished_state_gives_up_its_slot_before_an_older_one():
+    bench = Bench(slots=3, budget=100)
+    bench.add("old", 50, 10, key="old")
+    bench.run()
+    cancelled = bench.add("cancelled", 1000, 10, key="unfinished")
+    bench.step()
+    bench.scheduler.drop(cancelled)
+    for key in "ab":
+        bench.add(key, 50, 10, key=key)
+    bench.run()
+    assert bench.is_cached("old") and not bench.is_cached("unfinished")
+
+
+def test_a_state_that_is_evicted_while_its_job_waits_is_computed_anew():
+    bench = Bench(pages=10, budget=100)
+    bench.add("seen", 200, 10, key="k")
+    bench.run()
+    bench.add("takes every page", 9 * PAGE, 10)
+    bench.add("again", 200, 10, key="k")
+    assert bench.step() == {"takes every page": 256}
+    assert bench.run()[-1] == {"again": 210}
+
+
+def test_a_failed_step_leaves_nothing_in_the_cache_and_takes_those_who_built_on_it():
+    bench = Bench(budget=100)
+    long = bench.add("long", 300, 10, key="k")
+    assert bench.step() == {"long": 256}
+    short = bench.add("short", 300, 11, key="k")
+    assert bench.step() == {"short": 55}
+    bench.add("later", 300, 12, key="k")
+    assert bench.scheduler.abort(bench.batch) == [short, long]
+    assert bench.run() == [{"later": 256}, {"later": 56}]
+
+
+@pytest.mark.parametrize("budget", [0, 12, 1000])
+def test_no_carry_is_overwritten_while_it_is_needed(budget):
+    draw, bench, preamble = random.Random(budget), Bench(30, 5, budget), Segment([0] * 79)
+    [_] = steps_for([preamble], CacheManager([30, 31], [6]))
+    slot_holds, page_holds = {6: (preamble, 79)}, dict.fromkeys([30, 31], preamble)
+    lengths, unanswered = [draw.choice([1, 40, 64, 200, 900]) for _ in range(12)], {}
+
+    def name(segment):
+        return segment if segment.key is None else segment.key
+
+    def new_job():
+        segments = []
+        for key in draw.sample(range(12), draw.choice([1, 1, 1, 5])):
+            questions = [draw.choice([1, 9, 9, 64, 300]) for _ in range(draw.choice([1, 2, 12]))]
+            shared_key = key if draw.random() < 0.8 else None
+            segments += tree(lengths[key], *questions, parent=preamble, key=shared_key)
+        return job_of(segments, draw.choice(["image", "text"]))
+
+    for turn in range(100_000):
+        if turn < 3000 and draw.random() < 0.25:
+            bench.scheduler.add(job := new_job())
+            unanswered[job] = set(job.answer_segments)
+        if unanswered and draw.random() < 0.02:
+            bench.scheduler.drop(job := draw.choice(list(unanswered)))
+            del unanswered[job]
+        if not (batch := bench.scheduler.next_batch()):
+            assert not unanswered
+            if turn >= 3000:
+                break
+            continue
+        assert sum(piece.length for piece in batch.step) <= 256
+        is_failed = draw.random() < 0.02
+        for piece in batch.step:  # All writes first: within a wave, pieces run side by side.
+            written = "rubbish" if is_failed else name(piece.segment)
+            slot_holds[piece.to_slot] = written, piece.start + piece.length
+            pages = piece.segment.carry.pages
+            page_holds |= dict.fromkeys(pages[piece.start // PAGE :], written)
+        if is_failed:
+            for job in bench.scheduler.abort(batch):
+                del unanswered[job]
+            continue
+        for own, start, *_, from_slot, _ in batch.step:
+            source = own if start else own.parent
+            assert slot_holds[from_slot] == (name(source), start or len(source.tokens))
+            assert all(page_holds[p] == name(s) for s in own.lineage() for p in s.carry.pages)
+        answered = {piece.segment for piece in batch.step if piece.gives_answer}
+        for job, _, answers, is_last in batch.shares:
+            assert set(answers.values()) <= answered and answers.keys() <= unanswered[job]
+            unanswered[job] -= answers.keys()
+            assert is_last == (not unanswered[job])
+            if is_last:
+                del unanswered[job]
+
+    assert not unanswered and (bench.pool.spare_pages, bench.pool.spare_slots) == (30, 5)
+    assert bench.pool.stats.bytes <= budget and bench.pool.stats.hits > 20
+
+
+def test_every_step_fits_a_listed_bucket():
+    listed = set(shapes.buckets_through(shapes.MAX_STEP_ROWS))
+    for rows in range(1, shapes.MAX_STEP_ROWS + 1):
+        for segments in {1, min(rows, 7), min(rows, shapes.MAX_SEGMENTS)}:
+            bucket = shapes.step_bucket(rows, segments)
+            assert bucket in listed and bucket >= rows and shapes.max_segments(bucket) >= segments
+
+
+@pytest.mark.parametrize(
+    "module",
+    ["s1_engine.scheduler.scheduler, s1_engine.runner.packing", "s1_client", "s1_server.cli"],
+)
+def test_imports_no_torch(module):
+    check = f"import sys, {module}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-P", "-c", check]).returncode == 0

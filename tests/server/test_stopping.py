@@ -1,0 +1,143 @@
+"""A server that stops still delivers its last records, whole, to whoever reads them."""
+
+import asyncio
+import contextlib
+import dataclasses
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+from s1_client import Client
+from s1_engine.observing.idle_gate import IdleGate
+from s1_engine.runner.model_runner import ModelRunner
+from s1_server import LocalServer
+from support.samples import QUESTIONS, tree
+from support.slow_link import slow_link
+from support.waiting import PATIENCE, a_while, blocked
+
+ONE = QUESTIONS[:1]
+EVERY_ROW = {"kinds": "hidden_state", "rows": "all"}
+NUM_RECORDS = 10  # The state's and the question's, in five layers.
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor() as pool:
+        yield pool
+
+
+@pytest.fixture
+def server(tiny, pool, monkeypatch):
+    """Inside `server.stopping_during(call)` it has begun to stop, with that call's step held."""
+    monkeypatch.setattr("s1_server.server._GRACE_SECONDS", 2 * PATIENCE)
+    with contextlib.ExitStack() as running:
+        server = running.enter_context(LocalServer(dataclasses.replace(tiny, modality="text")))
+
+        @contextlib.contextmanager
+        def stopping_during(call, **arguments):
+            entered, release = blocked(monkeypatch, ModelRunner, "run")
+            answer = pool.submit(call, ONE, text=tree(1500), **arguments)
+            try:
+                assert entered.wait(PATIENCE)
+                with grpc.insecure_channel(server.address) as channel:
+                    statuses = HealthStub(channel).Watch(HealthCheckRequest(), timeout=PATIENCE)
+                    next(statuses)
+                    stopped = pool.submit(running.close)
+                    assert [s.status for s in statuses] == [HealthCheckResponse.NOT_SERVING]
+                a_while()
+                yield answer
+            finally:
+                release.set()
+            stopped.result(PATIENCE)
+
+        server.stopping_during = stopping_during
+        yield server
+
+
+def test_a_stream_over_a_slow_network_ends_whole(server, pool):
+    with slow_link(server.address) as address, Client(address) as client:
+        records = pool.submit(list, client.stream_records(**EVERY_ROW))
+        with server.stopping_during(client.predict):
+            pass
+        assert len(records.result(PATIENCE)) == NUM_RECORDS
+
+
+def test_a_capture_over_a_slow_network_arrives_whole(server):
+    with slow_link(server.address) as address, Client(address) as client:
+        with server.stopping_during(client.predict, capture=EVERY_ROW) as answer:
+            pass
+        assert len(answer.result(PATIENCE).records) == NUM_RECORDS
+
+
+def test_a_pause_of_the_server_is_not_held_against_a_subscriber(server, pool, monkeypatch):
+    wait = IdleGate.wait
+
+    async def pause(lulls):
+        monkeypatch.setattr(IdleGate, "wait", wait)
+        await asyncio.sleep(0.2)
+        time.sleep(2.5)  # Holds the event loop, as a long garbage collection would.
+        await asyncio.sleep(0.2)
+
+    monkeypatch.setattr(IdleGate, "wait", pause)
+    with Client(server.address) as client:
+        records = pool.submit(list, client.stream_records(**EVERY_ROW))
+        with server.stopping_during(client.predict):
+            pass
+        assert len(records.result(PATIENCE)) == NUM_RECORDS
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_new_calls_are_refused_and_the_one_in_hand_is_answered(server, is_watched):
+    with Client(server.address) as client:
+        stream = client.stream_records("decision") if is_watched else ()
+        with server.stopping_during(client.predict) as answer:
+            for call in (client.stream_records, lambda: client.predict(ONE, text="x")):
+                with pytest.raises(grpc.RpcError) as refusal:
+                    call()
+                assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
+        assert len(answer.result(PATIENCE).answers) == 1
+        assert len(list(stream)) == is_watched
+
+
+def test_calls_that_ended_badly_do_not_hold_up_the_stop(server):
+    with Client(server.address) as gone:
+        gone.stream_records().close()
+        with pytest.raises(grpc.RpcError, match="no layer 99"):
+            gone.stream_records("hidden_state", layers=[99])
+        with pytest.raises(grpc.RpcError, match="questions"):
+            gone.predict([], text="x", capture=EVERY_ROW)
+        with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+            list(gone.stream_records(timeout=0.2))
+        left_open = gone.stream_records()
+    with pytest.raises(grpc.RpcError):
+        next(left_open)
+    with Client(server.address) as client, server.stopping_during(client.predict) as answer:
+        pass
+    assert len(answer.result(PATIENCE).answers) == 1
+
+
+def test_an_accepted_request_is_finished_however_long_it_takes(server, monkeypatch):
+    monkeypatch.setattr("s1_server.server._GRACE_SECONDS", 2)
+    with Client(server.address) as client:
+        stream = client.stream_records("decision")
+        with server.stopping_during(client.predict) as answer:
+            time.sleep(2.5)
+        assert [record.decision.answers for record in stream] == [answer.result().answers]
+
+
+def test_the_grace_period_bounds_the_wait_for_records(server, monkeypatch):
+    monkeypatch.setattr("s1_server.server._GRACE_SECONDS", 1)
+    monkeypatch.setattr("s1_server.transports.grpc.deliveries._STALLED_POLLS", math.inf)
+    monkeypatch.setattr(IdleGate, "wait", lambda _: asyncio.sleep(2 * PATIENCE))
+    with Client(server.address) as client:
+        stream = client.stream_records("decision")
+        with server.stopping_during(client.predict) as answer:
+            pass
+        assert answer.result().answers
+        with pytest.raises(grpc.RpcError):
+            next(stream)
