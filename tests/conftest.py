@@ -32,7 +32,7 @@ def tiny(tmp_path_factory):
     It has no state cache, so that what one test computes does not depend on those before it.
     """
     base, adapters = checkpoints.write(tmp_path_factory.mktemp("tiny"), checkpoints.tiny_config())
-    return Settings(model=str(base), adapter=str(adapters), device="cpu", cache_mib=0)
+    return Settings(model=str(base), adapter=str(adapters), format="cua", device="cpu", cache_mib=0)
 
 
 @pytest.fixture(scope="session")

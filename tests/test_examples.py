@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from s1_client import Option, Question
-from s1_engine.observing import telemetry as hub
+from s1_engine.observing import telemetry
 from s1_engine.observing.subscribers import Subscriber
 from s1_server import Access, LocalServer
 from support.programs import needs_programs
@@ -115,7 +115,7 @@ class TestNode:
     ):
         # The least queue that the settings allow holds all of so small a request's records.
         monkeypatch.setattr(
-            hub, "Subscriber", lambda wanted, _, totals: Subscriber(wanted, 0, totals)
+            telemetry, "Subscriber", lambda wanted, _, totals: Subscriber(wanted, 0, totals)
         )
         answer, _, *gaps = lines_of(node(address))
         assert answer.startswith("answer: ")

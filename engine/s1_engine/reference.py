@@ -1,130 +1,143 @@
 """Stock Transformers and unmerged PEFT: what the engine is verified and timed against.
 
-It shares the prompt's wording with the engine, and nothing else. Each prompt is tokenized and run
-whole, without a cache, and the image goes through Transformers' own processor.
+It shares the decision format with the engine, and nothing below that. Each prompt is tokenized and
+run whole, without a cache, and the image goes through Transformers' own processor.
 """
 
 import io
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 from PIL import Image
 from torch import Tensor
-from transformers import (
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoModelForImageTextToText,
-    Qwen3_5ForCausalLM,
-)
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from s1_engine.core.errors import LoadError
-from s1_engine.core.messages import Question, Request
+from s1_engine.core.messages import Request
 from s1_engine.core.settings import Modality
-from s1_engine.inputs.tokenizer import Parts, spell
+from s1_engine.inputs.parts import Control, ImageSlot, MarkedText, Parts, spell
+from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.loading.checkpoint import Checkpoint
-from s1_engine.loading.libraries import STOCK_ATTENTION, quietly
-from s1_engine.loading.memory import refusing_shortage, require_host_room
-from s1_engine.loading.tensors import RandomTensors, StoredTensors
+from s1_engine.loading.memory import refusing_failures, require_host_room
+from s1_engine.loading.stock import LM_HEAD, STOCK_ATTENTION, quietly, stock_model
+from s1_engine.loading.tensors import StoredTensors
+
+_CAUSAL_LM_PREFIX = "model."
 
 
 class Reference:
-    @refusing_shortage()
+    @refusing_failures()
     @quietly()
     def __init__(
         self, checkpoint: Checkpoint, modality: Modality, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._family, self._tokenizer = checkpoint.family, checkpoint.tokenizer
-        self._device = device
+        self._format, self._vision = checkpoint.format, checkpoint.vision
+        self._tokenizer, self._device = checkpoint.tokenizer, device
         if device.type == "cpu":
-            shapes = checkpoint.tensors.shapes.items()
-            prefix = self._family.language_prefix
+            shapes, prefix = checkpoint.tensors.shapes.items(), checkpoint.decoder_prefix
             num_values = sum(math.prod(shape) for name, shape in shapes if name.startswith(prefix))
             require_host_room(num_values * dtype.itemsize)
-        is_random = isinstance(checkpoint.tensors, RandomTensors)
-        self._model = (_drawn if is_random else _loaded)(checkpoint, modality, device, dtype).eval()
+        build = _loaded if isinstance(checkpoint.tensors, StoredTensors) else _drawn
+        self._model = build(checkpoint, modality, device, dtype).eval()
 
-        # In bf16 the stock head rounds logits to steps of 0.125, which would flatter the engine.
-        head = self._model.get_output_embeddings()
-        letters = self._tokenizer(self._family.prompt.letters, add_special_tokens=False).input_ids
-        self._letter_head = head.weight.detach()[[ids[0] for ids in letters]].float()
-        head_inputs: list[Tensor] = []
-        head.register_forward_pre_hook(lambda _, inputs: head_inputs.append(inputs[0]))
-        self._head_inputs = head_inputs
+        # The head runs in fp32, since bf16's steps of 0.125 in a logit would flatter the engine.
+        # On the CPU it uses none of our kernels.
+        lm_head = self._model.get_output_embeddings().weight.detach()
+        plain = PlainTokenizer(self._tokenizer.backend_tokenizer)
+        self._head = self._format.head(plain, lambda ids: lm_head[ids].float().cpu(), "cpu")
+        [decoder] = (each for each in self._model.modules() if "embed_tokens" in each._modules)
+        self._hidden = hidden = list[Tensor]()
+        decoder.norm.register_forward_hook(lambda _, __, output: hidden.append(output))
 
     def one_at_a_time(self, request: Request) -> list[list[float]]:
-        """Each question's logits, in the order of its options."""
-        image = _open(request)
-        return [self._logits(request, [question], image)[0] for question in request.questions]
+        """Returns each question's logits, in the order of its options."""
+        return self._logits(request, is_batched=False)
 
     def batched(self, request: Request) -> list[list[float]]:
-        """The same in one forward pass, with the prompts padded on the left."""
-        return self._logits(request, request.questions, _open(request))
+        """Returns the same from one forward pass, with the prompts padded on the left."""
+        return self._logits(request, is_batched=True)
 
-    def _logits(
-        self, request: Request, questions: Sequence[Question], image: Image.Image | None
-    ) -> list[list[float]]:
-        inputs = self.inputs(request, questions, image)
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            self._model(**inputs, use_cache=False, logits_to_keep=1)
-        rows = (self._head_inputs.pop()[:, -1].float() @ self._letter_head.T).tolist()
-        return [row[: len(q.options)] for row, q in zip(rows, questions, strict=True)]
-
-    def inputs(
-        self, request: Request, questions: Sequence[Question], image: Image.Image | None
-    ) -> dict[str, Tensor]:
-        family, prompt = self._family, self._family.prompt
-        inputs: dict[str, Tensor] = {}
-        image_state: Parts = ()
-        if image:
-            inputs |= family.image_processor([[image]] * len(questions), return_tensors="pt")
-            grids = inputs.get("image_grid_thw")
-            num_tokens = family.max_image_tokens
-            if grids is not None:
-                num_tokens = int(grids[0].prod()) // family.merge**2
-            image_state = (prompt.image_token,) * num_tokens + (prompt.image_end,)
-        texts = [
-            spell(
-                prompt.preamble(request.modality)
-                + (image_state or (prompt.text_state(request, question),))
-                + prompt.question(request, question)
-            )
-            for question in questions
+    def _logits(self, request: Request, is_batched: bool) -> list[list[float]]:
+        image = Image.open(io.BytesIO(request.image)).convert("RGB") if request.image else None
+        preamble, prompts = self._format.preamble(request.modality), self._format.prompts(request)
+        rows = [preamble + p.state + segment for p in prompts for segment in p.question_segments]
+        batches = [rows] if is_batched else [[row] for row in rows]
+        outputs = iter([each for batch in batches for each in self._forward(batch, image)])
+        return [
+            self._format.logits(
+                question, [next(outputs) for _ in prompt.question_segments]
+            ).tolist()
+            for question, prompt in zip(request.questions, prompts, strict=True)
         ]
+
+    @torch.no_grad()
+    def _forward(self, rows: Sequence[Parts], image: Image.Image | None) -> list[np.ndarray]:
+        """Returns the head's outputs at the tokens that each row reads."""
+        inputs: dict[str, Tensor] = {}
+        if image and self._vision:
+            images = [[image for part in row if isinstance(part, ImageSlot)] for row in rows]
+            inputs |= self._vision.image_processor(images, return_tensors="pt")
+            count = self._vision.max_image_tokens
+            if "image_grid_thw" in inputs:
+                count = int(inputs["image_grid_thw"][0].prod()) // self._vision.merge**2
+            rows = [tuple(p.text * count if type(p) is ImageSlot else p for p in r) for r in rows]
         tokens = self._tokenizer(
-            texts, add_special_tokens=False, padding=True, padding_side="left", return_tensors="pt"
+            list(map(spell, rows)), add_special_tokens=False, padding=True, padding_side="left"
         )
-        inputs |= {"input_ids": tokens.input_ids, "attention_mask": tokens.attention_mask}
+        inputs |= {name: torch.tensor(tokens[name]) for name in ("input_ids", "attention_mask")}
         if "image_grid_thw" in inputs:
-            inputs["mm_token_type_ids"] = (tokens.input_ids == family.config.image_token_id).int()
-        return {name: tensor.to(self._device) for name, tensor in inputs.items()}
+            is_image = inputs["input_ids"] == self._model.config.image_token_id
+            inputs["mm_token_type_ids"] = is_image.int()
+        on_device = {name: tensor.to(self._device) for name, tensor in inputs.items()}
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            self._model(**on_device, use_cache=False, logits_to_keep=1)
+
+        outputs = []
+        for row, encoding, hidden in zip(rows, tokens.encodings, self._hidden.pop(), strict=True):
+            ends = [end for _, end in encoding.offsets]
+            reads = (np.searchsorted(ends, _read_characters(row), "right") - 1).tolist()
+            out = torch.empty(len(reads), self._head.num_outputs)
+            self._head(hidden[reads].float().cpu(), out)
+            outputs.append(out.double().numpy())
+        return outputs
 
 
-def _open(request: Request) -> Image.Image | None:
-    return Image.open(io.BytesIO(request.image)).convert("RGB") if request.image else None
+def _read_characters(parts: Parts) -> list[int]:
+    """Lists the offsets in `spell(parts)` by which the tokens that are read have ended."""
+    offsets, start = [], 0
+    for part in parts:
+        if isinstance(part, MarkedText):
+            offsets += [start + mark for mark in part.marks]
+        start += len(spell((part,)))
+        if isinstance(part, Control) and part.is_read:
+            offsets.append(start)
+    return sorted({*offsets, start})
 
 
 def _loaded(
     checkpoint: Checkpoint, modality: Modality, device: torch.device, dtype: torch.dtype
 ) -> Any:
-    """Transformers is handed the tensors: given their folder, it can be led to open a pickle."""
-    adapter, config, stored = (
-        checkpoint.adapters[modality],
-        checkpoint.family.config,
-        checkpoint.tensors,
-    )
+    """Hands Transformers the tensors, since given their folder it can be led to open a pickle."""
+    adapter, stored = checkpoint.adapters[modality], checkpoint.tensors
+    config, prefix = checkpoint.config, checkpoint.decoder_prefix
     assert isinstance(stored, StoredTensors)
-    kind, key_mapping = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)], None
-    if adapter and adapter.is_decoder_only:
-        if modality == "text" and config.model_type == "qwen3_5":
-            kind, config = Qwen3_5ForCausalLM, config.text_config  # What it was trained on.
-        else:
-            key_mapping = {r"^model\.layers": f"{checkpoint.family.language_prefix}.layers"}
-    model = kind.from_pretrained(
+    tensors = {name: stored.as_stored(name) for name in stored.shapes}
+    if adapter and adapter.decoder_prefix == _CAUSAL_LM_PREFIX != prefix and modality == "text":
+        # The adapter was trained on the causal LM alone, and its patterns name modules from there.
+        own = {n: tensor for n, tensor in tensors.items() if n.startswith((prefix, LM_HEAD))}
+        tensors = {name.replace(prefix, _CAUSAL_LM_PREFIX): tensor for name, tensor in own.items()}
+        config, prefix = config.get_text_config(), _CAUSAL_LM_PREFIX
+    has_tower = hasattr(config, "vision_config")
+    kinds = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if has_tower else MODEL_FOR_CAUSAL_LM_MAPPING
+    model = kinds[type(config)].from_pretrained(
         None,
         config=config,
-        state_dict={name: stored.as_stored(name) for name in stored.shapes},
+        state_dict=tensors,
         dtype=dtype,
         device_map=device,
         attn_implementation=STOCK_ATTENTION,
@@ -133,11 +146,12 @@ def _loaded(
         return model
     if not (adapter.folder / "adapter_model.safetensors").exists():  # PEFT would try a pickle next.
         raise LoadError(f"{adapter.folder}: PEFT, the reference, cannot read an adapter in shards")
+    renaming = {f"^{re.escape(adapter.decoder_prefix)}layers": f"{prefix}layers"}
     return PeftModel.from_pretrained(
         model,
         adapter.folder,
         config=LoraConfig.from_peft_type(**{"peft_type": "LORA"} | adapter.options),
-        key_mapping=key_mapping,
+        key_mapping=None if adapter.decoder_prefix == prefix else renaming,
         torch_device=str(device),
     )
 
@@ -145,14 +159,9 @@ def _loaded(
 def _drawn(
     checkpoint: Checkpoint, modality: Modality, device: torch.device, dtype: torch.dtype
 ) -> Any:
-    """The stock model, holding the same random tensors as the engine."""
+    """Builds the stock model with the same random tensors as the engine's."""
     with device:
-        model = AutoModelForImageTextToText.from_config(
-            checkpoint.family.config,
-            dtype=dtype,
-            attn_implementation=STOCK_ATTENTION,
-            trust_remote_code=False,
-        )
+        model = stock_model(checkpoint.config, dtype=dtype)
     for name, parameter in model.named_parameters():
         parameter.data.copy_(checkpoint.tensors.read(name, device))
     if adapter := checkpoint.adapters[modality]:

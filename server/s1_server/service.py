@@ -6,7 +6,6 @@ It runs on the event loop, so it only checks, translates and waits. A call that 
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -98,9 +97,7 @@ class Service:
     def _accept(self, data: bytes, parse: Callable[[bytes], Request], place: Place) -> Request:
         """The bytes do not outlive this, so a waiting request is held once."""
         self.admission.fill(place, len(data))
-        if not (request := parse(data)).capture:
-            return request
-        return dataclasses.replace(request, capture=self._resolve(request.capture, "capture."))
+        return parse(data)
 
     def _resolve(self, selection: Selection, field_prefix: str = "") -> Selection:
         if not self.settings.telemetry:

@@ -32,7 +32,7 @@ def test_fp32_on_a_card_matches_the_reference(settings, stock):
         assert largest_gap(client, stock, QUESTIONS, text=tree(700)) < 1e-4
 
 
-def test_products_that_vary_with_the_batch_move_to_the_pinned_kernel(settings, stock, monkeypatch):
+def test_matmuls_that_vary_with_the_batch_move_to_the_pinned_kernel(settings, stock, monkeypatch):
     linear = torch.nn.functional.linear
 
     def varying(x, weight, bias=None):
@@ -88,7 +88,7 @@ def test_a_voided_capture_costs_only_its_own_layout(settings, monkeypatch):
 
     def synchronising(decoder, step):
         if len(step.tokens) == 192:
-            step.logits.sum().item()
+            step.outputs.sum().item()
         read_out(decoder, step)
 
     monkeypatch.setattr(Decoder, "read_out", synchronising)
@@ -131,7 +131,7 @@ def test_500_sizes_compile_nothing_and_reserve_nothing(settings, monkeypatch):
         assert torch.cuda.memory_reserved() == reserved
 
 
-def test_watchers_and_page_budgets_compile_nothing(settings, monkeypatch):
+def test_subscribers_and_page_budgets_compile_nothing(settings, monkeypatch):
     import triton
 
     draw, compiled = random.Random(0), []

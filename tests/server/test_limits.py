@@ -9,6 +9,7 @@ import tracemalloc
 import grpc
 import pytest
 from google.rpc.error_details_pb2 import BadRequest, RetryInfo
+from s1_engine.inputs.prompts import CuaPrompt
 from tokenizers import Tokenizer
 
 from s1.v1.decision_pb2 import PredictRequest, StreamRecordsRequest
@@ -16,7 +17,6 @@ from s1_client import Client
 from s1_engine import LoadError, Settings
 from s1_engine.core.settings import Limits
 from s1_engine.inputs import token_limits
-from s1_engine.inputs.prompts import CuaPrompt
 from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_server import LocalServer
 from s1_server.translation import to_request

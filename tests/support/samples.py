@@ -12,6 +12,7 @@ from PIL import Image
 from s1_client import Client, EagerReason, ExecutionMode, Option, Question
 from s1_client.enums import short_name
 from s1_engine.models.decoder import Decoder
+from s1_engine.runner.model_runner import ModelRunner
 from s1_server import LocalServer
 
 ROOT = Path(__file__).parents[2]
@@ -62,6 +63,17 @@ def serve(settings, **changes):
     server = LocalServer(dataclasses.replace(settings, **changes))
     with server, Client(server.address) as client:
         yield client
+
+
+@contextlib.contextmanager
+def serve_with_runner(settings, **changes):
+    """Also gives the server's model runner, for a test to use while the server is idle."""
+    runners, start = [], ModelRunner.start
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ModelRunner, "start", lambda own: runners.append(own) or start(own))
+        with serve(settings, **changes) as client:
+            patch.undo()
+            yield client, runners.pop()
 
 
 def launches(response):

@@ -1,6 +1,6 @@
 """Stands in for CUDA capture on a CPU, so that the real cache and gate can be tested there."""
 
-from s1_engine.runner import model_runner as executor
+from s1_engine.runner import model_runner
 
 
 class Tape:
@@ -27,7 +27,7 @@ class TapedCapturer:
         self._bytes = 0
 
     def install(self, monkeypatch):
-        monkeypatch.setattr(executor, "capturer_for", lambda device: self)
+        monkeypatch.setattr(model_runner, "capturer_for", lambda device: self)
         return self
 
     def capture(self, launch):

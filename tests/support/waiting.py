@@ -44,7 +44,7 @@ def held_engine(client):
 
     The engine is held up in another request's step meanwhile, so on leaving it finds them all.
     """
-    queued, order = threading.Semaphore(0), StepLoop._order
+    queued, post = threading.Semaphore(0), StepLoop.post
 
     def send(questions, **fields):
         future = senders.submit(client.predict, questions, **fields)
@@ -52,7 +52,7 @@ def held_engine(client):
         return future
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(100) as senders:
-        patch.setattr(StepLoop, "_order", lambda *a: order(*a) or queued.release())
+        patch.setattr(StepLoop, "post", lambda *a: post(*a) or queued.release())
         entered, release = blocked(patch, ModelRunner, "run")
         send([{"id": "q", "options": [{"id": "o"}]}], text="x", skip_cache=True, request_id="held")
         assert entered.wait(PATIENCE)

@@ -8,9 +8,9 @@ class LoadError(Exception):
 
 
 class CallError(Exception):
-    """Ends one call, whose client may read the message. It can be sent to another process."""
+    """Ends one call with a message that its client may read. It can be pickled."""
 
-    retry_seconds: float | None = None  # When to call again, if anything tells.
+    retry_seconds: float | None = None  # The client may call again after this long.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (type(self), self.args), vars(self)
@@ -29,7 +29,7 @@ class InvalidRequest(CallError):
 
 class OverLimit(InvalidRequest):
     def __init__(self, field: str, amount: str, name: str, limit: int) -> None:
-        """`name` is the limit's in `Limits`, which is also its flag's."""
+        """`name` is the field of `Limits`, which is also the name of the flag."""
         super().__init__(field, f"{amount}; the limit is {limit} ({name})")
         self.name = name
 
@@ -41,7 +41,7 @@ class Overloaded(CallError):
 
 
 class StepFailed(CallError):
-    """Only the requests in that step are lost."""
+    """A step raised an error. Only the requests in that step are lost."""
 
 
 class Unavailable(CallError):

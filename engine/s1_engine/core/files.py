@@ -12,7 +12,7 @@ _LFS_POINTER = b"version https://git-lfs."
 
 
 def check_file(path: Path) -> None:
-    """Refuses what a failed download, clone or copy leaves. Parsers misname these faults."""
+    """Refuses what a failed download, clone or copy leaves behind, which parsers misname."""
     try:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))
@@ -27,7 +27,7 @@ def check_file(path: Path) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     check_file(path)
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())  # Given bytes, it honours a byte-order mark.
     except (ValueError, RecursionError) as error:
         raise LoadError(f"{path} is cut short, or is not JSON: {error}") from error
     if not isinstance(content, dict):
@@ -37,7 +37,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def blaming(path: Path, *companions: Path) -> Iterator[None]:
-    """For code that acts on the JSON at `path`, and on those `companions` that exist.
+    """Turns any exception into a `LoadError` that names the JSON files being acted on.
 
     Transformers and PEFT check little of what they read, so a wrong value can raise anything.
     """
@@ -50,10 +50,13 @@ def blaming(path: Path, *companions: Path) -> Iterator[None]:
         for file in present:
             read_json(file)
         where = " or ".join([str(path), *(file.name for file in present[1:])])
+        if isinstance(error.__context__ or error, json.JSONDecodeError | UnicodeDecodeError):
+            advice = "save it as UTF-8 without a byte-order mark, as Transformers needs"
+            raise LoadError(f"cannot use {where}: {advice}") from error
         raise LoadError(f"cannot use {where}: {type(error).__name__}: {one_line(error)}") from error
 
 
 def one_line(error: Exception) -> str:
-    """Some of the libraries' messages go on to list every model that they know."""
+    """Shortens a library's message, since some go on to list every model that they know."""
     words = " ".join(str(error).split())
     return words if len(words) <= 400 else f"{words[:400]}..."

@@ -33,7 +33,7 @@ class RecordKind(StrEnum):
 
 
 class Rows(IntEnum):
-    """Each is also the number of a set of rows in the taps' tables."""
+    """Each value is also the index of a set of rows in the taps' tables."""
 
     ANSWER = 0
     QUESTION = 1
@@ -42,14 +42,14 @@ class Rows(IntEnum):
 
 @dataclass(frozen=True)
 class Selection:
-    """Which records a watcher wants of a request."""
+    """Says which records a subscriber wants of a request."""
 
     kinds: frozenset[RecordKind]
     layers: frozenset[int]
     rows: Rows
 
     @property
-    def has_screen_rows(self) -> bool:
+    def has_state_rows(self) -> bool:
         by_row = {RecordKind.HIDDEN_STATE, RecordKind.LAYER_STATS}
         return self.rows is Rows.ALL and bool(self.kinds & by_row)
 
@@ -96,7 +96,7 @@ class Request:
     sparsity: Sparsity | None = None
     skip_cache: bool = False
     rgb_size: Size | None = None
-    tenant: str = ""  # Requests of different tenants share nothing that either has sent.
+    tenant: str = ""  # Tenants share no cached work.
 
     @property
     def modality(self) -> Modality:
@@ -118,7 +118,7 @@ class EagerReason(StrEnum):
 @dataclass(frozen=True)
 class Execution:
     layout: str
-    mode: str  # "eager", or a GraphMode
+    mode: str  # This is "eager" or a GraphMode.
     eager_reason: EagerReason | None
 
 
@@ -141,7 +141,7 @@ class Prediction:
     image_sent: Size | None
     image_seen: Size | None
     executions: list[Execution]
-    sparsity: Sparsity | None  # None if no page was left out.
+    sparsity: Sparsity | None  # It is None if no page was left out.
     exact_page_budget: int
     prepare_ms: float
     queue_ms: float
@@ -179,7 +179,7 @@ class ModelShape:
     layer_types: tuple[LayerType, ...]
     width: int
     dtype: str
-    row_bytes: int  # Of one token's hidden state.
+    row_bytes: int  # The size of one token's hidden state.
 
     @functools.cached_property
     def attention_layers(self) -> frozenset[int]:
@@ -193,14 +193,15 @@ class TelemetryStats:
     ring_bytes: int
     captured_bytes: int
     queued_bytes: int
-    records: dict[str, int]  # By kind.
-    missed_records: dict[str, int]  # By reason.
+    records: dict[str, int]  # The key is the kind.
+    missed_records: dict[str, int]  # The key is the reason.
 
 
 @dataclass(frozen=True)
 class EngineInfo:
     models: dict[Modality, str]
-    family: str  # The checkpoint's `model_type`.
+    format: str
+    alias: str  # A request may name any model of this format so.
     device: str
     device_name: str
     device_memory_bytes: int

@@ -12,10 +12,8 @@ DType = Literal["float32", "bfloat16"]
 GraphMode = Literal["whole", "segmented"]
 
 MODALITIES: tuple[Modality, ...] = get_args(Modality)
-LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 _LEAST = {"cache_mib": 0}
 _MOST = {
-    "max_options": len(LETTERS),
     "max_message_bytes": 2**31 - 1,  # gRPC's own.
     "max_sent_pixels": 178_956_970,  # Pillow's own.
 }
@@ -32,7 +30,7 @@ class Limits:
     max_prompt_tokens: int = 65_536
     max_request_tokens: int = 1 << 20
     max_questions: int = 256
-    max_options: int = len(LETTERS)
+    max_options: int | None = None
     max_capture_bytes: int = 4 << 20  # What a gRPC client accepts by default.
     max_queued_requests: int = 256
     max_queued_bytes: int = 1 << 30
@@ -91,4 +89,6 @@ class Settings(Limits):
 class ServedLimits(Limits):
     """The limits as they hold for a loaded model on its device."""
 
+    max_options: int
+    max_step_seconds: float
     min_page_budget: int  # Depends on the length of the preambles.

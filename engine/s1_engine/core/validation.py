@@ -1,25 +1,15 @@
-"""The checks on a request that need neither decoding nor tokenizing."""
+"""The checks on a request that hold in every format, and need neither decoding nor tokenizing."""
 
 from collections.abc import Collection, Sequence, Sized
 from typing import Any
 
 from s1_engine.core.errors import InvalidRequest, OverLimit
 from s1_engine.core.messages import Option, Question, Request
-from s1_engine.core.settings import Limits, Modality, ServedLimits
+from s1_engine.core.settings import Modality, ServedLimits
 
 
-def check_counts(questions: Sequence[Any], limits: Limits) -> None:
-    """Takes questions in any form that has `options`, so a transport can call it first."""
-    _check_count("questions", questions, "max_questions", limits.max_questions)
-    for index, question in enumerate(questions):
-        field = f"questions[{index}].options"
-        _check_count(field, question.options, "max_options", limits.max_options)
-
-
-def validate(request: Request, limits: ServedLimits, modalities: Collection[Modality]) -> None:
-    """For a request that has passed `check_counts`."""
-    if request.image and request.text:
-        raise InvalidRequest("image, text", "both are set; send one of them")
+def check_request(request: Request, limits: ServedLimits, modalities: Collection[Modality]) -> None:
+    check_counts(request.questions, limits)
     if not request.image and not request.text:
         raise InvalidRequest("image, text", "both are empty; send one of them")
     if request.rgb_size and not request.image:
@@ -45,16 +35,14 @@ def validate(request: Request, limits: ServedLimits, modalities: Collection[Moda
     if size > limits.max_text_bytes:
         fields, amount = "text, questions, request_id", f"{size} bytes of text in all"
         raise OverLimit(fields, amount, "max_text_bytes", limits.max_text_bytes)
-    # A small request can spell out to huge prompts, since each repeats these fields.
-    copies = len({q.goal for q in request.questions} if request.text else request.questions)
-    expanded = copies * len((request.text + request.app + request.task_family).encode())
-    if expanded > limits.max_expanded_text_bytes:
-        raise OverLimit(
-            "text, app, task_family",
-            f"come to {expanded} bytes in the {copies} prompts that do not share them",
-            "max_expanded_text_bytes",
-            limits.max_expanded_text_bytes,
-        )
+
+
+def check_counts(questions: Sequence[Any], limits: ServedLimits) -> None:
+    """Takes questions in any form that has `options`, so a transport can count before it copies."""
+    _check_count("questions", questions, "max_questions", limits.max_questions)
+    for index, question in enumerate(questions):
+        field = f"questions[{index}].options"
+        _check_count(field, question.options, "max_options", limits.max_options)
 
 
 def _check_count(field: str, items: Sized, name: str, limit: int) -> None:

@@ -1,4 +1,4 @@
-"""Threads for what is too heavy for the event loop."""
+"""A thread pool for work that is too heavy for the event loop."""
 
 import functools
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class Workers:
         return len(self._open) > _THREADS
 
     def submit(self, function: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
-        """A cancelled task stays in the executor's queue, so its arguments are kept here."""
+        """Cancelling the future frees `arguments`, which the executor's own queue would keep."""
         self._open[key := object()] = functools.partial(function, *arguments)
         future = self._threads.submit(lambda: self._open[key]())
         future.add_done_callback(lambda _: self._open.pop(key))

@@ -1,9 +1,15 @@
-"""Turns a question's letter logits into its answer."""
+"""Turns the head's outputs for one question into its answer."""
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from s1_engine.core.messages import Answer, Question
+
+if TYPE_CHECKING:
+    from s1_engine.formats.base import DecisionFormat
 
 
 def softmax(logits: Sequence[float]) -> list[float]:
@@ -13,17 +19,15 @@ def softmax(logits: Sequence[float]) -> list[float]:
     return [weight / total for weight in weights]
 
 
-def answer(question: Question, letter_logits: Sequence[float]) -> Answer:
-    ids = [option.id for option in question.options]
-    logits = letter_logits[: len(ids)]
+def answer(format: "DecisionFormat", question: Question, outputs: Sequence[np.ndarray]) -> Answer:
+    ids, logits = [o.id for o in question.options], format.logits(question, outputs).tolist()
     if not all(map(math.isfinite, logits)):
         raise FloatingPointError("the model gave non-finite logits")
     probabilities = softmax(logits)
-    entropy = -math.fsum(p * math.log(p) for p in probabilities if p)
     return Answer(
         question_id=question.id,
         choice=ids[logits.index(max(logits))],  # The earliest wins a tie.
         probabilities=dict(zip(ids, probabilities, strict=True)),
         logits=dict(zip(ids, logits, strict=True)),
-        confidence=max(0.0, 1 - entropy / math.log(len(ids))) if len(ids) > 1 else 1.0,
+        confidence=format.confidence(probabilities),
     )

@@ -1,1 +1,1 @@
-"""From a request to segments: checks, images, prompts and tokens. Runs on worker threads."""
+"""Tokenizes prompts and decodes images. Any thread may call these."""

@@ -1,27 +1,21 @@
 """Tokenizes prompts so that text stays text, even where it spells a control token."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from s1_engine.core.errors import LoadError
+from s1_engine.inputs.parts import Control, ImageSlot, MarkedText, Parts, plain_texts, spell
 from s1_engine.inputs.words import WordTokenizer, ids_by_text
 
 
-class Control(NamedTuple):
-    """A control token that the prompt's template puts in."""
-
-    spelling: str
-
-
-Parts = tuple[str | Control, ...]
-
-
-def spell(parts: Parts) -> str:
-    return "".join(part if isinstance(part, str) else part.spelling for part in parts)
+class Encoded(NamedTuple):
+    ids: tuple[int, ...]  # An image slot is one token here.
+    reads: tuple[int, ...]  # These index the tokens that the parts mark, and the last token.
+    image_slots: tuple[int, ...]
 
 
 class PlainTokenizer:
@@ -35,42 +29,57 @@ class PlainTokenizer:
         self._words = WordTokenizer.like(self._plain, definition)
 
     def encode(
-        self, prompts: Sequence[Parts], in_parallel: bool = False, tenant: str = ""
-    ) -> list[tuple[int, ...]]:
-        """Each prompt's ids. A text that several prompts hold is tokenized once."""
-        texts = {part for parts in prompts for part in parts if isinstance(part, str)}
-        text_ids = self._ids(texts, in_parallel, tenant)
-        encoded = []
-        for parts in prompts:
-            ids: list[int] = []
-            for part in parts:
-                ids += text_ids[part] if isinstance(part, str) else [self._control_id(part)]
-            encoded.append(tuple(ids))
-        return encoded
-
-    def offsets(self, texts: list[str]) -> list[np.ndarray]:
-        """For each text, where its tokens start and end, in code points: [tokens, 2]."""
-        encodings = self._plain.encode_batch(texts, add_special_tokens=False)
-        all_offsets = [np.array(encoding.offsets, np.int32) for encoding in encodings]
-        for text, (starts, ends) in zip(texts, map(np.transpose, all_offsets), strict=True):
-            # Where normalising has composed several characters, the tokenizer names only the first.
-            next_starts = np.append(starts, len(text))[np.searchsorted(starts, starts, "right")]
-            ends[:] = np.maximum(ends, next_starts)
-        return all_offsets
-
-    def single_ids(self, texts: Iterable[str]) -> list[int]:
-        """The id of each text, which must be one token."""
-        encoded = self.encode([(text,) for text in texts])
-        if any(len(ids) != 1 for ids in encoded):
-            raise LoadError("the tokenizer does not have one token for each option letter")
-        return [ids[0] for ids in encoded]
-
-    def _ids(self, texts: set[str], in_parallel: bool, tenant: str) -> dict[str, list[int]]:
+        self, segments: Sequence[Parts], in_parallel: bool = False, tenant: str = ""
+    ) -> list[Encoded]:
+        """A text that several segments hold is tokenized once."""
+        texts = {text for parts in segments for text in plain_texts(parts)}
         words = self._words
-        found = {t: ids for t in texts if words and (ids := words.encode(t, in_parallel, tenant))}
-        return found | ids_by_text(self._plain, list(texts.difference(found)), in_parallel)
+        ids = {t: own for t in texts if words and (own := words.encode(t, in_parallel, tenant))}
+        ids |= ids_by_text(self._plain, list(texts.difference(ids)), in_parallel)
+        return [self._join(parts, ids) for parts in segments]
 
-    def _control_id(self, control: Control) -> int:
-        if control.spelling not in self._control_ids:
-            raise LoadError(f"the tokenizer lacks the control token {control.spelling}")
-        return self._control_ids[control.spelling]
+    def offsets(self, parts: Parts) -> np.ndarray:
+        """Returns where each token starts and ends in `spell(parts)`, as [tokens, 2]."""
+        offsets, num_before = [], 0
+        for part in parts:
+            text = spell((part,))
+            own = self._offsets(text) if plain_texts((part,)) else np.array([[0, len(text)]])
+            offsets.append(own + num_before)
+            num_before += len(text)
+        return np.concatenate(offsets, dtype=np.int32)
+
+    def _join(self, parts: Parts, text_ids: dict[str, list[int]]) -> Encoded:
+        ids: list[int] = []
+        reads, image_slots = [], []
+        for part in parts:
+            match part:
+                case str():
+                    ids += text_ids[part]
+                case Control(text, is_read):
+                    reads += [len(ids)] * is_read
+                    ids.append(self._control_id(text))
+                case MarkedText(text, marks):
+                    num_ended = np.searchsorted(self._offsets(text)[:, 1], marks, "right")
+                    reads += (len(ids) + num_ended - 1).tolist()
+                    ids += text_ids[text]
+                case ImageSlot(text):
+                    image_slots.append(len(ids))
+                    ids.append(self._control_id(text))
+        if len(ids) - 1 not in reads:
+            reads.append(len(ids) - 1)
+        return Encoded(tuple(ids), tuple(reads), tuple(image_slots))
+
+    def _offsets(self, text: str) -> np.ndarray:
+        # Unlike `encode`, the batch call lets go of the interpreter's lock.
+        [encoding] = self._plain.encode_batch([text], add_special_tokens=False)
+        offsets = np.array(encoding.offsets, np.int32).reshape(-1, 2)
+        starts, ends = offsets.T
+        # Where normalising has composed several characters, the tokenizer names only the first.
+        next_starts = np.append(starts, len(text))[np.searchsorted(starts, starts, "right")]
+        ends[:] = np.maximum(ends, next_starts)
+        return offsets
+
+    def _control_id(self, text: str) -> int:
+        if text not in self._control_ids:
+            raise LoadError(f"the tokenizer lacks the control token {text}")
+        return self._control_ids[text]

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from tokenizers import Tokenizer, pre_tokenizers
 
-# Latin letters and punctuation. NFC leaves them alone, and every Unicode release agrees on them.
+# NFC leaves these Latin characters alone, and every Unicode release agrees on their categories.
 ORDINARY = "\t\n\r" + "".join(map(chr, [*range(32, 127), *range(160, 383), *range(0x2010, 0x2028)]))
 _PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
@@ -22,7 +22,7 @@ _MAX_KNOWN_CHARACTERS = 1 << 18
 
 
 def _members(category: re.Match[str]) -> str:
-    """Of a Unicode category, which `re` cannot name."""
+    """Lists the ordinary characters of a Unicode category, which `re` cannot name."""
     return "".join(c for c in ORDINARY if unicodedata.category(c).startswith(category[1]))
 
 
@@ -31,7 +31,7 @@ _WORD = re.compile(re.sub(r"\\p\{(.)\}", _members, _PATTERN.replace(r"|\p{N}|", 
 
 
 def ids_by_text(tokenizer: Tokenizer, texts: list[str], in_parallel: bool) -> dict[str, list[int]]:
-    """Only a batch of several waits for the library's threads, which another caller may fill."""
+    """Uses the library's thread pool only if `in_parallel`, since another caller may fill it."""
     batches = [texts] if in_parallel else [[text] for text in texts]
     encoded = (tokenizer.encode_batch_fast(batch, add_special_tokens=False) for batch in batches)
     ids = (encoding.ids for encoding in itertools.chain.from_iterable(encoded))
@@ -42,13 +42,13 @@ class WordTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._merger = Tokenizer(tokenizer.model)
         self._merger.pre_tokenizer = pre_tokenizers.ByteLevel(False, use_regex=False)
-        # By tenant, since the time that a word takes would tell whether another had sent it.
+        # Each tenant has its own words, or timing would show what another tenant had sent.
         self._known: dict[str, dict[str, list[int]]] = {}
         self._known_characters = 0
 
     @classmethod
     def like(cls, tokenizer: Tokenizer, definition: dict[str, Any]) -> Self | None:
-        """None for a tokenizer of any other kind."""
+        """Returns None unless the tokenizer cuts its words as Qwen3.5's does."""
         match definition:
             case {
                 "normalizer": None | {"type": "NFC"},
@@ -64,7 +64,7 @@ class WordTokenizer:
         return None
 
     def encode(self, text: str, in_parallel: bool, tenant: str = "") -> list[int] | None:
-        """None for a text that is not ordinary."""
+        """Returns None for a text that is not ordinary."""
         if len(text) > _MAX_TEXT_CHARACTERS or not _IS_ORDINARY.fullmatch(text):
             return None
         if self._known_characters > _MAX_KNOWN_CHARACTERS:

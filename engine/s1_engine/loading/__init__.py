@@ -1,1 +1,1 @@
-"""From names and folders to tensors on the device. Runs once, at start-up."""
+"""From names and folders to tensors on the device. It runs once, at start-up."""

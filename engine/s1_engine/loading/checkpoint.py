@@ -1,122 +1,188 @@
 """Opens and checks all the files that the settings name, without loading a weight."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoTokenizer
 
 from s1_engine.core.errors import LoadError
 from s1_engine.core.files import blaming, read_json
 from s1_engine.core.messages import Option, Question, Request
-from s1_engine.core.settings import MODALITIES, Modality, Settings
-from s1_engine.inputs.tokenizer import Control
-from s1_engine.loading.libraries import STOCK_ATTENTION, from_folder, quietly
+from s1_engine.core.settings import Modality, Settings
+from s1_engine.formats.base import DecisionFormat, Folders
+from s1_engine.inputs.parts import Control, ImageSlot, Parts
+from s1_engine.loading import registry
 from s1_engine.loading.lora import CONFIG_FILE, Adapter
-from s1_engine.loading.sources import ADAPTER_FOLDERS, adapter_folder, sources
-from s1_engine.loading.tensors import RandomTensors, StoredTensors, Tensors, check_shapes
-from s1_engine.models.architecture import HEAD, Family
-from s1_engine.models.idefics3 import SmolVlm
-from s1_engine.models.qwen3_5 import Qwen35
+from s1_engine.loading.sources import Source, sources
+from s1_engine.loading.stock import LM_HEAD, quietly, stock_model
+from s1_engine.loading.tensors import (
+    RandomTensors,
+    StoredTensors,
+    Tensors,
+    check_shapes,
+    decoder_prefix,
+    weight_files,
+)
+from s1_engine.models.architecture import Architecture, Vision
 
-_FAMILIES: dict[str, type[Qwen35 | SmolVlm]] = {"qwen3_5": Qwen35, "idefics3": SmolVlm}
-_DRAFT_PREFIX = "mtp."  # Qwen's multi-token prediction, which only generation uses.
+_MTP_PREFIX = "mtp."  # Only generation uses Qwen's multi-token prediction.
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    family: Family
-    tokenizer: Any  # Transformers' own.
-    tensors: Tensors
-    adapters: dict[Modality, Adapter | None]  # For each modality that is served.
+    format_name: str
+    format: DecisionFormat
+    config: Any  # This is Transformers' config, with a vision config if a tower is stored.
+    architecture: Architecture
+    vision: Vision | None  # It is None unless images are served.
+    tokenizer: Any  # This is Transformers' own.
+    tensors: Tensors  # They are named as in Transformers' model for `config`.
+    adapters: dict[Modality, Adapter | None]  # Each modality that is served has an entry.
     names: dict[Modality, str]
+
+    @property
+    def decoder_prefix(self) -> str:
+        return decoder_prefix(self.tensors.shapes)
 
 
 @quietly()
 def open_checkpoint(settings: Settings) -> Checkpoint:
-    base, adapter_source = sources(settings)
-    is_random = settings.random_weights
-    folder = base.fetch(with_weights=not is_random)
+    format_name, format, label = _open_format(settings)
+    is_random, folder = settings.random_weights, format.folders.model
+    if format.base_model:
+        folder = Source(*format.base_model).fetch(with_weights=not is_random)
     with blaming(folder / "config.json"):
-        family = _read_family(folder, settings.max_pixels)
+        config, kind = _read_config(folder, format.vision_folder)
+        stored = None if is_random else _open_weights(folder, format.vision_folder)
+        config = _without_absent_tower(config, kind, stored)
+        architecture = kind(config.get_text_config())
+        modalities = _modalities(settings, format, has_tower=hasattr(config, "vision_config"))
+        vision = None
+        if "image" in modalities and kind.vision:
+            max_pixels = min(settings.max_pixels, format.max_pixels)
+            vision = kind.vision(config, format.vision_folder or folder, max_pixels)
         with torch.device("meta"):
-            skeleton = AutoModelForImageTextToText.from_config(
-                family.config, attn_implementation=STOCK_ATTENTION, trust_remote_code=False
-            )
-    shapes = {name: tuple(tensor.shape) for name, tensor in skeleton.named_parameters()}
-    tensors = RandomTensors(shapes, seed="") if is_random else StoredTensors(folder, "model")
-    found = {n: shape for n, shape in tensors.shapes.items() if not n.startswith(_DRAFT_PREFIX)}
-    if HEAD in found:  # When tied, it is not among the parameters.
-        shapes[HEAD] = tuple(skeleton.get_parameter(HEAD).shape)
-    check_shapes(folder, found, shapes)
-    tokenizer = _read_tokenizer(folder, family)
+            skeleton = stock_model(config)
+    tensors = _checked_tensors(folder, skeleton, stored)
+    tokenizer = _read_tokenizer(folder, config, _control_tokens(format, modalities))
 
-    adapters: dict[Modality, Adapter | None] = dict.fromkeys(settings.modalities)
-    if adapter_source:
-        root = adapter_source.fetch(with_weights=not is_random)
-        folders = {modality: adapter_folder(root, modality) for modality in adapters}
-        opened = {}
-        for path in dict.fromkeys(folders.values()):
-            with blaming(path / CONFIG_FILE):
-                opened[path] = Adapter(path, skeleton, family.language_prefix, is_random)
-        adapters = {modality: opened[path] for modality, path in folders.items()}
+    paths, opened = {modality: format.adapter(modality) for modality in modalities}, {}
+    for path in filter(None, dict.fromkeys(paths.values())):
+        with blaming(path / CONFIG_FILE):
+            opened[path] = Adapter(path, skeleton, decoder_prefix(tensors.shapes), is_random)
+    adapters = {modality: opened[path] if path else None for modality, path in paths.items()}
+    note = " (random weights)" if is_random else ""
+    names = {modality: format.model_name(label, modality) + note for modality in modalities}
+    return Checkpoint(
+        folder,
+        format_name,
+        format,
+        config,
+        architecture,
+        vision,
+        tokenizer,
+        tensors,
+        adapters,
+        names,
+    )
 
-    label, note = (adapter_source or base).label(), " (random weights)" if is_random else ""
-    names = {modality: f"{label}:{ADAPTER_FOLDERS[modality]}{note}" for modality in adapters}
-    return Checkpoint(folder, family, tokenizer, tensors, adapters, names)
+
+def _open_format(settings: Settings) -> tuple[str, DecisionFormat, str]:
+    """Settles the format before any weight is downloaded. Also returns the checkpoint's label."""
+    model, adapter, preset_format = sources(settings)
+
+    def fetch(with_weights: bool) -> Folders:
+        return Folders(model.fetch(with_weights), adapter and adapter.fetch(with_weights))
+
+    label = (adapter or model).label()
+    name = settings.format or registry.recognise_format(fetch(False), preset_format, label)
+    return name, registry.format_named(name)(fetch(not settings.random_weights)), label
 
 
-def _read_family(folder: Path, max_pixels: int) -> Family:
-    config = read_json(folder / "config.json")
-    if (model_type := config.get("model_type")) not in list(_FAMILIES):
-        supported = " and ".join(_FAMILIES)
-        raise LoadError(f"{folder}: model_type is {model_type!r}; {supported} are supported")
-    if config.get("quantization_config"):
+def _read_config(folder: Path, vision_folder: Path | None) -> tuple[Any, type[Architecture]]:
+    content = read_json(folder / "config.json")
+    if content.get("quantization_config"):
         raise LoadError(f"{folder}: quantized checkpoints are not supported")
-    return _FAMILIES[model_type](from_folder(AutoConfig, folder), folder, max_pixels)
+    if vision_folder:
+        tied = {"tie_word_embeddings": content.get("tie_word_embeddings", False)}
+        content = read_json(vision_folder / "config.json") | {"text_config": content} | tied
+    if (model_type := content.get("model_type")) not in list(registry.ARCHITECTURES):
+        supported = ", ".join(registry.ARCHITECTURES)
+        raise LoadError(f"{folder}: model_type is {model_type!r}; {supported} are supported")
+    return CONFIG_MAPPING[model_type].from_dict(content), registry.ARCHITECTURES[model_type]
 
 
-def _read_tokenizer(folder: Path, family: Family) -> Any:
-    path = folder / "tokenizer.json"
-    with blaming(path, *(folder / name for name in _TOKENIZER_EXTRAS)):
-        tokenizer = from_folder(AutoTokenizer, folder)
-        ids = list(tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False).values())
-        if len(ids) < len(family.prompt.letters):  # Without files, Transformers makes a blank one.
+def _open_weights(folder: Path, vision_folder: Path | None) -> StoredTensors:
+    tower = sorted(vision_folder.glob("*.safetensors")) if vision_folder else []
+    return StoredTensors([*weight_files(folder, "model"), *tower])
+
+
+def _without_absent_tower(
+    config: Any, kind: type[Architecture], stored: StoredTensors | None
+) -> Any:
+    """Returns the text config alone if the weights hold no tensor of the tower."""
+    if not stored or (kind.vision and any(n.startswith(kind.vision.prefix) for n in stored.shapes)):
+        return config
+    text = config.get_text_config()
+    text.tie_word_embeddings = config.tie_word_embeddings
+    return text
+
+
+def _modalities(settings: Settings, format: DecisionFormat, has_tower: bool) -> list[Modality]:
+    possible = [modality for modality in format.modalities if has_tower or modality != "image"]
+    if settings.modality and settings.modality not in possible:
+        is_taken = settings.modality in format.modalities
+        cause = "the checkpoint has no vision tower" if is_taken else "the format does not take it"
+        raise LoadError(f"modality is {settings.modality}, but {cause}")
+    return [settings.modality] if settings.modality else possible
+
+
+def _checked_tensors(folder: Path, skeleton: Any, stored: StoredTensors | None) -> Tensors:
+    shapes = {name: tuple(tensor.shape) for name, tensor in skeleton.named_parameters()}
+    if not stored:
+        return RandomTensors(shapes, seed="")
+    stored.move_decoder(decoder_prefix(shapes))
+    found = {
+        name: shape for name, shape in stored.shapes.items() if not name.startswith(_MTP_PREFIX)
+    }
+    # A tied LM head may be stored, and an untied one is missed only by a format that reads it.
+    shapes.pop(LM_HEAD, None)
+    if LM_HEAD in found:
+        shapes[LM_HEAD] = tuple(skeleton.get_parameter(LM_HEAD).shape)
+    check_shapes(folder, found, shapes)
+    return stored
+
+
+def _read_tokenizer(folder: Path, config: Any, control_tokens: list[str]) -> Any:
+    with blaming(folder / "tokenizer.json", *(folder / name for name in _TOKENIZER_EXTRAS)):
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        added = tokenizer.get_added_vocab()
+        vocabulary = tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
+        if not vocabulary.keys() - added.keys():  # Without files, Transformers makes a blank one.
             raise ValueError("it has no vocabulary")
+    if missing := [token for token in control_tokens if token not in added]:
+        raise LoadError(f"{folder}: the tokenizer lacks the control token {missing[0]}")
     # Added tokens that no prompt holds are never looked up, so they need no row.
-    added = tokenizer.get_added_vocab()
-    for spelling in _control_tokens(family):
-        if spelling not in added:
-            raise LoadError(f"{folder}: the tokenizer lacks the control token {spelling}")
-        ids.append(added[spelling])
-    if max(ids) >= (rows := family.text.vocab_size):
+    largest = max([*vocabulary.values(), *map(added.get, control_tokens)])
+    if largest >= (rows := config.get_text_config().vocab_size):
         raise LoadError(
-            f"{folder}: the tokenizer has ids up to {max(ids)}, but the embedding has {rows} rows; "
+            f"{folder}: the tokenizer has ids up to {largest}, but the embedding has {rows} rows; "
             "it is another model's"
         )
     return tokenizer
 
 
-def _control_tokens(family: Family) -> list[str]:
-    prompt, question = family.prompt, Question("", "", (Option(""),))
-    parts = [prompt.image_token, prompt.image_end, *prompt.question(Request(()), question)]
-    parts += (part for modality in MODALITIES for part in prompt.preamble(modality))
-    return [part.spelling for part in parts if isinstance(part, Control)]
-
-
-def pick_device(settings: Settings) -> tuple[torch.device, torch.dtype]:
-    name = settings.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
-        raise LoadError(f"device must be cpu, cuda or cuda:N, not {name!r}")
-    if name == "cpu":
-        return torch.device("cpu"), getattr(torch, settings.dtype or "float32")
-    index = int(name.partition(":")[2] or 0)
-    if index >= torch.cuda.device_count():
-        raise LoadError(f"device {name}: PyTorch sees {torch.cuda.device_count()} CUDA devices")
-    if torch.cuda.get_device_capability(index) < (8, 0):
-        raise LoadError(f"{torch.cuda.get_device_name(index)} is older than Ampere; use device cpu")
-    return torch.device("cuda", index), getattr(torch, settings.dtype or "bfloat16")
+def _control_tokens(format: DecisionFormat, modalities: list[Modality]) -> list[str]:
+    """Lists those in the prompts of a small request of each modality."""
+    questions = (Question("q", "?", (Option("a"), Option("b"))),)
+    parts: Parts = ()
+    for modality in modalities:
+        request = Request(questions, b"?") if modality == "image" else Request(questions, text="?")
+        [prompt] = format.prompts(request)
+        for segment in (format.preamble(modality), prompt.state, *prompt.question_segments):
+            parts += segment
+    return [part.text for part in parts if isinstance(part, Control | ImageSlot)]

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 
 from s1_engine.core.errors import LoadError
 from s1_engine.core.files import read_json
-from s1_engine.loading.tensors import RandomTensors, StoredTensors, Tensors, check_shapes
+from s1_engine.loading.tensors import (
+    RandomTensors,
+    StoredTensors,
+    Tensors,
+    check_shapes,
+    weight_files,
+)
 
 CONFIG_FILE = "adapter_config.json"
 
@@ -28,25 +34,32 @@ _WITHOUT_EFFECT = {
 # PEFT's other initialisations, such as PiSSA, also change the base weights.
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 _KEY_PREFIX = "base_model.model."
+# An adapter's names begin with these if it was trained on a bare decoder, a causal LM or a VLM.
+_DECODER_PREFIXES = ("", "model.", "model.language_model.")
 
 
 class Adapter:
-    def __init__(self, folder: Path, model: nn.Module, language_prefix: str, random: bool) -> None:
-        """`model` is the base, without weights. `random` draws the tensors instead of reading."""
+    def __init__(self, folder: Path, model: nn.Module, prefix: str, random: bool) -> None:
+        """`model` is the base without weights, and `prefix` begins its decoder's names."""
         self.folder = folder
         self.options = read_json(folder / CONFIG_FILE)
         self.config = _honoured_config(folder / CONFIG_FILE, self.options)
-        stored = None if random else StoredTensors(folder, "adapter_model")
-        # An adapter that was trained on the decoder alone names its modules from there.
-        self.is_decoder_only = stored is not None and any(
-            key.startswith(f"{_KEY_PREFIX}model.layers.") for key in stored.shapes
+        stored = None if random else StoredTensors(weight_files(folder, "adapter_model"))
+        keys = list(stored.shapes) if stored else []
+        used = (
+            p
+            for p in _DECODER_PREFIXES
+            for key in keys
+            if key.startswith(f"{_KEY_PREFIX}{p}layers.")
         )
+        self.decoder_prefix = next(used, prefix)
 
-        self._targets: dict[str, tuple[str, float]] = {}  # By module: its keys' start, its scale.
+        # Maps each adapted module to the start of its keys and its scale.
+        self._targets: dict[str, tuple[str, float]] = {}
         shapes = {}
         for name, module in model.named_modules():
-            own_name = name.replace(language_prefix, "model") if self.is_decoder_only else name
-            in_reach = not self.is_decoder_only or name.startswith((language_prefix, "lm_head"))
+            own_name = name.replace(prefix, self.decoder_prefix, 1)
+            in_reach = self.decoder_prefix == prefix or name.startswith((prefix, "lm_head"))
             if not (name and in_reach and check_target_module_exists(self.config, own_name)):
                 continue
             if not isinstance(module, nn.Linear) or name == "lm_head":
@@ -66,7 +79,7 @@ class Adapter:
         return module in self._targets
 
     def update(self, module: str, device: torch.device) -> Tensor:
-        """What the adapter adds to a module's weight, in fp32."""
+        """Returns what the adapter adds to a module's weight, in fp32."""
         key, scale = self._targets[module]
         a, b = (self.tensors.read(f"{key}.lora_{side}.weight", device) for side in "AB")
         return (b * scale) @ a

@@ -1,37 +1,37 @@
 """Turns too little memory into a refusal. It needs no torch, so it can guard torch's import too."""
 
 import contextlib
+import errno
 import math
-import re
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from s1_engine.core.errors import LoadError
+from s1_engine.core.faults import causes
+from s1_engine.core.files import one_line
 
 _FOR_WEIGHTS = "one --modality or --dtype bfloat16 needs less"
 _FOR_ALL = f"a smaller --cache-mib, {_FOR_WEIGHTS}"
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-# Most of these come as a plain RuntimeError, OSError or ImportError.
-_GPU_SHORTAGE = re.compile(r"OutOfMemoryError|CUDA.*out of memory|_ALLOC_FAILED", re.I)
-_HOST_SHORTAGE = re.compile(
-    r"MemoryError|(can't|cannot) allocate memory|bad_alloc|map segment", re.I
-)
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @contextlib.contextmanager
-def refusing_shortage() -> Iterator[None]:
-    """Also where the shortage has since been wrapped in another error, or blamed on a file."""
+def refusing_failures() -> Iterator[None]:
+    """Turns the ways in which loading runs out of memory into a `LoadError` of one line."""
     try:
         yield
-    except Exception as error:
-        causes = "".join(_causes(error))
-        for shortage, place in ((_GPU_SHORTAGE, "the GPU"), (_HOST_SHORTAGE, "this machine")):
-            if shortage.search(causes):
-                raise LoadError(f"{place} has too little free memory; {_FOR_ALL}") from error
-        raise
+    except (LoadError, ImportError, MemoryError, OSError, RuntimeError) as error:
+        cause = causes(error)[-1]  # A shortage may since have been blamed on a file.
+        if type(cause).__name__ == "OutOfMemoryError":
+            raise LoadError(f"the GPU has too little free memory; {_FOR_ALL}") from error
+        if isinstance(cause, MemoryError) or getattr(cause, "errno", None) == errno.ENOMEM:
+            raise LoadError(f"this machine has too little free memory; {_FOR_ALL}") from error
+        if isinstance(error, LoadError):
+            raise
+        # Torch's host allocator, cuBLAS and the linker report a shortage only in their own words.
+        raise LoadError(f"start-up failed: {type(error).__name__}: {one_line(error)}") from error
 
 
 def require_host_room(weight_bytes: int, cache_bytes: int = 0) -> None:
@@ -59,13 +59,6 @@ def _gib(num_bytes: float) -> str:
 
 def _container_bytes() -> float:
     try:
-        return int(_CONTAINER_LIMIT.read_text())
+        return int(CONTAINER_LIMIT.read_text())
     except (OSError, ValueError):  # Without a limit, it is missing or says "max".
         return math.inf
-
-
-def _causes(error: BaseException | None) -> Iterator[str]:
-    while error:
-        if not isinstance(error, LoadError):
-            yield from traceback.format_exception_only(error)
-        error = error.__cause__ or error.__context__

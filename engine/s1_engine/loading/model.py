@@ -1,62 +1,75 @@
-"""Builds the decoders and the vision tower from an opened checkpoint."""
+"""Puts an opened checkpoint's decoders, head and vision tower on the device."""
 
 import dataclasses
 import math
-from dataclasses import dataclass
+import os
+from pathlib import Path
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
+from s1_engine.core.errors import LoadError
 from s1_engine.core.settings import Modality
+from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.loading.checkpoint import Checkpoint
-from s1_engine.loading.lora import Adapter
-from s1_engine.loading.sources import ADAPTER_FOLDERS
-from s1_engine.loading.weights import Weights
+from s1_engine.loading.stock import EMBEDDING, LM_HEAD
+from s1_engine.loading.weights import MergedWeights
 from s1_engine.models.decoder import Decoder
 from s1_engine.models.vision import VisionTower
 
 
-@dataclass(frozen=True)
-class Model:
-    decoders: dict[Modality, Decoder]  # Modalities with the same adapter, or none, share one.
-    vision_tower: VisionTower | None
-    max_image_tokens: int
+def weights_names(checkpoint: Checkpoint) -> dict[Modality, str]:
+    """Names the weights that serve each modality. Equal names mean the very same weights."""
+    folders = {m: each.folder if each else Path("base") for m, each in checkpoint.adapters.items()}
+    if len(set(folders.values())) == 1:
+        return dict.fromkeys(folders, "decoder")
+    root = os.path.commonpath([folder.absolute() for folder in folders.values()])
+    return {modality: os.path.relpath(folder, root) for modality, folder in folders.items()}
 
 
 def weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
-    """What the decoders will hold, at least."""
-    adapters, num_values = set(checkpoint.adapters.values()), 0
+    """Returns a lower bound on what the decoders will hold."""
+    adapters, num_values, prefix = set(checkpoint.adapters.values()), 0, checkpoint.decoder_prefix
     for name, shape in checkpoint.tensors.shapes.items():
-        if name.startswith(checkpoint.family.language_prefix):
+        if name.startswith(prefix):
             module = name.removesuffix(".weight")
             versions = {a if a and a.adapts(module) else None for a in adapters}
             num_values += len(versions) * math.prod(shape)
     return num_values * dtype.itemsize
 
 
-def load_model(
-    checkpoint: Checkpoint, letter_ids: list[int], device: torch.device, dtype: torch.dtype
-) -> Model:
-    family, adapters = checkpoint.family, checkpoint.adapters
-    num_decoders = len(set(adapters.values()))
-    names = checkpoint.tensors.shapes
-    num_language = sum(name.startswith(family.language_prefix) for name in names)
-    most_reads = len(names) + (num_decoders - 1) * num_language
+def load_weights(
+    checkpoint: Checkpoint, tokenizer: PlainTokenizer, device: torch.device, dtype: torch.dtype
+) -> tuple[dict[str, Decoder], VisionTower | None]:
+    """Returns the decoders by name, and the tower if images are served."""
+    adapters = {name: checkpoint.adapters[m] for m, name in weights_names(checkpoint).items()}
+    names, prefix = checkpoint.tensors.shapes, checkpoint.decoder_prefix
+    most_reads = len(names) + (len(adapters) - 1) * sum(name.startswith(prefix) for name in names)
 
     with tqdm(
         desc="Loading weights", total=most_reads, unit=" tensors", mininterval=1, disable=None
     ) as progress:
-        shared = Weights(checkpoint.tensors, device, dtype, progress.update)
-        decoders: dict[Adapter | None, Decoder] = {}
-        vision_tower = None
-        for modality, adapter in adapters.items():
-            weights = dataclasses.replace(shared, adapter=adapter)
-            if adapter not in decoders:
-                name = ADAPTER_FOLDERS[modality] if num_decoders > 1 else "decoder"
-                decoders[adapter] = family.decoder(name, weights, letter_ids)
-            if modality == "image":
-                vision_tower = family.vision_tower(weights)
-        progress.total = progress.n  # Shared and unserved tensors were not read.
+        base = MergedWeights(checkpoint.tensors, device, dtype, progress.update)
 
-    by_modality = {modality: decoders[adapter] for modality, adapter in adapters.items()}
-    return Model(by_modality, vision_tower, family.max_image_tokens if vision_tower else 1)
+        def lm_head_rows(ids: list[int]) -> Tensor:
+            if LM_HEAD in names:  # As in Transformers, a stored head counts even if it is tied.
+                return base.fp32(LM_HEAD)[ids]
+            if not checkpoint.config.tie_word_embeddings:
+                raise LoadError(
+                    f"{checkpoint.folder} lacks tensors that the model needs: {LM_HEAD}"
+                )
+            return base.linear(prefix + EMBEDDING.removesuffix(".weight")).weight[ids].float()
+
+        head = checkpoint.format.head(tokenizer, lm_head_rows, str(device))
+        decoders = {
+            name: checkpoint.architecture.decoder(
+                name, dataclasses.replace(base, adapter=adapter), prefix, head
+            )
+            for name, adapter in adapters.items()
+        }
+        tower = None
+        if vision := checkpoint.vision:
+            tower = vision.tower(dataclasses.replace(base, adapter=checkpoint.adapters["image"]))
+        progress.total = progress.n  # Shared and unserved tensors were not read.
+    return decoders, tower

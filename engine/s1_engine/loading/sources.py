@@ -8,10 +8,8 @@ from huggingface_hub.utils import tqdm
 
 from s1_engine.core.errors import LoadError
 from s1_engine.core.files import one_line
-from s1_engine.core.settings import Modality, Settings
-from s1_engine.loading.lora import CONFIG_FILE
-
-ADAPTER_FOLDERS: dict[Modality, str] = {"image": "multimodal", "text": "text"}
+from s1_engine.core.settings import Settings
+from s1_engine.loading.registry import markers
 
 
 class _TerminalProgress(tqdm):
@@ -26,7 +24,7 @@ class Source(NamedTuple):
     revision: str | None = None
 
     def label(self) -> str:
-        """For responses, so it gives away no path."""
+        """Returns a name for responses, which gives away no path."""
         if Path(self.name).is_dir():
             # A folder's name can be any bytes, but the protocol's strings are UTF-8.
             return Path(self.name).resolve().name.encode(errors="replace").decode()
@@ -37,7 +35,7 @@ class Source(NamedTuple):
             return Path(self.name)
         if self.name.startswith(("/", ".", "~")) or Path(self.name).exists():
             raise LoadError(f"{self.name} is not a folder")
-        patterns = ["*.json", "*.txt", *(["*.safetensors"] if with_weights else [])]
+        patterns = ["*.json", "*.txt", *markers(), *(["*.safetensors"] if with_weights else [])]
         try:
             folder = snapshot_download(
                 self.name,
@@ -52,26 +50,22 @@ class Source(NamedTuple):
         return Path(folder)
 
 
-_PRESETS: dict[str | Path, tuple[Source, Source | None]] = {
-    "cua-s1": (
+class Sources(NamedTuple):
+    model: Source
+    adapter: Source | None = None
+    format: str | None = None  # Only a preset has one.
+
+
+_PRESETS: dict[str | Path, Sources] = {
+    "cua-s1": Sources(
         Source("Qwen/Qwen3.5-4B", "851bf6e806efd8d0a36b00ddf55e13ccb7b8cd0a"),
         Source("cua-ai/cua-s1-4b-0.2", "16818868b0cc7813808aae4e87b417657046ab79"),
+        "cua",
     ),
-    "smolvlm": (Source("HuggingFaceTB/SmolVLM-256M-Instruct"), None),
+    "smolvlm": Sources(Source("HuggingFaceTB/SmolVLM-256M-Instruct"), format="smolvlm"),
 }
 
 
-def sources(settings: Settings) -> tuple[Source, Source | None]:
-    """The base model, and the adapter if there is one."""
-    base, adapter = _PRESETS.get(settings.model, (Source(str(settings.model)), None))
-    return base, Source(str(settings.adapter)) if settings.adapter else adapter
-
-
-def adapter_folder(root: Path, modality: Modality) -> Path:
-    for folder in (root / ADAPTER_FOLDERS[modality], root):
-        if (folder / CONFIG_FILE).is_file():
-            return folder
-    raise LoadError(
-        f"{root} has no adapter for {modality} requests: "
-        f"neither {ADAPTER_FOLDERS[modality]}/{CONFIG_FILE} nor {CONFIG_FILE}"
-    )
+def sources(settings: Settings) -> Sources:
+    found = _PRESETS.get(settings.model, Sources(Source(str(settings.model))))
+    return found._replace(adapter=Source(str(settings.adapter))) if settings.adapter else found

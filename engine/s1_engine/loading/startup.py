@@ -1,29 +1,28 @@
-"""A loaded model with all that serves it. Built on the engine thread."""
+"""Start-up, from settings to a warm model runner. It runs on the engine thread."""
 
-import asyncio
 import dataclasses
-import gc
 import time
-from concurrent import futures
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from s1_engine.core.errors import LoadError
-from s1_engine.core.messages import EngineInfo, TelemetryStats
-from s1_engine.core.settings import Limits, ServedLimits, Settings
-from s1_engine.core.workers import Workers
+from s1_engine.core.messages import EngineInfo, ModelShape, TelemetryStats
+from s1_engine.core.settings import Limits, Modality, ServedLimits, Settings
+from s1_engine.formats.base import DecisionFormat
 from s1_engine.inputs.tokenizer import PlainTokenizer
-from s1_engine.loading.checkpoint import open_checkpoint, pick_device
+from s1_engine.loading.checkpoint import Checkpoint, open_checkpoint
+from s1_engine.loading.device import pick_device
 from s1_engine.loading.memory import require_host_room
-from s1_engine.loading.model import load_model, weight_bytes
-from s1_engine.observing.idle_gate import IdleGate
-from s1_engine.observing.observer import Observer
-from s1_engine.observing.telemetry import Hub
-from s1_engine.preprocessing import Preprocessor
+from s1_engine.loading.model import load_weights, weight_bytes, weights_names
+from s1_engine.models.architecture import Vision
+from s1_engine.observing.ring_observer import RingObserver
+from s1_engine.observing.telemetry import Telemetry
 from s1_engine.runner.invariance import configure_blas
-from s1_engine.runner.model_runner import ModelRunner
+from s1_engine.runner.model_runner import Model, ModelRunner
+from s1_engine.runner.observer import Observer
 from s1_engine.runner.sparse_attention import min_page_budget
-from s1_engine.runner.step_loop import StepLoop
 from s1_engine.scheduler.segments import Segment
 from s1_kernels.ops import KernelMismatch
 
@@ -31,93 +30,101 @@ from s1_kernels.ops import KernelMismatch
 _MAX_STEP_SECONDS = {"cuda": 60.0, "cpu": 3600.0}
 
 
-class Runtime:
-    def __init__(
-        self,
-        settings: Settings,
-        hub: Hub,
-        lulls: IdleGate,
-        workers: Workers,
-        decoders: Workers,
-        engine_thread: futures.Executor,
-        loop: asyncio.AbstractEventLoop,
-    ) -> None:
-        self._hub = hub
+class Route(NamedTuple):
+    """Says what serves the requests of one modality."""
+
+    model_name: str
+    weights: str
+    preamble: Segment | None
+
+
+@dataclass(frozen=True)
+class Frontend:
+    """The part of a model that is used on the host, before and after its steps."""
+
+    format_name: str
+    format: DecisionFormat
+    tokenizer: PlainTokenizer
+    vision: Vision | None
+    routes: dict[Modality, Route]
+    limits: ServedLimits
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, settings: Settings, device_type: str) -> "Frontend":
+        format, routes = checkpoint.format, {}
+        tokenizer = PlainTokenizer(checkpoint.tokenizer.backend_tokenizer)
+        for modality, weights in weights_names(checkpoint).items():
+            [(ids, *_)] = tokenizer.encode([format.preamble(modality)])
+            preamble = Segment(ids) if ids else None
+            routes[modality] = Route(checkpoint.names[modality], weights, preamble)
+
+        if (max_options := settings.max_options or format.max_options) > format.max_options:
+            most = f"{format.max_options} in the {checkpoint.format_name} format"
+            raise LoadError(f"max_options must be at most {most}, not {max_options}")
+        context = checkpoint.architecture.config.max_position_embeddings
+        limits = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Limits)}
+        limits |= {
+            "max_options": max_options,
+            "max_prompt_tokens": min(settings.max_prompt_tokens, context),
+            "max_step_seconds": settings.max_step_seconds or _MAX_STEP_SECONDS[device_type],
+            "min_page_budget": min_page_budget(r.preamble for r in routes.values() if r.preamble),
+        }
+        served = ServedLimits(**limits)
+        return cls(checkpoint.format_name, format, tokenizer, checkpoint.vision, routes, served)
+
+
+class LoadedModel:
+    def __init__(self, settings: Settings, telemetry: Telemetry) -> None:
         self._device, dtype = pick_device(settings)
         self._device_name = "CPU"
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
             self._device_name = torch.cuda.get_device_name()
             configure_blas()
-        torch.set_grad_enabled(False)  # Like the device, this holds for the calling thread alone.
+        torch.set_grad_enabled(False)  # This and the device hold for the calling thread alone.
 
         checkpoint = open_checkpoint(settings)
         if self._device.type == "cpu":
             require_host_room(weight_bytes(checkpoint, dtype), settings.cache_mib << 20)
-        family = checkpoint.family
-        tokenizer = PlainTokenizer(checkpoint.tokenizer.backend_tokenizer)
-        letter_ids = tokenizer.single_ids(family.prompt.letters)
-        longest = min(settings.max_prompt_tokens, family.text.max_position_embeddings)
-        self.names, self._family = checkpoint.names, family.config.model_type
-        preambles = {
-            modality: Segment(tokenizer.encode([family.prompt.preamble(modality)])[0])
-            for modality in settings.modalities
-        }
-        self.max_step_seconds = settings.max_step_seconds or _MAX_STEP_SECONDS[self._device.type]
-        given = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Limits)}
-        given |= {"max_prompt_tokens": longest, "max_step_seconds": self.max_step_seconds}
-        self.limits = ServedLimits(**given, min_page_budget=min_page_budget(preambles.values()))
-        self.jobs = Preprocessor(family, tokenizer, preambles, self.limits, workers, decoders)
+        self.frontend = frontend = Frontend.of(checkpoint, settings, self._device.type)
+        decoders, tower = load_weights(checkpoint, frontend.tokenizer, self._device, dtype)
+        loaded, first = time.perf_counter(), next(iter(decoders.values()))
+        self.shape: ModelShape = first.shape
+        model = Model(
+            decoders,
+            tower,
+            preambles={r.preamble: r.weights for r in frontend.routes.values() if r.preamble},
+            max_image_tokens=frontend.vision.max_image_tokens if frontend.vision else 0,
+            max_prompt_tokens=frontend.limits.max_prompt_tokens,
+            max_step_reads=frontend.format.max_step_reads,
+        )
+        observer = Observer(len(first.layers))
+        if settings.telemetry:
+            ring_bytes = settings.telemetry_ring_mib << 20
+            observer = RingObserver(telemetry, first, ring_bytes, frontend.format.logits)
+        self.runner = ModelRunner(model, settings, observer)
         try:
-            model = load_model(checkpoint, letter_ids, self._device, dtype)
-            loaded = time.perf_counter()
-            self.shape = next(iter(model.decoders.values())).shape
-            self._observer = None
-            if settings.telemetry:
-                num_layers, ring_bytes = (
-                    len(self.shape.layer_types),
-                    settings.telemetry_ring_mib << 20,
-                )
-                self._observer = Observer(num_layers, self._device, ring_bytes, hub.fail)
-            self.executor = ModelRunner(model, settings, preambles, longest, self._observer, lulls)
-            self.executor.start()
-            self.runner = StepLoop(self.executor, engine_thread, loop)
-            self._warm_up_seconds = time.perf_counter() - loaded
+            self.runner.start()
         except KernelMismatch as error:
             raise LoadError(f"{error} on the {self._device_name}; try another Triton") from error
+        self._warm_up_seconds = time.perf_counter() - loaded
 
-    def close(self) -> None:
-        """Gives the device's memory back, to the next server in this process or to another."""
-        self.runner.close()
-        self.executor.graphs.close()
-        if self._observer:
-            self._observer.close()
-        del self.runner, self.executor, self._observer
-        gc.collect()  # Programs and the buffers' owners refer to each other.
-        torch.cuda.empty_cache()
-
-    def info(self) -> EngineInfo:
-        observer, subscribers = self._observer, self._hub.subscribers
-        on_gpu = self._device.type == "cuda"
+    def info(self, telemetry: TelemetryStats) -> EngineInfo:
+        """Any thread may call this."""
+        frontend, runner, on_gpu = self.frontend, self.runner, self._device.type == "cuda"
         return EngineInfo(
-            models=self.names,
-            family=self._family,
+            models={modality: route.model_name for modality, route in frontend.routes.items()},
+            format=frontend.format_name,
+            alias=frontend.format.alias,
             device=str(self._device),
             device_name=self._device_name,
             device_memory_bytes=torch.cuda.memory_reserved(self._device) if on_gpu else 0,
             shape=self.shape,
-            limits=self.limits,
-            pinned_products=self.executor.pinned_products,
-            graphs=self.executor.graphs.stats(),
+            limits=frontend.limits,
+            pinned_products=runner.pinned_matmuls,
+            graphs=runner.graphs.stats(),
             warm_up_seconds=self._warm_up_seconds,
-            cache=self.executor.pool.stats,
-            steps_by_rows=dict(self.executor.steps_by_rows),
-            telemetry=TelemetryStats(
-                subscribers=len(subscribers),
-                ring_bytes=observer.recorder.held_bytes if observer else 0,
-                captured_bytes=observer.captured_bytes if observer else 0,
-                queued_bytes=sum(watcher.queued_bytes for watcher in subscribers),
-                records=self._hub.totals.records(),
-                missed_records=self._hub.totals.missed(),
-            ),
+            cache=runner.kv_cache.manager.stats,
+            steps_by_rows=dict(runner.steps_by_rows),
+            telemetry=telemetry,
         )

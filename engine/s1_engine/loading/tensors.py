@@ -1,7 +1,7 @@
 """Named tensors: read from safetensors files, or drawn at random for a model without weights."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from s1_engine.core.errors import LoadError
 from s1_engine.core.files import check_file, read_json
+from s1_engine.loading.stock import EMBEDDING
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -19,14 +20,13 @@ class Tensors(Protocol):
     shapes: Shapes
 
     def read(self, name: str, device: torch.device) -> Tensor:
-        """A new fp32 tensor."""
+        """Returns a new fp32 tensor."""
 
 
 class StoredTensors:
-    def __init__(self, folder: Path, stem: str) -> None:
-        """Opens `stem`.safetensors, or failing that the shards that its index lists."""
-        self._files: dict[str, tuple[Path, Any]] = {}
-        for path in _weight_files(folder, stem):
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._places: dict[str, tuple[Path, Any, str]] = {}  # Each has a path, its file and a key.
+        for path in paths:
             check_file(path)
             try:
                 file = safe_open(path, "pt")
@@ -34,29 +34,39 @@ class StoredTensors:
                 raise LoadError(f"{path} is cut short, or unreadable: {error}") from error
             except OSError as error:
                 raise LoadError(f"cannot read {path}: {error}") from error
-            self._files |= dict.fromkeys(file.keys(), (path, file))
+            self._places |= {key: (path, file, key) for key in file.keys()}  # noqa: SIM118
         self.shapes: Shapes = {
-            name: tuple(file.get_slice(name).get_shape()) for name, (_, file) in self._files.items()
+            key: tuple(file.get_slice(key).get_shape()) for _, file, key in self._places.values()
         }
 
+    def move_decoder(self, prefix: str) -> None:
+        """Renames the decoder's tensors, since makers save them under different prefixes."""
+        old = decoder_prefix(self.shapes)
+        own = tuple(old + start for start in (EMBEDDING, "layers.", "norm."))
+        if prefix + EMBEDDING not in self.shapes:
+            names = {n: prefix + n[len(old) :] if n.startswith(own) else n for n in self.shapes}
+            self._places = {names[name]: place for name, place in self._places.items()}
+            self.shapes = {names[name]: shape for name, shape in self.shapes.items()}
+
     def as_stored(self, name: str) -> Tensor:
-        """In the file's dtype, on the host."""
-        _, file = self._files[name]
-        return file.get_tensor(name)
+        """Returns a tensor on the host, in the file's dtype."""
+        _, file, key = self._places[name]
+        return file.get_tensor(key)
 
     def read(self, name: str, device: torch.device) -> Tensor:
-        (path, _), stored = self._files[name], self.as_stored(name)
+        (path, *_), stored = self._places[name], self.as_stored(name)
         if not stored.is_floating_point():
             raise LoadError(
                 f"{path}: {name} is {stored.dtype}; quantized weights are not supported"
             )
         tensor = stored.to(device).to(torch.float32, copy=True)
-        if not torch.stack(tensor.aminmax()).isfinite().all():  # One pass, and no mask to hold.
+        if not torch.stack(tensor.aminmax()).isfinite().all():  # This needs no mask in memory.
             raise LoadError(f"{path}: {name} holds NaN or infinity")
         return tensor
 
 
-def _weight_files(folder: Path, stem: str) -> list[Path]:
+def weight_files(folder: Path, stem: str) -> list[Path]:
+    """Returns `stem`.safetensors, or failing that the shards that its index lists."""
     single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
     if single.exists():
         return [single]
@@ -80,17 +90,22 @@ class RandomTensors:
     def read(self, name: str, device: torch.device) -> Tensor:
         generator = torch.Generator(device).manual_seed(zlib.crc32(f"{self._seed}{name}".encode()))
         tensor = torch.empty(self.shapes[name], dtype=torch.float32, device=device)
-        if name.endswith("A_log"):  # Slow decay, so that DeltaNet's state matters.
+        if name.endswith("A_log"):  # The decay is slow, so that DeltaNet's state matters.
             tensor.uniform_(-7, -1, generator=generator)
         elif name.endswith("bias"):
             tensor.normal_(0, 0.1, generator=generator)
-        elif tensor.ndim == 1:  # Sensible both as a norm's weight and as its offset from 1.
+        elif tensor.ndim == 1:  # This suits both a norm's weight and its offset from 1.
             tensor.uniform_(0.25, 0.75, generator=generator)
         else:
             std = 0.02 if "lora_B" in name else tensor[0].numel() ** -0.5
             tensor.normal_(0, std, generator=generator)
         # As a published checkpoint's values do, these load into either dtype without rounding.
         return tensor.bfloat16().float()
+
+
+def decoder_prefix(names: Iterable[str]) -> str:
+    """Returns what stands before the names of the decoder's tensors, such as "model."."""
+    return next((name.removesuffix(EMBEDDING) for name in names if name.endswith(EMBEDDING)), "")
 
 
 def check_shapes(where: Path | str, found: Shapes, expected: Shapes) -> None:

@@ -11,8 +11,8 @@ from s1_engine.loading.tensors import Tensors
 from s1_engine.models.layers import Linear
 
 
-@dataclass(frozen=True)
-class Weights:
+@dataclass
+class MergedWeights:
     """Copies made with `dataclasses.replace` for other adapters share what neither adapts."""
 
     base: Tensors
@@ -22,19 +22,17 @@ class Weights:
     adapter: Adapter | None = None
     unadapted: dict[tuple[str, ...], Linear] = field(default_factory=dict)
 
-    def exact(self, name: str) -> Tensor:
-        """A tensor of the base, in fp32."""
+    def fp32(self, name: str) -> Tensor:
         self.on_read()
         return self.base.read(name, self.device)
 
     def merged(self, module: str) -> Tensor:
-        weight = self.exact(f"{module}.weight")
+        weight = self.fp32(f"{module}.weight")
         if self.adapter and self.adapter.adapts(module):
             weight += self.adapter.update(module, self.device)
         return weight.to(self.dtype)
 
     def linear(self, *modules: str) -> Linear:
-        """Modules that read the same input, as one product with their outputs side by side."""
         if self.adapter and any(map(self.adapter.adapts, modules)):
             return self._stack(modules)
         if modules not in self.unadapted:
@@ -44,5 +42,5 @@ class Weights:
     def _stack(self, modules: tuple[str, ...]) -> Linear:
         bias = None
         if f"{modules[0]}.bias" in self.base.shapes:
-            bias = torch.cat([self.exact(f"{module}.bias") for module in modules]).to(self.dtype)
+            bias = torch.cat([self.fp32(f"{module}.bias") for module in modules]).to(self.dtype)
         return Linear(torch.cat([self.merged(module) for module in modules]), bias)

@@ -1,1 +1,1 @@
-"""The forward passes, and how each family of checkpoints maps onto them."""
+"""The forward passes, and how each architecture's tensors become their layers."""

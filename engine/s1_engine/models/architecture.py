@@ -1,9 +1,9 @@
-"""What the engine needs to know of a family of checkpoints, and the part that families share."""
+"""An architecture says how a checkpoint's tensors become layers. It knows nothing of prompts."""
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -12,102 +12,116 @@ from transformers import AutoImageProcessor
 
 from s1_engine.core.errors import LoadError
 from s1_engine.core.files import blaming
-from s1_engine.inputs.prompts import PromptFormat
-from s1_engine.loading.libraries import from_folder
-from s1_engine.loading.weights import Weights
-from s1_engine.models.decoder import Decoder, Layer
+from s1_engine.models.decoder import Decoder, Head, Layer
 from s1_engine.models.layers import Linear, Norm, Rotary
 from s1_engine.models.mixers import Attention, DeltaNet
 from s1_engine.models.vision import VisionTower
 
-# As in Transformers, a stored output head counts even where the configuration ties it.
-HEAD = "lm_head.weight"
+
+class Weights(Protocol):
+    """Hands out a checkpoint's tensors on the device, by their names in Transformers' model."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def fp32(self, name: str) -> Tensor:
+        """Returns a tensor of the base model."""
+
+    def merged(self, module: str) -> Tensor:
+        """Returns a module's weight with any adapter merged in, in the model's dtype."""
+
+    def linear(self, *modules: str) -> Linear:
+        """Stacks modules that read the same input into one matmul."""
 
 
-class Family(ABC):
-    prompt: PromptFormat
-    language_prefix: str  # Of the decoder's tensors in a checkpoint.
-    patch: int  # Pixels along a patch's side.
-    merge: int  # Patches along a token's side.
+class Vision(ABC):
+    """The part of an architecture that takes images. It is built only if they are served."""
+
+    prefix: ClassVar[str]  # The names of the tower's tensors begin with this.
+    patch: int  # A patch's side has this many pixels.
+    merge: int  # A token's side has this many patches.
     max_image_tokens: int
+    image_processor: Any  # This is Transformers' own, which the reference uses too.
 
-    def __init__(self, config: Any, image_processor: Any) -> None:
+    def __init__(self, config: Any, folder: Path, max_pixels: int) -> None:
+        self.config = config.vision_config
+        require("the vision tower's hidden_act", self.config.hidden_act, "gelu_pytorch_tanh")
+
+    @abstractmethod
+    def resize(self, pixels: np.ndarray) -> np.ndarray:
+        """Resizes uint8 [height, width, 3] as the checkpoint's image processor does."""
+
+    @abstractmethod
+    def tower(self, weights: Weights) -> VisionTower: ...
+
+    def pixel_statistics(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        mean, std = _mean_and_std(self.image_processor).to(device).repeat(1, self.patch**2)
+        return mean, std
+
+
+class Architecture(ABC):
+    """A decoder of pre-norm blocks with SwiGLU MLPs. `config` is Transformers' text config."""
+
+    vision: ClassVar[type[Vision] | None] = None
+
+    def __init__(self, config: Any) -> None:
         self.config = config
-        self.image_processor = image_processor  # Transformers' own, as the reference uses it too.
-        self.text = config.text_config
-        self.vision = config.vision_config
-        require("hidden_act", self.text.hidden_act, "silu")
-        require("attention_bias", self.text.attention_bias, False)
-        require("rope_type", self.text.rope_parameters["rope_type"], "default")
-        require("the vision tower's hidden_act", self.vision.hidden_act, "gelu_pytorch_tanh")
+        require("hidden_act", config.hidden_act, "silu")
+        require("attention_bias", config.attention_bias, False)
+        require("rope_type", config.rope_parameters["rope_type"], "default")
 
     @abstractmethod
-    def resize(self, picture: np.ndarray) -> np.ndarray:
-        """uint8 [height, width, 3], at the size and with the filter that the model expects."""
+    def mixer(self, weights: Weights, layer: str, index: int) -> Attention | DeltaNet: ...
 
     @abstractmethod
-    def vision_tower(self, weights: Weights) -> VisionTower: ...
+    def norm(self, weights: Weights, module: str) -> Norm: ...
 
     @abstractmethod
-    def _mixer(self, weights: Weights, layer: str, index: int) -> Attention | DeltaNet: ...
+    def rotary(self, device: torch.device) -> Rotary: ...
 
-    @abstractmethod
-    def _norm(self, weights: Weights, module: str) -> Norm: ...
-
-    @abstractmethod
-    def _rotary(self, device: torch.device) -> Rotary: ...
-
-    def decoder(self, name: str, weights: Weights, letter_ids: list[int]) -> Decoder:
-        root = self.language_prefix
-        layers = [f"{root}.layers.{index}" for index in range(self.text.num_hidden_layers)]
-        norms = [*(f"{layer}.input_layernorm" for layer in layers), f"{root}.norm"]
-        embedding = weights.linear(f"{root}.embed_tokens").weight
-        head = weights.exact(HEAD) if HEAD in weights.base.shapes else embedding
+    def decoder(self, name: str, weights: Weights, prefix: str, head: Head) -> Decoder:
+        layers = [f"{prefix}layers.{index}" for index in range(self.config.num_hidden_layers)]
+        norms = [*(f"{layer}.input_layernorm" for layer in layers), f"{prefix}norm"]
         return Decoder(
             name,
-            embedding,
-            self._rotary(embedding.device),
-            self._norm(weights, norms[0]),
+            weights.linear(f"{prefix}embed_tokens").weight,
+            self.rotary(weights.device),
+            self.norm(weights, norms[0]),
             [
                 Layer(
-                    self._mixer(weights, layer, index),
-                    self._norm(weights, f"{layer}.post_attention_layernorm"),
+                    self.mixer(weights, layer, index),
+                    self.norm(weights, f"{layer}.post_attention_layernorm"),
                     replace(
                         weights.linear(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
                         is_gated=True,
                     ),
                     weights.linear(f"{layer}.mlp.down_proj"),
-                    self._norm(weights, norms[index + 1]),
+                    self.norm(weights, norms[index + 1]),
                 )
                 for index, layer in enumerate(layers)
             ],
-            letter_head=head[letter_ids].float(),
+            head,
         )
 
-    def _attention(self, project: Linear, qk_norm: Tensor | None, out: Linear) -> Attention:
-        text = self.text
-        shape = text.num_attention_heads, text.num_key_value_heads, text.head_dim
-        return Attention(project, qk_norm, out, *shape, text.rms_norm_eps)
-
-    def _pixel_statistics(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        mean, std = _by_colour(self.image_processor).to(device).repeat(1, self.patch**2)
-        return mean, std
+    def attention(self, project: Linear, qk_norm: Tensor | None, out: Linear) -> Attention:
+        config = self.config
+        shape = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+        return Attention(project, qk_norm, out, *shape, config.rms_norm_eps)
 
 
 def read_image_processor(folder: Path, **options: Any) -> Any:
-    path = folder / "preprocessor_config.json"
-    with blaming(path, folder / "processor_config.json"):
-        processor = from_folder(AutoImageProcessor, folder, **options)
+    with blaming(folder / "preprocessor_config.json", folder / "processor_config.json"):
+        processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False, **options)
         for step in ("do_resize", "do_rescale", "do_normalize"):
             require(f"the image processor's {step}", getattr(processor, step), True)
-        mean, std = _by_colour(processor)
+        mean, std = _mean_and_std(processor)
         if not (mean / std).isfinite().all():
             raise ValueError("image_mean and image_std must be finite, and image_std not 0")
     return processor
 
 
-def _by_colour(processor: Any) -> Tensor:
-    """The mean and the deviation [2, colours], on the scale of uint8 pixels."""
+def _mean_and_std(processor: Any) -> Tensor:
+    """Returns [2, colours], on the scale of uint8 pixels."""
     both = [
         np.broadcast_to(each, 3).tolist() for each in (processor.image_mean, processor.image_std)
     ]
@@ -115,16 +129,16 @@ def _by_colour(processor: Any) -> Tensor:
 
 
 def patch_embedding(weights: Weights, module: str) -> Linear:
-    """A convolution over whole patches, as a product over pixels in (row, column, colour) order."""
-    kernel = weights.exact(f"{module}.weight")
+    """Turns a convolution over whole patches into a matmul over (row, column, colour)."""
+    kernel = weights.fp32(f"{module}.weight")
     if kernel.ndim == 5:  # It expects frames of a video, and a still image is the same in each.
         kernel = kernel.sum(2)
     matrix = kernel.permute(0, 2, 3, 1).flatten(1).contiguous()
-    return Linear(matrix.to(weights.dtype), weights.exact(f"{module}.bias").to(weights.dtype))
+    return Linear(matrix.to(weights.dtype), weights.fp32(f"{module}.bias").to(weights.dtype))
 
 
 def layer_norm(weights: Weights, module: str, eps: float) -> Norm:
-    return Norm(weights.exact(f"{module}.weight"), weights.exact(f"{module}.bias"), eps)
+    return Norm(weights.fp32(f"{module}.weight"), weights.fp32(f"{module}.bias"), eps)
 
 
 def require(setting: str, value: object, supported: object) -> None:

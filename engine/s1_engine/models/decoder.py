@@ -1,8 +1,9 @@
 """The language model's forward pass over one packed step. A Llama has attention layers only."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -10,37 +11,47 @@ from torch import Tensor
 
 from s1_engine.core.messages import LayerType, ModelShape
 from s1_engine.models.layers import Linear, Norm, Rotary, Stream
-from s1_engine.models.mixers import Attention, Carry, DeltaNet, MixerStep
-from s1_engine.runner.packing import NO_IMAGE
-from s1_engine.runner.sparse_attention import PageChooser
-from s1_kernels import ops
+from s1_engine.models.mixers import Attention, DeltaNet, LayerCache, MixerStep
 from s1_kernels.tables import StepTables, Tap
+
+
+class Head(Protocol):
+    """Maps each row that is read to a few numbers, which the format turns into logits.
+
+    It runs inside CUDA graphs, and a row's result must not depend on the other rows.
+    """
+
+    @property
+    def num_outputs(self) -> int: ...
+
+    def __call__(self, hidden: Tensor, out: Tensor) -> None:
+        """Writes `out` [rows, num_outputs] from the final norm's output. Both are fp32."""
 
 
 @dataclass(frozen=True)
 class DecoderBuffers:
-    """All that a pass reads and writes. The first four are described in PackedStep."""
+    """Holds all that a pass reads and writes. `PackedStep` describes the first four."""
 
     tokens: Tensor
     image_rows: Tensor
     positions: Tensor
-    answer_rows: Tensor
+    read_rows: Tensor
     tables: StepTables
-    image_features: Tensor  # [image tokens, width]
-    carries: list[Carry]
-    turns: Tensor
-    stream: Stream  # Every row.
-    answers: Stream  # The answer rows, all in fp32.
+    image_features: Tensor | None  # [image tokens, width], if there is a vision tower
+    caches: list[LayerCache]
+    cos_sin: Tensor
+    stream: Stream
+    read_stream: Stream  # This has only the rows that are read, and is all fp32.
     variances: Tensor  # [layers, rows]: the mean square of each layer's output
-    logits: Tensor  # [answer rows, letters]
-    taps: Sequence[Tap | None]  # On each layer's output.
+    outputs: Tensor  # [reads, the head's outputs]
+    taps: Sequence[Tap | None]  # There is one for each layer's output.
     last_queries: dict[int, Tensor]  # [chunks, heads, dim] for each attention layer that has a tap
-    page_chooser: PageChooser | None = None  # In a sparse step.
+    choose_pages: Callable[..., StepTables] | None = None  # It takes the layer's index first.
 
     def for_mixer(self, layer: int) -> MixerStep:
-        choose = functools.partial(self.page_chooser.choose, layer) if self.page_chooser else None
+        choose = functools.partial(self.choose_pages, layer) if self.choose_pages else None
         last_queries = self.last_queries.get(layer)
-        return MixerStep(self.carries[layer], self.tables, self.turns, last_queries, choose)
+        return MixerStep(self.caches[layer], self.tables, self.cos_sin, last_queries, choose)
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,7 @@ class Layer:
     mlp_norm: Norm
     gate_up: Linear
     down: Linear
-    next_norm: Norm  # The next layer's input norm, or the final one: it fuses with the last add.
+    next_norm: Norm  # The next layer's input norm, or the final norm, fuses with the last add.
 
     def finish(self, x: Tensor, stream: Stream, variances: Tensor, tap: Tap | None) -> None:
         """Adds the MLP of `x` to the stream, which then holds the layer's output."""
@@ -59,12 +70,12 @@ class Layer:
 
 @dataclass(frozen=True)
 class Decoder:
-    name: str
+    name: str  # It identifies these weights in jobs, cache keys and layouts.
     embedding: Tensor
     rotary: Rotary
     first_norm: Norm
     layers: list[Layer]
-    letter_head: Tensor  # fp32 [letters, width]: the only rows of the output head that are read
+    head: Head
 
     @functools.cached_property
     def shape(self) -> ModelShape:
@@ -81,11 +92,12 @@ class Decoder:
         return next((mixer.kv_heads for mixer in mixers if isinstance(mixer, Attention)), 0)
 
     def embed(self, step: DecoderBuffers) -> None:
-        text = self.embedding.index_select(0, step.tokens)
-        image = step.image_features.index_select(0, step.image_rows.clamp(min=0))
-        step.turns.copy_(self.rotary.turns(step.positions))
+        embedded = self.embedding.index_select(0, step.tokens)
+        if step.image_features is not None:
+            image = step.image_features.index_select(0, step.image_rows.clamp(min=0))
+            embedded = torch.where(step.image_rows[:, None] < 0, embedded, image)
+        step.cos_sin.copy_(self.rotary.cos_sin(step.positions))
         step.stream.residual.zero_()
-        embedded = torch.where(step.image_rows[:, None] == NO_IMAGE, text, image)
         self.first_norm.add(embedded, step.stream)
 
     def run_layer(self, index: int, step: DecoderBuffers) -> None:
@@ -93,24 +105,25 @@ class Decoder:
         mixed = layer.mixer(stream.normed, step.for_mixer(index))
         layer.mlp_norm.add(mixed, stream)
         x, tap = stream.normed, step.taps[index]
-        if index == len(self.layers) - 1:  # Nothing reads the other rows again.
-            torch.index_select(stream.residual, 0, step.answer_rows, out=step.answers.residual)
-            x, stream = x.index_select(0, step.answer_rows), step.answers
-            tap = tap and replace(tap, rows=step.answer_rows)
+        if index == len(self.layers) - 1:  # The last MLP skips the rows that are not read.
+            torch.index_select(stream.residual, 0, step.read_rows, out=step.read_stream.residual)
+            x, stream = x.index_select(0, step.read_rows), step.read_stream
+            tap = tap and replace(tap, rows=step.read_rows)
         layer.finish(x, stream, step.variances[index], tap)
 
     def read_out(self, step: DecoderBuffers) -> None:
-        ops.head_logits(step.answers.normed, self.letter_head, step.logits)
+        self.head(step.read_stream.normed, step.outputs)
 
     def run_skipped_rows(self, step: DecoderBuffers) -> None:
-        """After a pass, finishes the last layer for every row, for its tap to see."""
+        """Finishes the last layer for every row after a pass, so that its tap sees them."""
         self.layers[-1].finish(step.stream.normed, step.stream, step.variances[-1], step.taps[-1])
 
-    def lens(self, hidden: Tensor, logits: Tensor) -> None:
-        """Reads out any layer's fp32 output [rows, width] as if it were the last layer's."""
-        final = self.layers[-1].next_norm
-        normed = F.rms_norm(hidden, hidden.shape[1:], final.weight, final.eps)
-        ops.head_logits(normed, self.letter_head, logits)
+    def lens(self, hidden: Tensor) -> Tensor:
+        """Applies the final norm and the head to any layer's fp32 output, [..., width]."""
+        final, rows = self.layers[-1].next_norm, hidden.flatten(0, -2)
+        outputs = rows.new_empty(len(rows), self.head.num_outputs)
+        self.head(F.rms_norm(rows, rows.shape[1:], final.weight, final.eps), outputs)
+        return outputs.unflatten(0, hidden.shape[:-1])
 
     def linears(self) -> Iterator[Linear]:
         for layer in self.layers:

@@ -1,4 +1,4 @@
-"""SmolVLM: a SigLIP tower on one tile, a pixel shuffle, and a Llama decoder."""
+"""Idefics3, as in SmolVLM: a SigLIP tower on one tile, a pixel shuffle, and a Llama decoder."""
 
 from pathlib import Path
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from s1_engine.inputs.prompts import SmolPrompt
-from s1_engine.loading.weights import Weights
 from s1_engine.models.architecture import (
-    Family,
+    Architecture,
+    Vision,
+    Weights,
     layer_norm,
     patch_embedding,
     read_image_processor,
@@ -20,24 +20,22 @@ from s1_engine.models.mixers import Attention
 from s1_engine.models.vision import VisionBlock, VisionTower
 
 
-class SmolVlm(Family):
-    language_prefix = "model.text_model"
+class Idefics3Vision(Vision):
+    prefix = "model.vision_model."
 
     def __init__(self, config: Any, folder: Path, max_pixels: int) -> None:
         """Every image becomes one square tile, so `max_pixels` has no say."""
-        super().__init__(config, read_image_processor(folder, do_image_splitting=False))
-        require("the decoder's model_type", self.text.model_type, "llama")
-        require("mlp_bias", self.text.mlp_bias, False)
-        self.prompt = SmolPrompt()
-        self.patch, self.merge = self.vision.patch_size, config.scale_factor
-        side, left_over = divmod(self.vision.image_size, self.patch * self.merge)
+        super().__init__(config, folder, max_pixels)
+        self.image_processor = read_image_processor(folder, do_image_splitting=False)
+        self.patch, self.merge = self.config.patch_size, config.scale_factor
+        side, left_over = divmod(self.config.image_size, self.patch * self.merge)
         require("image_size modulo patch_size x scale_factor", left_over, 0)
         self.max_image_tokens = side**2
 
-    def resize(self, picture: np.ndarray) -> np.ndarray:
+    def resize(self, pixels: np.ndarray) -> np.ndarray:
         # Its filter depends on the torchvision release, so the stock processor does the resizing.
         tile = self.image_processor(
-            [[torch.from_numpy(np.require(picture, requirements="W")).permute(2, 0, 1)]],
+            [[torch.from_numpy(np.require(pixels, requirements="W")).permute(2, 0, 1)]],
             input_data_format="channels_first",
             do_rescale=False,
             do_normalize=False,
@@ -45,14 +43,14 @@ class SmolVlm(Family):
         )
         return tile.pixel_values[0, 0].to(torch.uint8).permute(1, 2, 0).numpy()
 
-    def vision_tower(self, weights: Weights) -> VisionTower:
-        root, eps = "model.vision_model", self.vision.layer_norm_eps
-        blocks = [f"{root}.encoder.layers.{n}" for n in range(self.vision.num_hidden_layers)]
+    def tower(self, weights: Weights) -> VisionTower:
+        root, eps = "model.vision_model", self.config.layer_norm_eps
+        blocks = [f"{root}.encoder.layers.{n}" for n in range(self.config.num_hidden_layers)]
         norms = [*(f"{block}.layer_norm1" for block in blocks), f"{root}.post_layernorm"]
         return VisionTower(
-            *self._pixel_statistics(weights.device),
+            *self.pixel_statistics(weights.device),
             patch_embedding(weights, f"{root}.embeddings.patch_embedding"),
-            weights.exact(f"{root}.embeddings.position_embedding.weight"),
+            weights.fp32(f"{root}.embeddings.position_embedding.weight"),
             None,
             layer_norm(weights, norms[0], eps),
             [
@@ -68,18 +66,27 @@ class SmolVlm(Family):
             ],
             # Patches already lie in the pixel shuffle's order.
             merger=[weights.linear("model.connector.modality_projection.proj")],
-            heads=self.vision.num_attention_heads,
+            heads=self.config.num_attention_heads,
             merge=self.merge,
         )
 
-    def _mixer(self, weights: Weights, layer: str, index: int) -> Attention:
+
+class Idefics3(Architecture):
+    vision = Idefics3Vision
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        require("the decoder's model_type", config.model_type, "llama")
+        require("mlp_bias", config.mlp_bias, False)
+
+    def mixer(self, weights: Weights, layer: str, index: int) -> Attention:
         project = weights.linear(*(f"{layer}.self_attn.{part}_proj" for part in "qkv"))
-        return self._attention(project, None, weights.linear(f"{layer}.self_attn.o_proj"))
+        return self.attention(project, None, weights.linear(f"{layer}.self_attn.o_proj"))
 
-    def _norm(self, weights: Weights, module: str) -> Norm:
-        return Norm(weights.exact(f"{module}.weight"), None, self.text.rms_norm_eps)
+    def norm(self, weights: Weights, module: str) -> Norm:
+        return Norm(weights.fp32(f"{module}.weight"), None, self.config.rms_norm_eps)
 
-    def _rotary(self, device: torch.device) -> Rotary:
-        pairs = self.text.head_dim // 2
-        frequencies = rotary_frequencies(self.text.rope_parameters["rope_theta"], pairs)
+    def rotary(self, device: torch.device) -> Rotary:
+        pairs = self.config.head_dim // 2
+        frequencies = rotary_frequencies(self.config.rope_parameters["rope_theta"], pairs)
         return Rotary.of(frequencies, [0] * pairs, device)

@@ -13,7 +13,7 @@ from s1_kernels.tables import Tap
 
 
 class Matmul(Enum):
-    """The ways to run a product, fastest first."""
+    """The implementations of a linear layer, fastest first."""
 
     FITTED = auto()
     LIBRARY = auto()
@@ -25,20 +25,20 @@ class Linear:
     weight: Tensor  # [out, in]
     bias: Tensor | None = None
     is_gated: bool = False  # The first half of the outputs gates the second.
-    product: Matmul = Matmul.LIBRARY  # Start-up picks a way whose bits ignore the batch.
+    matmul: Matmul = Matmul.LIBRARY  # Start-up picks one that is batch invariant.
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.product is Matmul.FITTED:
+        if self.matmul is Matmul.FITTED:
             return ops.fitted_linear(x, self.weight, self.bias, self.is_gated)
-        multiply = ops.pinned_linear if self.product is Matmul.PINNED else F.linear
+        multiply = ops.pinned_linear if self.matmul is Matmul.PINNED else F.linear
         out = multiply(x, self.weight, self.bias)
         return ops.swiglu(out) if self.is_gated else out
 
 
 class Stream(NamedTuple):
-    """The residual stream, and its norm as the next sublayer reads it. Both [rows, width]."""
+    """The residual stream, and its norm for the next sublayer. Both are [rows, width]."""
 
-    residual: Tensor  # In fp32, which more than pays for the rounding of merged adapters.
+    residual: Tensor  # It is fp32, which more than pays for the rounding of merged adapters.
     normed: Tensor
 
     @classmethod
@@ -73,15 +73,15 @@ class Norm:
 @dataclass(frozen=True)
 class Rotary:
     frequencies: Tensor  # [pairs]
-    axes: Tensor  # [pairs]: the coordinate of a position that each pair turns with
+    axes: Tensor  # [pairs]: the coordinate of a position that each pair rotates with
     is_spatial: bool
 
     @classmethod
     def of(cls, frequencies: Tensor, axes: list[int], device: torch.device) -> "Rotary":
         return cls(frequencies.to(device), torch.tensor(axes, device=device), any(axes))
 
-    def turns(self, positions: Tensor) -> Tensor:
-        """Cosines and sines [rows, 2, pairs] for `positions` [rows, coordinates]."""
+    def cos_sin(self, positions: Tensor) -> Tensor:
+        """Returns [rows, 2, pairs] for `positions` [rows, coordinates]."""
         angles = positions.index_select(1, self.axes) * self.frequencies
         return torch.stack([angles.cos(), angles.sin()], dim=1)
 

@@ -1,4 +1,4 @@
-"""Qwen3.5 at any dense size: the base of Cua-S1."""
+"""Dense Qwen3.5 at any size: Gated DeltaNet and gated attention, and an optional ViT."""
 
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,10 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from s1_engine.core.errors import LoadError
 from s1_engine.inputs.images import MAX_ASPECT_RATIO
-from s1_engine.inputs.prompts import CuaPrompt
-from s1_engine.loading.weights import Weights
 from s1_engine.models.architecture import (
-    Family,
+    Architecture,
+    Vision,
+    Weights,
     layer_norm,
     patch_embedding,
     read_image_processor,
@@ -28,50 +28,47 @@ from s1_kernels.tables import CONV_TAPS
 _VISION_EPS = 1e-6
 
 
-class Qwen35(Family):
-    language_prefix = "model.language_model"
+class Qwen35Vision(Vision):
+    prefix = "model.visual."
 
     def __init__(self, config: Any, folder: Path, max_pixels: int) -> None:
+        super().__init__(config, folder, max_pixels)
         min_pixels = read_image_processor(folder).size["shortest_edge"]
         if max_pixels < min_pixels:
             raise LoadError(f"max_pixels is {max_pixels}; this model needs at least {min_pixels}")
         self._pixel_range = min_pixels, max_pixels
         size = {"shortest_edge": min_pixels, "longest_edge": max_pixels}
         # Where the file has a max_pixels of its own, that would override `size`.
-        processor = read_image_processor(folder, size=size, max_pixels=None)
-        super().__init__(config, processor)
-        self.prompt = CuaPrompt()
-        self.patch, self.merge = self.vision.patch_size, self.vision.spatial_merge_size
-        require("linear_conv_kernel_dim", self.text.linear_conv_kernel_dim, CONV_TAPS)
-        self._sections = self.text.rope_parameters.get("mrope_section", [11, 11, 10])
-        require("the length of mrope_section", len(self._sections), 3)
-        require("hidden_size modulo num_heads", self.vision.hidden_size % self.vision.num_heads, 0)
+        processor = self.image_processor = read_image_processor(folder, size=size, max_pixels=None)
+        self.patch, self.merge = self.config.patch_size, self.config.spatial_merge_size
+        require("hidden_size modulo num_heads", self.config.hidden_size % self.config.num_heads, 0)
         require("the image processor's resample", processor.resample, int(Resampling.BICUBIC))
         # Rounding can pass the budget: a small image's sides go up, and a strip keeps one token.
         largest = max(max_pixels, 4 * min_pixels) // (self.patch * self.merge) ** 2
         self.max_image_tokens = max(largest, MAX_ASPECT_RATIO)
 
-    def resize(self, picture: np.ndarray) -> np.ndarray:
-        size = smart_resize(*picture.shape[:2], self.patch * self.merge, *self._pixel_range)
-        if size == picture.shape[:2]:
-            return picture
-        # As torchvision calls it for the stock processor. With colours last in memory, it is fast.
-        pixels = torch.from_numpy(np.require(picture, requirements=("C", "W")))
-        batch = pixels[None].permute(0, 3, 1, 2)
+    def resize(self, pixels: np.ndarray) -> np.ndarray:
+        size = smart_resize(*pixels.shape[:2], self.patch * self.merge, *self._pixel_range)
+        if size == pixels.shape[:2]:
+            return pixels
+        # This is the call that the stock processor makes. With colours last in memory, it is fast.
+        batch = torch.from_numpy(np.require(pixels, requirements=("C", "W")))[None].permute(
+            0, 3, 1, 2
+        )
         resized = F.interpolate(batch, size, mode="bicubic", antialias=True)
         return resized.numpy()[0].transpose(1, 2, 0)
 
-    def vision_tower(self, weights: Weights) -> VisionTower:
+    def tower(self, weights: Weights) -> VisionTower:
         root = "model.visual"
-        blocks = [f"{root}.blocks.{index}" for index in range(self.vision.depth)]
+        blocks = [f"{root}.blocks.{index}" for index in range(self.config.depth)]
         norms = [*(f"{block}.norm1" for block in blocks), f"{root}.merger.norm"]
-        # Half of a head's pairs turn with the patch's row, half with its column.
-        pairs = self.vision.hidden_size // self.vision.num_heads // 4
-        frequencies = rotary_frequencies(self.vision.rope_parameters["rope_theta"], pairs)
+        # Half of a head's pairs rotate with the patch's row, half with its column.
+        pairs = self.config.hidden_size // self.config.num_heads // 4
+        frequencies = rotary_frequencies(self.config.rope_parameters["rope_theta"], pairs)
         return VisionTower(
-            *self._pixel_statistics(weights.device),
+            *self.pixel_statistics(weights.device),
             patch_embedding(weights, f"{root}.patch_embed.proj"),
-            weights.exact(f"{root}.pos_embed.weight"),
+            weights.fp32(f"{root}.pos_embed.weight"),
             Rotary.of(frequencies.repeat(2), [0] * pairs + [1] * pairs, weights.device),
             layer_norm(weights, norms[0], _VISION_EPS),
             [
@@ -86,47 +83,57 @@ class Qwen35(Family):
                 for block, next_norm in zip(blocks, norms[1:], strict=True)
             ],
             merger=[weights.linear(f"{root}.merger.linear_fc{n}") for n in (1, 2)],
-            heads=self.vision.num_heads,
+            heads=self.config.num_heads,
             merge=self.merge,
         )
 
-    def _mixer(self, weights: Weights, layer: str, index: int) -> Attention | DeltaNet:
-        if self.text.layer_types[index] == "full_attention":
+
+class Qwen35(Architecture):
+    vision = Qwen35Vision
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        require("linear_conv_kernel_dim", self.config.linear_conv_kernel_dim, CONV_TAPS)
+        self._sections = self.config.rope_parameters.get("mrope_section", [11, 11, 10])
+        require("the length of mrope_section", len(self._sections), 3)
+
+    def mixer(self, weights: Weights, layer: str, index: int) -> Attention | DeltaNet:
+        if self.config.layer_types[index] == "full_attention":
             return self._gated_attention(weights, f"{layer}.self_attn")
-        module, text = f"{layer}.linear_attn", self.text
+        module, config = f"{layer}.linear_attn", self.config
         return DeltaNet(
             weights.linear(*(f"{module}.in_proj_{part}" for part in ("qkv", "z", "b", "a"))),
-            conv=weights.exact(f"{module}.conv1d.weight")[:, 0].T.contiguous(),
-            decay_rate=weights.exact(f"{module}.A_log").exp(),
-            decay_bias=weights.exact(f"{module}.dt_bias"),
-            norm=weights.exact(f"{module}.norm.weight"),
+            conv=weights.fp32(f"{module}.conv1d.weight")[:, 0].T.contiguous(),
+            decay_rate=weights.fp32(f"{module}.A_log").exp(),
+            decay_bias=weights.fp32(f"{module}.dt_bias"),
+            norm=weights.fp32(f"{module}.norm.weight"),
             out=weights.linear(f"{module}.out_proj"),
-            key_heads=text.linear_num_key_heads,
-            key_dim=text.linear_key_head_dim,
-            heads=text.linear_num_value_heads,
-            dim=text.linear_value_head_dim,
-            eps=text.rms_norm_eps,
+            key_heads=config.linear_num_key_heads,
+            key_dim=config.linear_key_head_dim,
+            heads=config.linear_num_value_heads,
+            dim=config.linear_value_head_dim,
+            eps=config.rms_norm_eps,
         )
 
     def _gated_attention(self, weights: Weights, module: str) -> Attention:
-        heads, kv_heads = self.text.num_attention_heads, self.text.num_key_value_heads
+        heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
         # The checkpoint follows each query head with its gate; the gates go last here.
         q_gate, k, v = (weights.merged(f"{module}.{part}_proj") for part in "qkv")
         q, gate = (half.flatten(0, 1) for half in q_gate.unflatten(0, (heads, 2, -1)).unbind(1))
-        q_norm, k_norm = (self._norm(weights, f"{module}.{part}_norm").weight for part in "qk")
-        return self._attention(
+        q_norm, k_norm = (self.norm(weights, f"{module}.{part}_norm").weight for part in "qk")
+        return self.attention(
             Linear(torch.cat([q, k, v, gate])),
             torch.stack([q_norm] * heads + [k_norm] * kv_heads),
             weights.linear(f"{module}.o_proj"),
         )
 
-    def _norm(self, weights: Weights, module: str) -> Norm:
+    def norm(self, weights: Weights, module: str) -> Norm:
         # These norms store their weight's offset from 1.
-        return Norm(1 + weights.exact(f"{module}.weight"), None, self.text.rms_norm_eps)
+        return Norm(1 + weights.fp32(f"{module}.weight"), None, self.config.rms_norm_eps)
 
-    def _rotary(self, device: torch.device) -> Rotary:
-        rope = self.text.rope_parameters
-        pairs = int(self.text.head_dim * rope.get("partial_rotary_factor", 1.0)) // 2
+    def rotary(self, device: torch.device) -> Rotary:
+        rope = self.config.rope_parameters
+        pairs = int(self.config.head_dim * rope.get("partial_rotary_factor", 1.0)) // 2
         # Interleaved mRoPE: pairs take time, row and column in turn, while each section lasts.
         axes = [pair % 3 if pair // 3 < self._sections[pair % 3] else 0 for pair in range(pairs)]
         return Rotary.of(rotary_frequencies(rope["rope_theta"], pairs), axes, device)

@@ -14,9 +14,9 @@ from s1_kernels import ops
 
 class VisionBuffers(NamedTuple):
     length: Tensor  # [1]: the number of patches, padding not counted
-    places: Tensor  # [patches, 2]: row and column
-    taps: Tensor  # [patches, 4]: see `position_taps`
-    tap_weights: Tensor
+    coordinates: Tensor  # [patches, 2]: row and column
+    neighbours: Tensor  # [patches, 4]: see `interpolate_positions`
+    neighbour_weights: Tensor
     pixels: Tensor  # uint8 [patches, patch * patch * 3]
 
 
@@ -27,7 +27,7 @@ class VisionBlock:
     mlp_norm: Norm
     up: Linear
     down: Linear
-    next_norm: Norm  # The next block's input norm, or the final one.
+    next_norm: Norm  # This is the next block's input norm, or the final norm.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class VisionTower:
     rotary: Rotary | None
     first_norm: Norm
     blocks: list[VisionBlock]
-    merger: list[Linear]  # With a GELU between each two.
+    merger: list[Linear]  # A GELU stands between each two.
     heads: int
     merge: int
 
@@ -51,16 +51,19 @@ class VisionTower:
         """Writes `features` [tokens, decoder width], and `variances` [blocks, patches]."""
         pixels = ((image.pixels - self.pixel_mean) / self.pixel_std).to(features.dtype)
         positions = F.embedding_bag(
-            image.taps, self.position_table, mode="sum", per_sample_weights=image.tap_weights
+            image.neighbours,
+            self.position_table,
+            mode="sum",
+            per_sample_weights=image.neighbour_weights,
         )
         stream = Stream(positions, torch.empty_like(positions, dtype=pixels.dtype))
         self.first_norm.add(self.patch_embedding(pixels), stream)
-        turns = self.rotary.turns(image.places) if self.rotary else None
+        cos_sin = self.rotary.cos_sin(image.coordinates) if self.rotary else None
 
         for block, block_variances in zip(self.blocks, variances, strict=True):
             heads = block.qkv(stream.normed).unflatten(1, (3 * self.heads, -1))
             qk, v = heads.split(2 * self.heads, dim=1)
-            q, k = (qk if turns is None else ops.rotate(qk, turns, None, 0.0)).chunk(2, dim=1)
+            q, k = (qk if cos_sin is None else ops.rotate(qk, cos_sin, None, 0.0)).chunk(2, dim=1)
             mixed = ops.full_attention(q, k, v, image.length)
             block.mlp_norm.add(block.out(mixed.flatten(1)), stream)
             assert block.up.bias is not None
@@ -73,16 +76,20 @@ class VisionTower:
         features.copy_(self.merger[-1](merged))
 
 
-def position_taps(places: np.ndarray, table_side: int) -> tuple[np.ndarray, np.ndarray]:
+def interpolate_positions(
+    coordinates: np.ndarray, table_side: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Stretches the square table of learned positions over an image's patches, corner to corner.
 
-    For each of `places`, gives the four nearest rows of the table and their bilinear weights.
+    For each patch, returns the four nearest rows of the table and their bilinear weights.
     """
-    extent = np.maximum(places.max(axis=0), 1).astype(np.float32)
-    exact = (places * (table_side - 1)).astype(np.float32) / extent
+    extent = np.maximum(coordinates.max(axis=0), 1).astype(np.float32)
+    exact = (coordinates * (table_side - 1)).astype(np.float32) / extent
     below = exact.astype(np.int32)
     past = exact - below.astype(np.float32)
     nearest = np.stack([below, np.minimum(below + 1, table_side - 1)], axis=-1)
     weights = np.stack([1 - past, past], axis=-1)  # Both are [patches, axis, 2].
-    taps = nearest[:, 0, :, None] * table_side + nearest[:, 1, None, :]
-    return taps.reshape(-1, 4), (weights[:, 0, :, None] * weights[:, 1, None, :]).reshape(-1, 4)
+    neighbours = nearest[:, 0, :, None] * table_side + nearest[:, 1, None, :]
+    return neighbours.reshape(-1, 4), (weights[:, 0, :, None] * weights[:, 1, None, :]).reshape(
+        -1, 4
+    )

@@ -1,1 +1,1 @@
-"""Records of the model at work: who wants which, taking them from steps, and handing them out."""
+"""Telemetry: who wants which records, taking them from steps, and handing them out."""

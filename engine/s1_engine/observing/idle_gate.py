@@ -9,19 +9,19 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-# How long after a response the server counts as idle, and how long subscribers wait for a lull
-# before they take a short one regardless.
-_PATIENCE_SECONDS = 0.04
-_TAKEN_SECONDS = 0.004
-
 
 class IdleGate:
-    def __init__(self) -> None:
+    def __init__(self, patience_seconds: float = 0.04, forced_seconds: float = 0.004) -> None:
+        """The server counts as idle `patience_seconds` after a response.
+
+        Subscribers that have waited that long get `forced_seconds` to work in regardless.
+        """
+        self.patience_seconds, self._forced_seconds = patience_seconds, forced_seconds
         self._num_requests = 0
-        self._idle_from = self._taken_until = 0.0
+        self._idle_from = self._forced_until = 0.0
         self._is_device_awaited = False
-        self._turn = asyncio.Lock()  # One subscriber waits for all, so their number is no matter.
-        self._began = asyncio.Event()
+        self._turn = asyncio.Lock()  # One subscriber waits for all, however many there are.
+        self._opened = asyncio.Event()
         self._waiting_loop: asyncio.AbstractEventLoop | None = None
 
     @contextlib.contextmanager
@@ -31,14 +31,14 @@ class IdleGate:
             yield
         finally:
             self._num_requests -= 1
-            self._idle_from = time.monotonic() + _PATIENCE_SECONDS
+            self._idle_from = time.monotonic() + self.patience_seconds
 
     @contextlib.contextmanager
     def awaiting_device(self) -> Iterator[None]:
-        """For the one thread that waits for a step to end."""
+        """Opens the gate. Only the thread that waits for a step to end may enter this."""
         self._is_device_awaited = True
         if loop := self._waiting_loop:
-            loop.call_soon_threadsafe(self._began.set)
+            loop.call_soon_threadsafe(self._opened.set)
         try:
             yield
         finally:
@@ -47,18 +47,19 @@ class IdleGate:
     async def wait(self) -> None:
         """Returns when the caller may work for a millisecond or so."""
         async with self._turn:
-            self._began.clear()
-            self._waiting_loop = asyncio.get_running_loop()  # First, so that no lull slips by.
+            self._opened.clear()
+            # This is set before the check, so that no opening slips by.
+            self._waiting_loop = asyncio.get_running_loop()
             try:
-                if not self._is_lull():
-                    async with asyncio.timeout(_PATIENCE_SECONDS):
-                        await self._began.wait()
+                if not self._is_open():
+                    async with asyncio.timeout(self.patience_seconds):
+                        await self._opened.wait()
             except TimeoutError:
-                self._taken_until = time.monotonic() + _TAKEN_SECONDS
+                self._forced_until = time.monotonic() + self._forced_seconds
             finally:
                 self._waiting_loop = None
 
-    def _is_lull(self) -> bool:
+    def _is_open(self) -> bool:
         now = time.monotonic()
         is_idle = not self._num_requests and now >= self._idle_from
-        return is_idle or self._is_device_awaited or now < self._taken_until
+        return is_idle or self._is_device_awaited or now < self._forced_until

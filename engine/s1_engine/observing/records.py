@@ -1,4 +1,4 @@
-"""What a watcher receives. `protos/s1/v1/decision.proto` documents the fields."""
+"""What a subscriber receives. `protos/s1/v1/decision.proto` documents the fields."""
 
 from enum import StrEnum, auto
 from typing import NamedTuple
@@ -47,7 +47,7 @@ class Tensors(NamedTuple):
     """Hidden states or attention maps."""
 
     dtype: str
-    shape: tuple[int, ...]  # Of each layer's.
+    shape: tuple[int, ...]  # Each layer's tensor has this shape.
     data: np.ndarray  # uint8 [layers, bytes]
     characters: np.ndarray | None = None  # [tokens, 2], for the attention map of a text
 
@@ -68,9 +68,9 @@ LayerBody = Tensors | LayerStats | LogitLenses
 
 
 class LayerRecords(NamedTuple):
-    """A record for each layer, in columns: an object for each would double the cost of sending."""
+    """Holds a record for each layer in columns, since an object for each is slow to send."""
 
-    sequence: int  # The first one's.
+    sequence: int  # This is the first record's number.
     kind: RecordKind
     origin: Origin
     body: LayerBody

@@ -1,89 +1,116 @@
-"""Who watches one request, and which rows of a step are whose. No torch."""
+"""Who watches one request, and which rows of a step belong to which of its questions."""
 
 import functools
 import math
 import time
 from collections import defaultdict
 from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from s1_engine.core.messages import Prediction, RecordKind, Request, Rows
-from s1_engine.observing.batches import QuestionIds, RecordBatch, Span
+from s1_engine.observing.batches import RecordBatch, Span
 from s1_engine.observing.records import Origin
 from s1_engine.observing.subscribers import Subscriber
 from s1_engine.scheduler.segments import Job, Piece, Segment
 
-_BYTES_PER_ID = 256  # About what Python's objects around one id take, in a queued parcel.
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_BYTES_PER_STRING = 256  # Python's objects around one string take about this much in a queue.
+
+
+def map_region(state: Segment) -> tuple[range, tuple[int, ...]]:
+    """Returns the tokens of a state that an attention map covers, and the map's shape."""
+    start, image = state.images[0] if state.images else (0, None)
+    shape = image.grid[::-1] if image else (len(state.tokens),)
+    return range(start, start + math.prod(shape)), shape
 
 
 class RequestSubscribers:
-    def __init__(self, request: Request, job: Job, watchers: list[Subscriber]) -> None:
-        self._request, self._job, self.watchers = request, job, watchers
-        # Set for a text whose attention maps are wanted. It is worked out while the model runs.
+    def __init__(self, request: Request, job: Job, subscribers: list[Subscriber]) -> None:
+        self.request, self.subscribers = request, subscribers
+        self.by_question = job.by_question  # The job refers to this object, so it is not kept.
+        # A worker finds these for a text whose attention maps are wanted, while the model runs.
         self.characters: Future[dict[str, np.ndarray]] | None = None
-
-    @property
-    def request_id(self) -> str:
-        return self._request.id
+        # The lens's outputs [layers, reads, outputs] wait here for the rest of their question.
+        self.lens_outputs: dict[Segment, Tensor] = {}
 
     def wanting(self, kind: RecordKind) -> list[Subscriber]:
-        return [watcher for watcher in self.watchers if kind in watcher.selection.kinds]
+        return [each for each in self.subscribers if kind in each.selection.kinds]
 
     def origin(self, step: int) -> Origin:
-        return Origin(step, time.time_ns() // 1000, self._request.id)
+        return Origin(step, time.time_ns() // 1000, self.request.id)
 
-    @functools.cached_property
-    def id_bytes(self) -> int:
-        """What a parcel keeps of the request."""
-        ids = [self._request.id]
-        for question in self._request.questions:
-            ids += question.id, *(option.id for option in question.options)
-        return len("".join(ids).encode()) + _BYTES_PER_ID * len(ids)
+    def kept_bytes(self, kind: RecordKind) -> int:
+        """Estimates what a queued batch keeps of the request. A lens keeps whole questions."""
+        return self._id_bytes + (self._question_bytes if kind is RecordKind.LOGIT_LENS else 0)
 
     def spans(self, pieces: list[Piece], rows: Rows) -> tuple[list[Span], list[int]]:
-        """What each question has of these rows in a step, and the row of the step at each place."""
+        """Returns each question's share of these rows, and the row of the step at each place."""
         spans: list[Span] = []
         step_rows: list[int] = []
         for piece in pieces:
             segment = piece.segment
             if rows is Rows.ANSWER:
-                count = int(piece.gives_answer)
+                extents = [(index, 1) for index in piece.reads]
             else:
-                count = piece.length if rows is Rows.ALL or segment.is_question else 0
-            if count:
-                end = segment.prompt_tokens - len(segment.tokens) + piece.start + piece.length
+                extents = [(0, piece.length)] if rows is Rows.ALL or segment.is_question else []
+            for index, count in extents:
+                first = segment.prompt_tokens - len(segment.tokens) + piece.start + index
                 places = slice(len(step_rows), len(step_rows) + count)
-                spans += (Span(ids, range(end - count, end), places) for ids in self._ids[segment])
-                step_rows += range(piece.first_row, piece.first_row + piece.length)[-count:]
+                spans += (
+                    Span(id, range(first, first + count), places) for id in self._ids[segment]
+                )
+                step_rows += range(piece.first_row + index, piece.first_row + index + count)
         return spans, step_rows
 
     def map_spans(self, pieces: list[Piece]) -> list[Span]:
-        """The screen of each question that a step answers. Their values lie one after another."""
+        """Returns the attention map of each question segment that ends, one after another."""
         spans: list[Span] = []
         place = 0
-        for question in (piece.segment for piece in pieces if piece.gives_answer):
-            state, count = question.state, math.prod(question.state.screen_shape)
-            first = state.prompt_tokens - len(state.tokens)
-            extent = range(first, first + count), slice(place, place + count), state.screen_shape
-            spans += (Span(ids, *extent) for ids in self._ids[question])
-            place += count
+        for segment in (piece.segment for piece in pieces if piece.ends_question):
+            region, shape = map_region(segment.state)
+            first = segment.state.prompt_tokens - len(segment.state.tokens) + region.start
+            tokens, places = range(first, first + len(region)), slice(place, place + len(region))
+            spans += (Span(id, tokens, places, shape) for id in self._ids[segment])
+            place += len(region)
         return spans
 
+    def is_finished(self, question: list[Segment]) -> bool:
+        """Returns whether the steps scheduled so far compute all of a question's segments."""
+        return all(segment.entry.num_scheduled == len(segment.tokens) for segment in question)
+
+    def forget_finished_lenses(self) -> None:
+        needed = {each for own in self.by_question if not self.is_finished(own) for each in own}
+        self.lens_outputs = {s: outputs for s, outputs in self.lens_outputs.items() if s in needed}
+
     def announce(self, prediction: Prediction, step: int) -> None:
-        if watchers := self.wanting(RecordKind.DECISION):
-            parcel = RecordBatch(RecordKind.DECISION, self.origin(step), self.id_bytes)
-            parcel.body, parcel.is_ready = prediction, True
-            for watcher in watchers:
-                if watcher.admits(parcel):
-                    watcher.add(parcel)
+        if subscribers := self.wanting(RecordKind.DECISION):
+            batch = RecordBatch(RecordKind.DECISION, self.origin(step), self._id_bytes)
+            batch.body, batch.is_ready = prediction, True
+            for subscriber in subscribers:
+                if subscriber.admits(batch):
+                    subscriber.add(batch)
 
     @functools.cached_property
-    def _ids(self) -> dict[Segment, list[QuestionIds]]:
-        """Of the questions whose prompts hold each segment."""
+    def _id_bytes(self) -> int:
+        ids = [self.request.id]
+        for question in self.request.questions:
+            ids += question.id, *(option.id for option in question.options)
+        return len("".join(ids).encode()) + _BYTES_PER_STRING * len(ids)
+
+    @functools.cached_property
+    def _question_bytes(self) -> int:
+        questions = self.request.questions
+        return sum(len(q.goal) + sum(len("".join(o)) for o in q.options) for q in questions)
+
+    @functools.cached_property
+    def _ids(self) -> dict[Segment, list[str]]:
+        """Maps each segment to the ids of the questions whose prompts hold it."""
         by_segment = defaultdict(list)
-        for question, last in zip(self._request.questions, self._job.answer_segments, strict=True):
-            ids = QuestionIds(question.id, [option.id for option in question.options])
-            for segment in last.lineage():
-                by_segment[segment].append(ids)
+        for question, own in zip(self.request.questions, self.by_question, strict=True):
+            for segment in {own[0].state, *own}:
+                by_segment[segment].append(question.id)
         return by_segment

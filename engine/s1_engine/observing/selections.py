@@ -1,4 +1,4 @@
-"""Checks what a watcher asks for against the model. No torch."""
+"""Checks what a subscriber asks for against the model."""
 
 import dataclasses
 from collections import Counter
@@ -17,7 +17,7 @@ _EXECUTION_BYTES = 20
 
 
 def resolve(selection: Selection, shape: ModelShape, prefix: str = "") -> Selection:
-    """With the defaults filled in. `prefix` goes before the name of a field at fault."""
+    """Fills in the defaults. `prefix` goes before the name of a field at fault."""
     layers = frozenset(range(len(shape.layer_types)))
     if unknown := selection.layers - layers:
         raise InvalidRequest(
@@ -39,7 +39,7 @@ def resolve(selection: Selection, shape: ModelShape, prefix: str = "") -> Select
 def check_capture_fits(
     selection: Selection, request: Request, job: Job, shape: ModelShape, limit: int
 ) -> None:
-    size = _most_response_bytes(selection, request, job, shape)
+    size = most_response_bytes(selection, request, job, shape)
     if size > limit:
         raise OverLimit(
             "capture",
@@ -49,23 +49,21 @@ def check_capture_fits(
         )
 
 
-def _most_response_bytes(
-    selection: Selection, request: Request, job: Job, shape: ModelShape
-) -> int:
+def most_response_bytes(selection: Selection, request: Request, job: Job, shape: ModelShape) -> int:
     record = _RECORD_BYTES + len(request.id.encode())
-    answers = 8 * record  # What a response holds once: the model's name, usage and timing.
+    answers = 8 * record  # A response holds these once: the model's name, usage and timing.
     in_one_layer: Counter[RecordKind] = Counter()
-    # A token's value in an attention map, and in a text its two offsets, as varints.
+    # A token has a value in an attention map, and in a text two offsets as varints.
     map_bytes = 4 + 2 * -(-len(request.text).bit_length() // 7)
-    for question, segment in zip(request.questions, job.answer_segments, strict=True):
+    for question, own in zip(request.questions, job.by_question, strict=True):
         about, options = record + len(question.id.encode()), _option_bytes(question)
         answers += about + 3 * options
-        pieces, rows = _extent(segment, selection.rows)
+        pieces, rows = _extent(own, selection.rows)
         by_kind = {
             RecordKind.HIDDEN_STATE: pieces * about + rows * shape.row_bytes,
             RecordKind.LAYER_STATS: pieces * about,
             RecordKind.LOGIT_LENS: about + options,
-            RecordKind.ATTENTION_MAP: about + len(segment.state.tokens) * map_bytes,
+            RecordKind.ATTENTION_MAP: len(own) * (about + len(own[0].state.tokens) * map_bytes),
         }
         in_one_layer.update(by_kind)
     steps = sum(map(_most_pieces, job.segments)) * 2 * record
@@ -79,14 +77,15 @@ def _option_bytes(question: Question) -> int:
     return sum(_OPTION_BYTES + len(option.id.encode()) for option in question.options)
 
 
-def _extent(question: Segment, rows: Rows) -> tuple[int, int]:
-    """The most records that these rows of a prompt make in one layer, and the number of rows."""
+def _extent(question: list[Segment], rows: Rows) -> tuple[int, int]:
+    """Returns the most records that these rows of a question make in a layer, and their rows."""
     if rows is Rows.ANSWER:
-        return 1, 1
-    _, *computed = question.lineage()
-    segments = computed if rows is Rows.ALL else [question]
+        return (num_reads := sum(len(segment.reads) for segment in question)), num_reads
+    segments = [question[0].state, *question] if rows is Rows.ALL else question
     return sum(map(_most_pieces, segments)), sum(len(segment.tokens) for segment in segments)
 
 
 def _most_pieces(segment: Segment) -> int:
-    return 2 + len(segment.tokens) // (STEP_ROWS - PAGE)
+    """A step that ends for its budget of reads has at least one page and one read."""
+    cut_for_reads = min(len(segment.reads[1:]), len(segment.tokens) // PAGE)
+    return 2 + len(segment.tokens) // (STEP_ROWS - PAGE) + cut_for_reads

@@ -1,19 +1,20 @@
-"""Keeps the live watchers, and finds each request's. Runs on the event loop, but for `fail`."""
+"""The engine's view of telemetry. It keeps the subscribers, and runs on the event loop."""
 
 import contextlib
 import random
 from collections.abc import Iterator
 
 from s1_engine.core.errors import Unavailable
-from s1_engine.core.messages import Selection, Subscription
-from s1_engine.observing.subscribers import Subscriber, fail_all
-from s1_engine.observing.totals import Totals
+from s1_engine.core.messages import Request, Selection, Subscription, TelemetryStats
+from s1_engine.observing.idle_gate import IdleGate
+from s1_engine.observing.subscribers import Subscriber, Totals, fail_all
 
 
-class Hub:
+class Telemetry:
     def __init__(self, max_queued_bytes: int) -> None:
-        self.subscribers: dict[Subscriber, Subscription] = {}
+        self.idle_gate = IdleGate()
         self.totals = Totals()
+        self._streams: dict[Subscriber, Subscription] = {}
         self._captures: set[Subscriber] = set()
         self._max_queued_bytes = max_queued_bytes
         self._has_ended = False
@@ -21,45 +22,56 @@ class Hub:
 
     @contextlib.contextmanager
     def subscription(self, subscription: Subscription) -> Iterator[Subscriber]:
-        watcher = Subscriber(subscription.selection, self._max_queued_bytes, self.totals)
+        subscriber = Subscriber(subscription.selection, self._max_queued_bytes, self.totals)
         if self._has_ended:
-            watcher.end()
-        self.subscribers[watcher] = subscription
+            subscriber.end()
+        self._streams[subscriber] = subscription
         try:
-            yield watcher
+            yield subscriber
         finally:
-            del self.subscribers[watcher]
-            watcher.end()
+            del self._streams[subscriber]
+            subscriber.end()
 
     @contextlib.contextmanager
     def capture(self, selection: Selection) -> Iterator[Subscriber]:
-        watcher = Subscriber(selection, max_bytes=None, totals=self.totals)
-        self._captures.add(watcher)
+        subscriber = Subscriber(selection, max_bytes=None, totals=self.totals)
+        self._captures.add(subscriber)
         try:
-            yield watcher
+            yield subscriber
         finally:
-            self._captures.remove(watcher)
-            watcher.end()
+            self._captures.remove(subscriber)
+            subscriber.end()
 
-    def subscribers_of(self, request_id: str) -> list[Subscriber]:
-        draw = self._random.random()  # One for all, so that sampling subscribers share their taps.
+    def streams_watching(self, request: Request) -> list[Subscriber]:
+        draw = self._random.random()  # With one draw for all, sampling streams share their taps.
         return [
-            watcher
-            for watcher, (_, prefix, rate) in self.subscribers.items()
-            if draw < rate and request_id.startswith(prefix)
+            subscriber
+            for subscriber, (_, prefix, rate) in self._streams.items()
+            if draw < rate and request.id.startswith(prefix)
         ]
 
     def end_subscriptions(self) -> None:
         self._has_ended = True
-        for watcher in self.subscribers:
-            watcher.end()
+        for subscriber in self._streams:
+            subscriber.end()
 
     def halt(self, cause: str) -> None:
-        """The engine has failed for good, so what is still due will never come."""
-        for watcher in (*self.subscribers, *self._captures):
-            watcher.end(Unavailable(cause))
+        """Ends every subscriber because the engine has failed for good."""
+        for subscriber in (*self._streams, *self._captures):
+            subscriber.end(Unavailable(cause))
 
     def fail(self, error: BaseException) -> None:
-        """The drain has stopped. A capture that was not waiting for it gets a fresh one."""
+        """Runs on the drain thread as it dies. Captures that were not waiting get a new drain."""
         waiting = (capture for capture in self._captures.copy() if capture.awaits_drain)
-        fail_all([*self.subscribers.copy(), *waiting], error)
+        fail_all([*self._streams.copy(), *waiting], error)
+
+    def stats(self) -> TelemetryStats:
+        totals = self.totals
+        return TelemetryStats(
+            subscribers=len(self._streams),
+            ring_bytes=totals.ring_bytes,
+            captured_bytes=totals.captured_bytes,
+            queued_bytes=sum(subscriber.queued_bytes for subscriber in self._streams),
+            records=totals.records.copy(),
+            missed_records=totals.missed.copy(),
+        )

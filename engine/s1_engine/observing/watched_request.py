@@ -1,4 +1,4 @@
-"""Reserves one request's records of layers in one step. Runs on the engine thread."""
+"""Takes one request's records of layers from one step. It runs on the engine thread."""
 
 import itertools
 import math
@@ -12,136 +12,178 @@ from torch import Tensor
 from s1_engine.core.messages import RecordKind, Rows
 from s1_engine.models.decoder import Decoder
 from s1_engine.observing.attention_maps import AttentionMaps
-from s1_engine.observing.batches import LayerBatch, RecordBatch, Span
-from s1_engine.observing.observer import TapTables
+from s1_engine.observing.batches import LayerBatch, LensSpan, Readout, RecordBatch, Span
 from s1_engine.observing.records import Origin
 from s1_engine.observing.request_subscribers import RequestSubscribers
 from s1_engine.observing.subscribers import Subscriber
 from s1_engine.runner.decoder_passes import Pass
-from s1_engine.scheduler.segments import Piece
-from s1_kernels.tables import ROW_SETS, RowStatistics, TapOutputs
+from s1_engine.scheduler.segments import Piece, Segment
+from s1_kernels.tables import (
+    NO_PLACE,
+    PLACE_FIELDS,
+    ROW_SETS,
+    SITE_FIELDS,
+    RowStatistics,
+    TapOutputs,
+)
 
-# Each kind's output of the tap, smallest first, so that a large one cannot crowd out the others.
-_OUTPUT_OF = {
-    RecordKind.LOGIT_LENS: TapOutputs._fields.index("exact"),
-    RecordKind.LAYER_STATS: TapOutputs._fields.index("statistics"),
-    RecordKind.HIDDEN_STATE: TapOutputs._fields.index("rounded"),
-}
 _FP32_BYTES = torch.float32.itemsize
-_OFFSETS_BYTES = 2 * torch.int32.itemsize  # Of one token in a text.
-
-# Queues a parcel for some watchers, and gives the bytes of this shape that it will be filled from.
-Post = Callable[[RecordBatch, Sequence[Subscriber], tuple[int, ...]], Tensor | None]
+_OFFSETS_BYTES = 2 * torch.int32.itemsize  # A token of a text has a start and an end.
 
 
-class _Demand(NamedTuple):
-    """A run of layers that exactly these watchers want, of one kind and for the same rows."""
+class TapTables(NamedTuple):
+    sites: np.ndarray  # [layers, SITE_FIELDS]
+    places: np.ndarray  # [rows, PLACE_FIELDS]
 
-    kind: RecordKind
-    watchers: tuple[Subscriber, ...]
-    layers: list[int]
+    @classmethod
+    def blank(cls, num_layers: int, rows: int) -> "TapTables":
+        sites = np.zeros((num_layers, SITE_FIELDS), np.int64)
+        return cls(sites, np.full((rows, PLACE_FIELDS), NO_PLACE, np.int32))
+
+
+class StepContext(NamedTuple):
+    decoder: Decoder
+    readout: Readout
+    max_batch_bytes: int
+    # Queues a batch for subscribers, and returns the bytes of this shape that will fill it.
+    post: Callable[[RecordBatch, Sequence[Subscriber], tuple[int, ...]], Tensor | None]
 
 
 class WatchedRequest:
     def __init__(
-        self,
-        audience: RequestSubscribers,
-        pieces: list[Piece],
-        origin: Origin,
-        decoder: Decoder,
-        post: Post,
-        max_parcel_bytes: int,
+        self, watching: RequestSubscribers, pieces: list[Piece], origin: Origin, step: StepContext
     ) -> None:
-        self._audience, self._pieces, self._origin = audience, pieces, origin
-        self._decoder, self._post, self._max_parcel_bytes = decoder, post, max_parcel_bytes
-        self._lenses: list[tuple[Tensor, Tensor]] = []  # Tapped rows, and where their logits go.
+        self.watching, self.origin, self._pieces, self._step = watching, origin, pieces, step
+        self._shape = step.decoder.shape
+        self._lens_layers: list[int] = []
+        self._lens_inputs: Tensor | None = None  # fp32 [lens layers, reads, width]
+        self._lens_segments: dict[Segment, slice] = {}  # These places are theirs in the targets.
+        self._lens_targets: list[tuple[list[int], Tensor]] = []
         self.wants_skipped_rows = False
 
-    def aim(self, tables: TapTables, reader: int) -> None:
-        """Points the taps of its rows at room for all that is wanted of them."""
+    def aim_taps(self, tables: TapTables, reader: int) -> None:
+        """Reserves room for all that is wanted of the request's rows, and points the taps at it.
+
+        Small records go first, so that large ones cannot crowd them out of the ring.
+        """
         for rows in Rows:
-            self._aim(tables, reader, rows)
-
-    def finish(self, finished: Pass) -> None:
-        for hidden, logits in self._lenses:
-            self._decoder.lens(hidden.flatten(0, 1), logits.flatten(0, 1))
-        self._map_attention(finished)
-
-    def _aim(self, tables: TapTables, reader: int, rows: Rows) -> None:
-        if not (demands := [d for kind in _OUTPUT_OF for d in self._demands(kind, rows)]):
-            return
-        spans, step_rows = self._audience.spans(self._pieces, rows)
-        tables.places[step_rows, rows] = np.arange(len(step_rows))
-        tables.places[step_rows, ROW_SETS] = reader
-        shape = self._decoder.shape
-        for demand in demands:
-            for layers, target in self._reserve(demand, spans):
-                if demand.kind is RecordKind.LOGIT_LENS:  # The ring gets only the logits.
-                    logits = target.view(torch.float32)
-                    target = self._decoder.letter_head.new_empty(*logits.shape[:2], shape.width)
-                    self._lenses.append((target, logits))
+            targets = self._reserve_lenses() if rows is Rows.ANSWER else []
+            if not targets and not any(s.selection.rows is rows for s in self.watching.subscribers):
+                continue
+            spans, step_rows = self.watching.spans(self._pieces, rows)
+            for kind, output, row_bytes in (
+                (RecordKind.LAYER_STATS, "statistics", _FP32_BYTES * len(RowStatistics._fields)),
+                (RecordKind.HIDDEN_STATE, "rounded", self._shape.row_bytes),
+            ):
+                reserved = self._reserve(kind, rows, spans, (len(step_rows), row_bytes))
+                targets += ((output, *each) for each in reserved)
+            tables.places[step_rows, rows] = np.arange(len(step_rows))
+            tables.places[step_rows, ROW_SETS] = reader
+            first_column = 1 + (reader * ROW_SETS + rows) * len(TapOutputs._fields)
+            for output, layers, target in targets:
                 start, stride = target.data_ptr(), target.stride(0) * target.itemsize
-                row_set = reader * ROW_SETS + rows
-                column = 1 + row_set * len(TapOutputs._fields) + _OUTPUT_OF[demand.kind]
+                column = first_column + TapOutputs._fields.index(output)
                 tables.sites[layers, column] = start + stride * np.arange(len(layers))
                 tables.sites[layers, 0] = 1
-                is_last = layers[-1] == len(shape.layer_types) - 1
+                is_last = layers[-1] == len(self._shape.layer_types) - 1
                 self.wants_skipped_rows |= is_last and rows is not Rows.ANSWER
 
-    def _map_attention(self, finished: Pass) -> None:
-        """Needs no tap, so all of its work on the host is hidden behind the pass."""
-        if not (demands := list(self._demands(RecordKind.ATTENTION_MAP, Rows.ANSWER))):
-            return
-        spans = self._audience.map_spans(self._pieces)
-        if reserved := [part for demand in demands for part in self._reserve(demand, spans)]:
-            maps = AttentionMaps(finished, self._pieces, self._decoder.kv_heads)
-            for layers, target in reserved:
-                for layer, values in zip(layers, target.view(torch.float32), strict=True):
-                    maps.compute(layer, values.flatten())
+    def finish(self, done: Pass) -> None:
+        """Computes lenses and attention maps. The host's work for them hides behind the pass."""
+        if self._lens_inputs is not None:
+            self._finish_lenses(self._step.decoder.lens(self._lens_inputs))
+        if self.watching.wanting(RecordKind.ATTENTION_MAP):
+            spans = self.watching.map_spans(self._pieces)
+            extent = spans[-1].places.stop if spans else 0, _FP32_BYTES
+            if reserved := list(
+                self._reserve(RecordKind.ATTENTION_MAP, Rows.ANSWER, spans, extent)
+            ):
+                maps = AttentionMaps(done, self._pieces)
+                for layers, target in reserved:
+                    for layer, values in zip(layers, target.view(torch.float32), strict=True):
+                        maps.compute(layer, values.flatten())
 
-    def _demands(self, kind: RecordKind, rows: Rows) -> Iterator[_Demand]:
-        layers_of = {
-            watcher: watcher.selection.layers_of(kind, self._decoder.shape)
-            for watcher in self._audience.wanting(kind)
-            if watcher.selection.rows_of(kind) is rows
-        }
-        wanting = {
-            layer: tuple(watcher for watcher, layers in layers_of.items() if layer in layers)
-            for layer in sorted(set().union(*layers_of.values()))
-        }
-        for group, layers in itertools.groupby(wanting, wanting.__getitem__):
-            yield _Demand(kind, group, list(layers))
+    def _reserve_lenses(self) -> list[tuple[str, list[int], Tensor]]:
+        """A question's lens belongs to the step that computes the last of its segments."""
+        watching, decoder = self.watching, self._step.decoder
+        subscribers = watching.wanting(RecordKind.LOGIT_LENS)
+        if not subscribers or not (num_reads := sum(len(piece.reads) for piece in self._pieces)):
+            return []
+        ending = {piece.segment for piece in self._pieces if piece.ends_question}
+        spans, places, num_places = [], self._lens_segments, 0
+        for question, own in zip(watching.request.questions, watching.by_question, strict=True):
+            if ending.intersection(own) and watching.is_finished(own):
+                for segment in (segment for segment in own if segment not in places):
+                    places[segment] = slice(
+                        num_places, num_places := num_places + len(segment.reads)
+                    )
+                tokens = range(own[-1].prompt_tokens - 1, own[-1].prompt_tokens)
+                spans.append(LensSpan(question, tokens, [places[segment] for segment in own]))
+        extent = num_places, _FP32_BYTES * decoder.head.num_outputs
+        self._lens_targets += self._reserve(RecordKind.LOGIT_LENS, Rows.ANSWER, spans, extent)
+        if not self._lens_targets and all(map(watching.is_finished, watching.by_question)):
+            return []  # No subscriber has room, and no later step will need these rows.
+        self._lens_layers = sorted(set().union(*(each.selection.layers for each in subscribers)))
+        shape = len(self._lens_layers), num_reads, self._shape.width
+        self._lens_inputs = decoder.embedding.new_empty(shape, dtype=torch.float32)
+        return [("exact", self._lens_layers, self._lens_inputs)]
 
-    def _reserve(self, demand: _Demand, spans: list[Span]) -> Iterator[tuple[list[int], Tensor]]:
-        """Posts a demand's parcels. Gives the layers and the bytes of each that found room."""
+    def _finish_lenses(self, outputs: Tensor) -> None:
+        waiting, pieces = self.watching.lens_outputs, [p for p in self._pieces if p.reads]
+        for piece, own in zip(
+            pieces, outputs.split([len(p.reads) for p in pieces], 1), strict=True
+        ):
+            earlier = waiting.get(piece.segment)
+            waiting[piece.segment] = own if earlier is None else torch.cat([earlier, own], dim=1)
+        if self._lens_targets:
+            finished = torch.cat([waiting[segment] for segment in self._lens_segments], dim=1)
+            for layers, target in self._lens_targets:
+                own = finished.narrow(0, self._lens_layers.index(layers[0]), len(layers))
+                target.view(torch.float32).copy_(own, non_blocking=True)
+        self.watching.forget_finished_lenses()
+
+    def _reserve(
+        self,
+        kind: RecordKind,
+        rows: Rows,
+        spans: Sequence[Span | LensSpan],
+        extent: tuple[int, int],
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        """Posts batches, and yields the layers and bytes [layers, *extent] of those that fit."""
         if not spans:
             return
-        kind, shape = demand.kind, self._decoder.shape
-        in_a_layer = spans[-1].places.stop, self._row_bytes(kind)
-        characters = self._audience.characters if kind is RecordKind.ATTENTION_MAP else None
-        beside_data = self._audience.id_bytes + (
-            _OFFSETS_BYTES * in_a_layer[0] if characters else 0
-        )
-        max_layers = max(1, self._max_parcel_bytes // math.prod(in_a_layer))
-        for first in range(0, len(demand.layers), max_layers):
-            layers = demand.layers[first : first + max_layers]
-            extents = len(layers), *in_a_layer
-            parcel = LayerBatch(
-                kind,
-                self._origin,
-                math.prod(extents) + beside_data,
-                layers=layers,
-                spans=spans,
-                shape=shape,
-                characters=characters,
-            )
-            if (target := self._post(parcel, demand.watchers, extents)) is not None:
-                yield layers, target
+        characters = self.watching.characters if kind is RecordKind.ATTENTION_MAP else None
+        other_bytes = self.watching.kept_bytes(kind) + _OFFSETS_BYTES * extent[0] * bool(characters)
+        max_layers = max(1, self._step.max_batch_bytes // math.prod(extent))
+        for subscribers, wanted in self._layer_groups(kind, rows):
+            for first in range(0, len(wanted), max_layers):
+                layers = wanted[first : first + max_layers]
+                batch = LayerBatch(
+                    kind,
+                    self.origin,
+                    len(layers) * math.prod(extent) + other_bytes,
+                    layers=layers,
+                    spans=spans,
+                    shape=self._shape,
+                    readout=self._step.readout,
+                    characters=characters,
+                )
+                target = self._step.post(batch, subscribers, (len(layers), *extent))
+                if target is not None:
+                    yield layers, target
 
-    def _row_bytes(self, kind: RecordKind) -> int:
-        if kind is RecordKind.HIDDEN_STATE:
-            return self._decoder.shape.row_bytes
-        if kind is RecordKind.ATTENTION_MAP:
-            return _FP32_BYTES
-        is_lens = kind is RecordKind.LOGIT_LENS
-        return _FP32_BYTES * len(self._decoder.letter_head if is_lens else RowStatistics._fields)
+    def _layer_groups(
+        self, kind: RecordKind, rows: Rows
+    ) -> Iterator[tuple[list[Subscriber], list[int]]]:
+        """Yields each run of wanted layers that exactly the same subscribers want."""
+        layers_of = {
+            subscriber: subscriber.selection.layers_of(kind, self._shape)
+            for subscriber in self.watching.wanting(kind)
+            if subscriber.selection.rows_of(kind) is rows
+        }
+        wanting = {
+            layer: [subscriber for subscriber, layers in layers_of.items() if layer in layers]
+            for layer in sorted(set().union(*layers_of.values()))
+        }
+        for subscribers, layers in itertools.groupby(wanting, wanting.__getitem__):
+            yield subscribers, list(layers)

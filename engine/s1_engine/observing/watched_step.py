@@ -1,4 +1,4 @@
-"""Takes from one step the records that its requests' audiences want. Runs on the engine thread.
+"""Takes from one step the records that its requests' subscribers want, on the engine thread.
 
 Whatever fails in here costs records, never an answer.
 """
@@ -7,7 +7,6 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
 import torch
@@ -15,21 +14,21 @@ from torch import Tensor
 
 from s1_engine.core.messages import Execution, RecordKind
 from s1_engine.models.decoder import Decoder
-from s1_engine.observing.batches import RecordBatch
-from s1_engine.observing.observer import Observer, TapTables
-from s1_engine.observing.records import Origin, StepReport
-from s1_engine.observing.request_subscribers import RequestSubscribers
+from s1_engine.observing.batches import Readout, RecordBatch
+from s1_engine.observing.records import StepReport
+from s1_engine.observing.ring import Ring
 from s1_engine.observing.subscribers import Subscriber, fail_all
-from s1_engine.observing.watched_request import WatchedRequest
+from s1_engine.observing.watched_request import StepContext, TapTables, WatchedRequest
 from s1_engine.runner.decoder_passes import Pass
-from s1_engine.scheduler.segments import Piece
+from s1_engine.runner.observer import StepHooks
+from s1_engine.scheduler.scheduler import ScheduledJob
 from s1_telemetry import Reservation
 
-_PARCELS_IN_RING = 8  # Larger ones are cut by layer, so that what fits still arrives.
+_BATCHES_IN_RING = 8  # A larger batch is cut by layer, so that what fits still arrives.
 
 
 class _Clock:
-    """On a GPU its moments are events, which can be read only once the step has run."""
+    """Notes times. On a GPU they are events, which can be read only once the step has run."""
 
     def __init__(self, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
@@ -47,15 +46,14 @@ class _Clock:
         return [a.elapsed_time(b) if self._on_gpu else b - a for a, b in spans]
 
 
-class _StepParcel(RecordBatch):
+class _StepBatch(RecordBatch):
     report: StepReport
 
-    def __init__(
-        self, origin: Origin, audiences: Sequence[RequestSubscribers], clock: _Clock
-    ) -> None:
-        super().__init__(RecordKind.STEP, origin, sum(audience.id_bytes for audience in audiences))
-        self.request_ids = [audience.request_id for audience in audiences]
-        self._clock = clock  # The vision tower's start and end, then the decoder's.
+    def __init__(self, requests: Sequence[WatchedRequest], clock: _Clock) -> None:
+        nbytes = sum(request.watching.kept_bytes(RecordKind.STEP) for request in requests)
+        super().__init__(RecordKind.STEP, requests[0].origin, nbytes)
+        self.request_ids = [request.origin.request_id for request in requests]
+        self._clock = clock  # It has the vision tower's start and end, and then the decoder's.
 
     def fill(self, data: np.ndarray) -> None:
         before, _, decoder_ms = self._clock.spans_ms()
@@ -64,97 +62,90 @@ class _StepParcel(RecordBatch):
         del self._clock
 
 
-class WatchedStep:
-    """While it is entered: the vision tower, `note_time`, `arm`, the decoder, and `finish`."""
-
+class WatchedStep(StepHooks):
     def __init__(
-        self,
-        observer: Observer,
-        parts: list[tuple[RequestSubscribers, list[Piece]]],
-        number: int,
-        decoder: Decoder,
+        self, ring: Ring, jobs: list[ScheduledJob], number: int, decoder: Decoder, readout: Readout
     ) -> None:
-        self._observer, self._decoder = observer, decoder
-        self._origins = {audience: audience.origin(number) for audience, _ in parts}
-        max_bytes = observer.ring_bytes // _PARCELS_IN_RING
+        self._ring, self._decoder = ring, decoder
+        context = StepContext(decoder, readout, ring.nbytes // _BATCHES_IN_RING, self._post)
         self._requests = [
-            WatchedRequest(audience, own, self._origins[audience], decoder, self._post, max_bytes)
-            for audience, own in parts
+            WatchedRequest(job.subscribers, pieces, job.subscribers.origin(number), context)
+            for job, pieces, *_ in jobs
         ]
         self._posted: list[tuple[RecordBatch, Reservation]] = []
-        self._step_parcels: list[_StepParcel] = []
+        self._step_batches: list[_StepBatch] = []
         self._clock = _Clock(decoder.embedding.is_cuda)
-        self._is_timed = any(audience.wanting(RecordKind.STEP) for audience in self._origins)
+        self._is_timed = any(each.watching.wanting(RecordKind.STEP) for each in self._requests)
         self._is_armed = self._is_finished = False
+        self._note_time()
 
-    def __enter__(self) -> Self:
-        self.note_time()
-        return self
+    def after_vision(self) -> None:
+        self._note_time()
 
-    def note_time(self) -> None:
-        if self._is_timed:
-            self._clock.note_time()
-
-    def arm(self, rows: int) -> None:
-        """Call it after any graph capture, which must run with the taps off."""
+    def before_decoder(self, rows: int) -> None:
         try:
-            self._observer.begin_step()
-            self._post_step_parcels()
+            self._ring.begin_step()
+            self._post_step_batches()
             tables = TapTables.blank(len(self._decoder.layers), rows)
             for reader, request in enumerate(self._requests):
-                request.aim(tables, reader)
+                request.aim_taps(tables, reader)
             if tables.sites[:, 0].any():
-                self._observer.arm(tables)
+                self._ring.arm(tables)
             self._is_armed = True
         except Exception as error:
             self._fail(error)
-        self.note_time()
+        self._note_time()
 
-    def finish(self, finished: Pass, vision: list[Execution], execution: Execution) -> None:
+    def after_decoder(self, done: Pass, vision: list[Execution], execution: Execution) -> None:
         if not self._is_armed:
             return
-        self.note_time()
-        rows = sum(piece.length for piece in finished.step)
-        for parcel in self._step_parcels:
-            parcel.report = StepReport(rows, parcel.request_ids, execution, vision)
+        self._note_time()
+        rows = sum(piece.length for piece in done.step)
+        for batch in self._step_batches:
+            batch.report = StepReport(rows, batch.request_ids, execution, vision)
         try:
             if any(request.wants_skipped_rows for request in self._requests):
-                self._decoder.run_skipped_rows(finished.buffers)
+                self._decoder.run_skipped_rows(done.buffers)
             for request in self._requests:
-                request.finish(finished)
+                request.finish(done)
             self._is_finished = True
         except Exception as error:
             self._fail(error)
 
     def __exit__(self, *exception: object) -> None:
-        self._observer.disarm()
-        for parcel, reservation in self._posted:
-            parcel.is_void = not self._is_finished
+        self._ring.disarm()
+        for batch, reservation in self._posted:
+            batch.is_void = not self._is_finished
             reservation.publish()
-        self._observer.recorder.allow_flush_step()
-        self._requests.clear()  # They refer back to this, and hold device memory.
+        self._ring.recorder.allow_flush_step()
+        self._requests.clear()  # They refer back to this object, and hold device memory.
 
-    def _post_step_parcels(self) -> None:
-        """A watcher gets one record of the step, which names only the requests that it watches."""
-        watched_by: dict[Subscriber, list[RequestSubscribers]] = defaultdict(list)
-        for audience in self._origins:
-            for watcher in audience.wanting(RecordKind.STEP):
-                watched_by[watcher].append(audience)
-        watching: dict[tuple[RequestSubscribers, ...], list[Subscriber]] = defaultdict(list)
-        for watcher, own in watched_by.items():
-            watching[tuple(own)].append(watcher)
-        for audiences, watchers in watching.items():
-            parcel = _StepParcel(self._origins[audiences[0]], audiences, self._clock)
-            self._step_parcels.append(parcel)
-            self._post(parcel, watchers, (0,))
+    def _note_time(self) -> None:
+        if self._is_timed:
+            self._clock.note_time()
+
+    def _post_step_batches(self) -> None:
+        """A subscriber gets one record of the step, naming only the requests that it watches."""
+        watched_by: dict[Subscriber, list[WatchedRequest]] = defaultdict(list)
+        for request in self._requests:
+            for subscriber in request.watching.wanting(RecordKind.STEP):
+                watched_by[subscriber].append(request)
+        watching: dict[tuple[WatchedRequest, ...], list[Subscriber]] = defaultdict(list)
+        for subscriber, own in watched_by.items():
+            watching[tuple(own)].append(subscriber)
+        for requests, subscribers in watching.items():
+            self._step_batches.append(batch := _StepBatch(requests, self._clock))
+            self._post(batch, subscribers, (0,))
 
     def _post(
-        self, parcel: RecordBatch, watchers: Sequence[Subscriber], shape: tuple[int, ...]
+        self, batch: RecordBatch, subscribers: Sequence[Subscriber], shape: tuple[int, ...]
     ) -> Tensor | None:
-        if not (reservation := self._observer.post(parcel, watchers, shape)):
+        if not (reservation := self._ring.post(batch, subscribers, shape)):
             return None
-        self._posted.append((parcel, reservation))
+        self._posted.append((batch, reservation))
         return reservation.tensor
 
     def _fail(self, error: Exception) -> None:
-        fail_all({watcher for audience in self._origins for watcher in audience.watchers}, error)
+        fail_all(
+            {each for request in self._requests for each in request.watching.subscribers}, error
+        )

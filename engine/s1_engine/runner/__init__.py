@@ -1,1 +1,1 @@
-"""From segments to launches: planning, packing and static buffers. Runs on the engine thread."""
+"""The step loop, and all that turns a scheduled step into launches on the device."""

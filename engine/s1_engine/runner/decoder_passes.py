@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from s1_engine.core.messages import EagerReason, Size, Sparsity
-from s1_engine.inputs.pictures import Picture
+from s1_engine.inputs.patches import PlacedImage, ResizedImage
 from s1_engine.models.decoder import Decoder, DecoderBuffers
 from s1_engine.models.layers import Stream
 from s1_engine.models.mixers import Attention
@@ -24,32 +25,41 @@ from s1_engine.scheduler.segments import Segment, Step
 from s1_engine.scheduler.step_builder import steps_for
 from s1_kernels.tables import PathEntry, StepTables, Tap
 
-_ONE_TOKEN_IMAGE = Picture(np.empty(0, np.uint8), Size(1, 1))
-_NEARLY_DONE = 0.75  # Of the layers. The rest take about as long as preparing a like step does.
+_DUMMY_IMAGES = [PlacedImage(0, ResizedImage(np.empty(0, np.uint8), Size(1, 1)))]
+# After this share of the layers, the rest take about as long as preparing a like step does.
+_NEARLY_DONE = 0.75
 
 
 class Pass(NamedTuple):
     """One step, ready to be loaded and launched."""
 
+    decoder: Decoder
     step: Step
     packed: PackedStep
     buffers: DecoderBuffers
     program: Program
+    page_chooser: PageChooser | None = None
 
 
 class DecoderPasses:
-    """Decoders that differ from `first` only in their weights share its buffers and carries."""
+    """Decoders that differ from `first` only in their weights share its buffers and KV cache."""
 
     def __init__(
-        self, first: Decoder, carries: KVCache, taps: Sequence[Tap | None], max_prompt_tokens: int
+        self,
+        first: Decoder,
+        kv_cache: KVCache,
+        taps: Sequence[Tap | None],
+        image_features: Tensor | None,
+        max_prompt_tokens: int,
+        max_reads: int,
     ) -> None:
         device, rows = first.embedding.device, shapes.MAX_STEP_ROWS
-        self._spatial = first.rotary.is_spatial
-        self._carries, self._taps = carries, taps
+        self._pack = functools.partial(pack, max_reads=max_reads, spatial=first.rotary.is_spatial)
+        self._kv_cache, self._taps, self._image_features = kv_cache, taps, image_features
         self._programs: dict[Layout, Program] = {}
-        self._buffers = functools.cache(self._view_buffers)
-        self._probe_parent: Segment | None = None
-        # Every pass records it, and being external, so does every replay.
+        self.buffers = functools.cache(self._view_buffers)
+        self._dummy_parent: Segment | None = None
+        # Every pass records this event. Since it is external, so does every replay.
         self.nearly_done = torch.cuda.Event(external=True) if device.type == "cuda" else None
 
         self._last_queries = {
@@ -62,29 +72,27 @@ class DecoderPasses:
         self._longest_paths = np.empty(path_shape, np.int32).data
         self._staging = Staging(self._blank(rows), device)
         width, dtype = first.embedding.shape[1], first.embedding.dtype
-        self.image_features = first.embedding.new_zeros(rows, width)
         self._stream = Stream.allocate(rows, width, dtype, device)
-        self._answers = Stream.allocate(shapes.MAX_SEGMENTS, width, torch.float32, device)
+        self._read_stream = Stream.allocate(max_reads, width, torch.float32, device)
         zeros = functools.partial(torch.zeros, dtype=torch.float32, device=device)
-        self._turns = zeros(rows, 2, len(first.rotary.frequencies))
+        self._cos_sin = zeros(rows, 2, len(first.rotary.frequencies))
         self._variances = zeros(len(first.layers), rows)
-        self.logits = zeros(shapes.MAX_SEGMENTS, len(first.letter_head))
+        self.outputs = zeros(max_reads, first.head.num_outputs)
 
     def program(self, decoder: Decoder, rows: int) -> Program:
         layout = Layout(decoder.name, rows)
         if layout not in self._programs:
-            self._programs[layout] = self._build(decoder, self._buffers(rows))
+            self._programs[layout] = self._build(decoder, self.buffers(rows))
         return self._programs[layout]
 
     def plan(self, decoder: Decoder, step: Step, rows: int) -> Pass:
-        """A step's segments all have the same sparsity."""
-        packed, buffers = pack(step, rows, self._spatial), self._buffers(rows)
+        packed, buffers = self._pack(step, rows), self.buffers(rows)
         if not step or not step[0].segment.sparsity:
-            return Pass(step, packed, buffers, self.program(decoder, rows))
+            return Pass(decoder, step, packed, buffers, self.program(decoder, rows))
         chooser = PageChooser(step, packed, buffers.tables, decoder.kv_heads)
-        buffers = replace(buffers, page_chooser=chooser)
+        buffers = replace(buffers, choose_pages=chooser.choose)
         program = replace(self._build(decoder, buffers), eager_reason=EagerReason.SPARSE_ATTENTION)
-        return Pass(step, packed, buffers, program)
+        return Pass(decoder, step, packed, buffers, program, chooser)
 
     def load(self, planned: Pass) -> None:
         self._staging.upload(planned.packed)
@@ -95,47 +103,49 @@ class DecoderPasses:
         return planned
 
     def compute_preamble(self, decoder: Decoder, preamble: Segment) -> None:
-        """Its carry stays for good. Probes continue from one, as requests do."""
-        [step] = steps_for([preamble], self._carries.preamble_pools.pop(preamble))
+        """Its cache entry stays for good. Dummy steps continue from one, as requests do."""
+        [step] = steps_for([preamble], self._kv_cache.preamble_managers.pop(preamble))
         self.run_eagerly(decoder, step, shapes.bucket(len(preamble.tokens)))
-        self._probe_parent = preamble
+        self._dummy_parent = preamble
 
-    def probe(self, decoder: Decoder, rows: int, full: bool, sparsity: Sparsity | None) -> Step:
-        """One short question; or a state and as many questions as fit, filling every row."""
-        for carry in (*self._carries.scratch_pages, *self._carries.scratch_slots):
-            carry.zero_()
+    def dummy_step(
+        self, decoder: Decoder, rows: int, full: bool, sparsity: Sparsity | None = None
+    ) -> Step:
+        """Makes up one short question, or if `full` a state and questions that fill every row."""
+        for tensor in (*self._kv_cache.scratch_pages, *self._kv_cache.scratch_slots):
+            tensor.zero_()
         draw = random.Random(2 * rows + full)
         tokens = draw.choices(range(len(decoder.embedding)), k=rows)
         if full:
             cuts = sorted(draw.sample(range(rows // 2, rows), shapes.max_segments(rows) - 1))
-            state = Segment(tokens[: cuts[0]], self._probe_parent, image=_ONE_TOKEN_IMAGE)
+            state = Segment(tokens[: cuts[0]], self._dummy_parent, _DUMMY_IMAGES)
             spans = zip(cuts, [*cuts[1:], rows], strict=True)
-            segments = [state, *(Segment(tokens[a:b], state, is_question=True) for a, b in spans)]
+            segments = [state, *(Segment(tokens[a:b], state, reads=[b - a - 1]) for a, b in spans)]
         else:
-            segments = [Segment(tokens[: rows // 3], is_question=True)]
+            segments = [Segment(tokens[: rows // 3], reads=[rows // 3 - 1])]
         for segment in segments:
             segment.sparsity = sparsity
-        [step] = steps_for(segments, self._carries.scratch_pool)
+        [step] = steps_for(segments, self._kv_cache.scratch_manager)
         return step
 
     def _blank(self, rows: int) -> PackedStep:
-        return pack([], rows, self._spatial)._replace(paths=self._longest_paths)
+        return self._pack([], rows)._replace(paths=self._longest_paths)
 
     def _view_buffers(self, rows: int) -> DecoderBuffers:
-        tokens, image_rows, positions, answer_rows, *tables = self._staging.views(self._blank(rows))
+        tokens, image_rows, positions, read_rows, *tables = self._staging.views(self._blank(rows))
         return DecoderBuffers(
             tokens=tokens,
             image_rows=image_rows,
             positions=positions,
-            answer_rows=answer_rows,
+            read_rows=read_rows,
             tables=StepTables(*tables),
-            image_features=self.image_features,
-            carries=self._carries.by_layer,
-            turns=self._turns[:rows],
+            image_features=self._image_features,
+            caches=self._kv_cache.by_layer,
+            cos_sin=self._cos_sin[:rows],
             stream=self._stream.first(rows),
-            answers=self._answers,
+            read_stream=self._read_stream.first(len(read_rows)),
             variances=self._variances[:, :rows],
-            logits=self.logits,
+            outputs=self.outputs[: len(read_rows)],
             taps=self._taps,
             last_queries=self._last_queries,
         )
@@ -158,11 +168,11 @@ class DecoderPasses:
                 *layers,
                 Stage(functools.partial(decoder.read_out, buffers)),
             ],
-            load_probe=functools.partial(self._load_probe, decoder, rows),
+            load_dummy=functools.partial(self._load_dummy, decoder, rows),
             # A step reads all the pages that it writes, but leaves slots for later steps.
-            outputs=[self._answers.normed, self.logits, *self._carries.scratch_slots],
+            outputs=[buffers.read_stream.normed, buffers.outputs, *self._kv_cache.scratch_slots],
             layer_traces=buffers.variances,
         )
 
-    def _load_probe(self, decoder: Decoder, rows: int, full: bool) -> None:
-        self._staging.upload(pack(self.probe(decoder, rows, full, None), rows, self._spatial))
+    def _load_dummy(self, decoder: Decoder, rows: int, full: bool) -> None:
+        self._staging.upload(self._pack(self.dummy_step(decoder, rows, full), rows))

@@ -2,222 +2,195 @@
 
 import contextlib
 import functools
+import gc
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from s1_engine.core.messages import Execution, PageScorer, Sparsity
-from s1_engine.core.settings import Modality, Settings
-from s1_engine.loading.model import Model
-from s1_engine.observing.attention_maps import AttentionMaps
-from s1_engine.observing.idle_gate import IdleGate
-from s1_engine.observing.observer import Observer
-from s1_engine.observing.request_subscribers import RequestSubscribers
-from s1_engine.observing.watched_step import WatchedStep
+from s1_engine.core.settings import Settings
+from s1_engine.models.decoder import Decoder
+from s1_engine.models.vision import VisionTower
 from s1_engine.runner.decoder_passes import DecoderPasses
 from s1_engine.runner.graphs.cache import GraphCache
 from s1_engine.runner.graphs.cuda import capturer_for
 from s1_engine.runner.graphs.program import Program
-from s1_engine.runner.invariance import pin_varying_products
+from s1_engine.runner.invariance import choose_matmuls
 from s1_engine.runner.kv_cache import KVCache
-from s1_engine.runner.packing import image_tokens
+from s1_engine.runner.observer import Observer
 from s1_engine.runner.sparse_attention import min_page_budget
 from s1_engine.runner.staging import to_host
 from s1_engine.runner.vision_passes import VisionPasses
 from s1_engine.scheduler import shapes
-from s1_engine.scheduler.scheduler import Batch, StepRows
-from s1_engine.scheduler.segments import Carry, Piece, Segment
+from s1_engine.scheduler.scheduler import Batch, StepBudget
+from s1_engine.scheduler.segments import Piece, Segment
 from s1_kernels import ops
 
-_CROSS_CHECK_ROWS = 256  # Enough for a state of several chunks, and questions after it.
+_CROSS_CHECK_ROWS = 256  # This is room for a state of several chunks, and questions after it.
+
+
+@dataclass(frozen=True)
+class Model:
+    """All that the runner knows of what it serves."""
+
+    decoders: dict[str, Decoder]  # The key is the decoder's name. They differ only in weights.
+    vision_tower: VisionTower | None
+    preambles: dict[Segment, str]  # Maps each preamble to the decoder that computes it.
+    max_image_tokens: int
+    max_prompt_tokens: int
+    max_step_reads: int
 
 
 class Launched(NamedTuple):
     number: int
-    by_share: list[list[Execution]]
-    wait: Callable[[], dict[Segment, list[float]]]  # For each answer's logits, on any thread.
+    executions: list[list[Execution]]  # There is a list for each job of the batch.
+    # Waits on any thread for the head's outputs [reads, outputs] of each segment that was read.
+    wait: Callable[[], dict[Segment, np.ndarray]]
 
 
 class ModelRunner:
-    def __init__(
-        self,
-        model: Model,
-        settings: Settings,
-        preambles: dict[Modality, Segment],
-        max_prompt_tokens: int,
-        observer: Observer | None,
-        lulls: IdleGate,
-    ) -> None:
-        self._preambles, self._observer, self._lulls = preambles, observer, lulls
-        self._num_steps = 0
+    def __init__(self, model: Model, settings: Settings, observer: Observer) -> None:
+        self.model, self._observer = model, observer
         self.steps_by_rows: Counter[int] = Counter()  # Any thread may copy it.
-        max_prompt_tokens = max(max_prompt_tokens, shapes.STEP_ROWS)  # Probes fill a step.
-        self._decoders = model.decoders
-        self._distinct = list(
-            {decoder.name: decoder for decoder in self._decoders.values()}.values()
-        )
-        first = self._distinct[0]
+        self._num_steps = 0
+        self._first = first = next(iter(model.decoders.values()))
         self._device = first.embedding.device
-        self._max_image_rows = shapes.bucket(model.max_image_tokens)
-        features = first.embedding.new_zeros(self._max_image_rows, first.embedding.shape[1])
-        self._vision = VisionPasses(model.vision_tower, features) if model.vision_tower else None
-        # The features of images that span steps: other images may come between their pieces.
-        self._cut_images: WeakKeyDictionary[Carry, Tensor] = WeakKeyDictionary()
-        max_probe_rows = max(_CROSS_CHECK_ROWS, settings.graph_max_tokens)
-        carries = KVCache(
-            first, preambles.values(), max_prompt_tokens, max_probe_rows, settings.cache_mib << 20
+        self._on_gpu = self._device.type == "cuda"
+        max_prompt_tokens = max(model.max_prompt_tokens, shapes.STEP_ROWS)  # Dummies fill a step.
+        max_dummy_rows = max(_CROSS_CHECK_ROWS, settings.graph_max_tokens)
+        self.kv_cache = KVCache(
+            first, model.preambles, max_prompt_tokens, max_dummy_rows, settings.cache_mib << 20
         )
-        self.pool = carries.pool
-        taps = observer.taps if observer else [None] * len(first.layers)
-        self._passes = DecoderPasses(first, carries, taps, max_prompt_tokens)
         self.graphs = GraphCache(settings, capturer_for(self._device))
-        self.pinned_products: list[str] = []
+        self.vision = None
+        if tower := model.vision_tower:
+            self.vision = VisionPasses(tower, model.max_image_tokens, first.embedding, self.graphs)
+        max_reads = shapes.bucket(model.max_step_reads)
+        features = self.vision.step_features if self.vision else None
+        self.passes = DecoderPasses(
+            first, self.kv_cache, observer.taps, features, max_prompt_tokens, max_reads
+        )
+        self.pinned_matmuls: list[str] = []
         # An eager step holds the interpreter for tens of milliseconds. So two large steps in graphs
         # are faster than one without, but many small ones are not.
         in_graph = min(self.graphs.max_rows, shapes.STEP_ROWS)
-        gathered = in_graph if in_graph >= shapes.STEP_ROWS // 4 else shapes.STEP_ROWS
-        self.step_rows = StepRows(gathered, shapes.STEP_ROWS, shapes.MAX_STEP_ROWS)
+        batch_rows = in_graph if in_graph >= shapes.STEP_ROWS // 4 else shapes.STEP_ROWS
+        self.budget = StepBudget(batch_rows, shapes.STEP_ROWS, shapes.MAX_STEP_ROWS, max_reads)
 
     def start(self) -> None:
         """Does all the one-time work, so that no request pays for it."""
-        on_gpu = self._device.type == "cuda"
-        if on_gpu:
-            linears = (linear for decoder in self._distinct for linear in decoder.linears())
-            self.pinned_products = pin_varying_products(linears)
-        for modality, preamble in self._preambles.items():
-            self._passes.compute_preamble(self._decoders[modality], preamble)
-        if on_gpu:
+        decoders = self.model.decoders
+        if self._on_gpu:
+            self.pinned_matmuls = choose_matmuls(x for d in decoders.values() for x in d.linears())
+        for preamble, weights in self.model.preambles.items():
+            self.passes.compute_preamble(decoders[weights], preamble)
+        if self._on_gpu:
             self._cross_check_kernels()
-            self._cross_check_indexer(min_page_budget(self._preambles.values()))
-            torch.cuda.empty_cache()  # What loading and these checks left behind.
+            torch.cuda.empty_cache()  # This frees what loading and the checks left behind.
         if programs := self.graphs.wanted_at_start(list(self._programs())):
             for program in tqdm(programs, "Capturing graphs", unit=" layouts", disable=None):
                 self.graphs.capture(program)
-        if on_gpu:
-            self._run_largest()
+        if self._on_gpu:
+            self._reserve_peak_memory()
 
-    def run(self, batch: Batch, audiences: Sequence[RequestSubscribers | None]) -> Launched:
-        """`audiences` has an entry for each of the batch's shares. Never waits for a GPU."""
+    def run(self, batch: Batch) -> Launched:
+        """Launches a step, and never waits for a GPU."""
         self._num_steps += 1
         self.steps_by_rows[sum(piece.length for piece in batch.step)] += 1
-        on_gpu = self._device.type == "cuda"
         # A CPU computes as it launches, and that is when torch leaves the interpreter free.
-        with contextlib.nullcontext() if on_gpu else self._lulls.awaiting_device():
-            by_share = self._launch(batch, audiences)
-        answered = [piece.segment for piece in batch.step if piece.gives_answer]
-        logits = to_host(self._passes.logits[: len(answered)])
-        done = torch.cuda.current_stream().record_event() if on_gpu else None
+        with contextlib.nullcontext() if self._on_gpu else self._observer.awaiting_device():
+            executions = self._launch(batch)
+        spans, num_reads = {}, 0
+        for piece in batch.step:
+            if count := len(piece.reads):
+                spans[piece.segment] = slice(num_reads, num_reads := num_reads + count)
+        on_host = to_host(self.passes.outputs[:num_reads])
+        done = torch.cuda.current_stream().record_event() if self._on_gpu else None
 
-        def wait() -> dict[Segment, list[float]]:
+        def wait() -> dict[Segment, np.ndarray]:
             if done:
-                with self._lulls.awaiting_device():
+                with self._observer.awaiting_device():
                     done.synchronize()
-            return dict(zip(answered, logits.tolist(), strict=True))
+            outputs = on_host.astype(float)
+            return {segment: outputs[span] for segment, span in spans.items()}
 
-        return Launched(self._num_steps, by_share, wait)
+        return Launched(self._num_steps, executions, wait)
 
     def adopt_thread(self) -> None:
-        """For one that will wait for steps, which must not make a context on another card."""
-        if self._device.type == "cuda":
+        """Keeps a thread that waits for steps from making a CUDA context on another card."""
+        if self._on_gpu:
             torch.cuda.set_device(self._device)
 
     def check_device(self) -> None:
-        """Raises after an error that has cost the CUDA context: each later call repeats that."""
-        if self._device.type == "cuda":
+        """Raises if an earlier error has cost the CUDA context."""
+        if self._on_gpu:
             torch.cuda.current_stream().synchronize()
 
     def wait_until_nearly_done(self) -> None:
-        if self._passes.nearly_done:
-            self._passes.nearly_done.synchronize()
+        if self.passes.nearly_done:
+            self.passes.nearly_done.synchronize()
 
-    def _launch(
-        self, batch: Batch, audiences: Sequence[RequestSubscribers | None]
-    ) -> list[list[Execution]]:
-        step, shares = batch
-        decoder = self._decoders[shares[0].job.modality]
+    def close(self) -> None:
+        """Gives the device's memory back, whoever still refers to the runner."""
+        self.graphs.close()
+        self._observer.close()
+        vars(self).clear()
+        gc.collect()  # Programs and the owners of their buffers refer to each other.
+        torch.cuda.empty_cache()
+
+    def _launch(self, batch: Batch) -> list[list[Execution]]:
+        step, jobs = batch
+        decoder = self.model.decoders[jobs[0].job.weights]
         rows = shapes.step_bucket(step[-1].first_row + step[-1].length, len(step))
-        watched = None
-        if self._observer and any(audiences):
-            parts = [(a, share.pieces) for a, share in zip(audiences, shares, strict=True) if a]
-            watched = WatchedStep(self._observer, parts, self._num_steps, decoder)
-
-        with watched or contextlib.nullcontext():
-            vision = [[run for p in share.pieces if (run := self._see(p))] for share in shares]
-            if watched:
-                watched.note_time()
-            planned = self._passes.plan(decoder, step, rows)
+        with self._observer.step(batch, self._num_steps, decoder) as hooks:
+            vision = [self._run_vision(scheduled.pieces) for scheduled in jobs]
+            hooks.after_vision()
+            planned = self.passes.plan(decoder, step, rows)
 
             def load() -> None:
-                self._passes.load(planned)
-                if watched:
-                    watched.arm(rows)
+                self.passes.load(planned)
+                hooks.before_decoder(rows)
 
             execution = self.graphs.run(planned.program, load)
-            if watched:
-                watched.finish(planned, [run for own in vision for run in own], execution)
+            hooks.after_decoder(planned, [run for own in vision for run in own], execution)
         return [[*own, execution] for own in vision]
 
-    def _see(self, piece: Piece) -> Execution | None:
-        """Puts a piece's image features in its rows of the step. Gives the tower's pass, if any."""
-        image, tokens, execution = piece.segment.image, image_tokens(piece), None
-        if not (image and tokens):
-            return None
-        assert self._vision
-        if (features := self._cut_images.pop(piece.segment.carry, None)) is None:
-            rows, features = shapes.bucket(image.num_tokens), self._vision.features
-            load = functools.partial(self._vision.load, image, rows)
-            execution = self.graphs.run(self._vision.program(rows), load)
-        if tokens.stop < image.num_tokens:
-            self._cut_images[piece.segment.carry] = features[: image.num_tokens].clone()
-        own = self._passes.image_features[piece.first_row :][: len(tokens)]
-        own.copy_(features[tokens.start : tokens.stop])
-        return execution
+    def _run_vision(self, pieces: list[Piece]) -> list[Execution]:
+        return [run for piece in pieces for run in self.vision.run(piece)] if self.vision else []
 
     def _programs(self) -> Iterator[Program]:
-        """Every layout, largest first."""
-        for rows in shapes.buckets_through(max(shapes.STEP_ROWS, self._max_image_rows)):
+        """Yields every layout's program, largest first."""
+        max_image_rows = self.vision.max_rows if self.vision else 0
+        for rows in shapes.buckets_through(max(shapes.STEP_ROWS, max_image_rows)):
             if rows <= shapes.STEP_ROWS:
-                yield from (self._passes.program(decoder, rows) for decoder in self._distinct)
-            if self._vision and rows <= self._max_image_rows:
-                yield self._vision.program(rows)
+                yield from (
+                    self.passes.program(each, rows) for each in self.model.decoders.values()
+                )
+            if self.vision and rows <= max_image_rows:
+                yield self.vision.program(rows)
 
     def _cross_check_kernels(self) -> None:
-        programs = [self._passes.program(self._distinct[0], _CROSS_CHECK_ROWS)]
-        if self._vision:
-            programs.append(self._vision.program(shapes.bucket(1)))
+        """Holds the kernels against their twins. This also compiles those of sparse attention."""
+        sparsities: list[Sparsity | None] = [None]
+        if self._first.shape.attention_layers:
+            budget = min_page_budget(self.model.preambles)
+            sparsities += (Sparsity(budget, scorer) for scorer in PageScorer)
+        run = functools.partial(self.passes.run_eagerly, self._first, rows=_CROSS_CHECK_ROWS)
+        for sparsity in sparsities:
+            with ops.cross_checking():
+                done = run(self.passes.dummy_step(self._first, _CROSS_CHECK_ROWS, True, sparsity))
         with ops.cross_checking():
-            for program in programs:
-                program.load_probe(True)
-                program.run_eagerly()
+            self._observer.warm_up(done)
+            if self.vision:
+                self.vision.program(shapes.bucket(1)).run_dummy(full=True)
 
-    def _cross_check_indexer(self, page_budget: int) -> None:
-        """This also compiles every kernel that a sparse step or an attention map will need."""
-        decoder, rows = self._distinct[0], _CROSS_CHECK_ROWS
-        if not (layers := sorted(decoder.shape.attention_layers)):
-            return
-        for scorer in PageScorer:
-            step = self._passes.probe(decoder, rows, True, Sparsity(page_budget, scorer))
-            with ops.cross_checking():
-                finished = self._passes.run_eagerly(decoder, step, rows)
-        if self._observer:
-            maps = AttentionMaps(finished, step, decoder.kv_heads)
-            with ops.cross_checking():
-                maps.compute(layers[0], self._passes.logits.new_empty(maps.num_values))
-
-    def _run_largest(self) -> None:
-        """Reserves the most memory that an eager pass needs, and loads the lens's kernels."""
-        decoder = self._distinct[0]
-        self._passes.run_eagerly(decoder, [], shapes.MAX_STEP_ROWS)
-        if self._observer:
-            any_rows = decoder.letter_head
-            decoder.lens(any_rows, self._passes.logits[: len(any_rows)])
-        if self._vision:
-            program = self._vision.program(self._max_image_rows)
-            program.load_probe(True)
-            program.run_eagerly()
+    def _reserve_peak_memory(self) -> None:
+        self.passes.run_eagerly(self._first, [], shapes.MAX_STEP_ROWS)
+        if self.vision:
+            self.vision.program(self.vision.max_rows).run_dummy(full=True)
         torch.cuda.synchronize()

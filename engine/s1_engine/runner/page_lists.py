@@ -13,11 +13,13 @@ PATH_START, PAGES_BEFORE = map(Chunk._fields.index, ("path_start", "pages_before
 
 
 class PageLists(NamedTuple):
-    """One sequence for each KV head and, within that, each chunk. A chunk's own page is last."""
+    """Has a list for each KV head and, within that, each chunk. A chunk's own page is last."""
 
     offsets: Tensor
-    indices: Tensor  # Into a pool whose axes of pages and KV heads are flattened into one.
-    entries: Tensor  # The same pages as rows of the step's `paths`, which all heads share.
+    indices: Tensor  # They index a cache whose axes of pages and KV heads are flattened into one.
+    entries: (
+        Tensor  # These name the same pages as rows of the step's `paths`, which all heads share.
+    )
 
     @classmethod
     def of(
@@ -33,5 +35,5 @@ class PageLists(NamedTuple):
 
 
 def by_head(pages: np.ndarray, kv_heads: int) -> np.ndarray:
-    """Where these pages lie in a flattened pool: all for the first KV head, then for the next."""
+    """Indexes these pages in a flattened cache: all for the first KV head, then for the next."""
     return (pages * kv_heads + np.arange(kv_heads, dtype=np.int32)[:, None]).ravel()

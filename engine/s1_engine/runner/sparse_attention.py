@@ -23,33 +23,33 @@ from s1_engine.scheduler.shapes import pages_for
 from s1_kernels import ops
 from s1_kernels.tables import StepTables
 
-_MIN_NEAREST = 2  # A chunk's own page, and the one before it for the sake of its first rows.
-_NEAREST_SHARE = 4  # One in this many of the budget's other pages.
+_MIN_NEAREST = 2  # A chunk always sees its own page, and the one before for its first rows' sake.
+_NEAREST_SHARE = 4  # One in this many of the budget's other pages goes to the nearest.
 
 
 def min_page_budget(preambles: Iterable[Segment]) -> int:
-    return max(map(_num_first_pages, preambles)) + _MIN_NEAREST
+    return max(map(_num_first_pages, [None, *preambles])) + _MIN_NEAREST
 
 
-def _num_first_pages(preamble: Segment) -> int:
-    """Its own, which have no summaries, and the state's first, where a text's goal stands."""
-    return preamble.prompt_pages + 1
+def _num_first_pages(preamble: Segment | None) -> int:
+    """Every chunk sees the preamble's pages, which have no summaries, and the state's first."""
+    return (preamble.prompt_pages if preamble else 0) + 1
 
 
 class PageChooser:
-    """For one step, whose segments all have the same sparsity and preamble."""
+    """Chooses for one step, whose segments all have the same sparsity and preamble."""
 
     def __init__(self, step: Step, packed: PackedStep, tables: StepTables, kv_heads: int) -> None:
         segment, device = step[0].segment, tables.paths.device
         assert segment.sparsity
         self._budget, self._scorer, self.has_dense_questions = segment.sparsity
-        first = _num_first_pages(next(segment.lineage()))
+        first = _num_first_pages(segment.state.parent)
         nearest = max(_MIN_NEAREST, (self._budget - first) // _NEAREST_SHARE)
         self._reserved = first, nearest
         self._tables, self._kv_heads = tables, kv_heads
         paths = np.asarray(packed.paths)
         self._all_pages = tables.paths[: len(paths)].expand(kv_heads, -1, -1)
-        # By layer, rows of the step's `paths`: [KV heads, chunks, budget], padded with -1.
+        # Each layer chooses rows of the step's `paths`, [KV heads, chunks, budget] padded with -1.
         self.chosen: dict[int, Tensor] = {}
 
         is_sparse = np.repeat(
@@ -59,7 +59,7 @@ class PageChooser:
         chunks = np.array(packed.chunks[: len(is_sparse)])
         self._candidates = PageLists.of(chunks, paths, kv_heads, device)
         pages, lengths = paths[chunks[:, PATH_START] + chunks[:, PAGES_BEFORE]].T
-        # The same chunks in the tables that `choose` gives: all pages, and then the chosen ones.
+        # The tables that `choose` returns list all pages and then the chosen ones.
         chunks[is_sparse, PATH_START] = len(paths) + self._budget * np.flatnonzero(is_sparse)
         chunks[is_sparse, PAGES_BEFORE] = chunks[is_sparse, PAGES_BEFORE].clip(max=self._budget - 1)
         arrays = [chunks, by_head(pages, kv_heads), np.tile(lengths, kv_heads)]
@@ -78,12 +78,12 @@ class PageChooser:
         return replace(self._tables, chunks=self._chunks, paths=paths)
 
     def _score(self, q: Tensor, keys: Tensor, summaries: Tensor) -> Tensor:
-        """[candidates, 1, group]"""
+        """Returns scores [candidates, 1, group]."""
         offsets, indices, _ = self._candidates
         own, dim = (keys, self._own_pages, self._own_lengths), keys.shape[2]
         is_quest = self._scorer is PageScorer.QUEST
         if is_quest:
-            # The bound is a product: a query's positive part meets the maxima, the rest the minima.
+            # In Quest's bound, a query's positive part meets the maxima, and the rest the minima.
             ops.summarize_pages(*own, "max", summaries[:, :dim])
             ops.summarize_pages(*own, "min", summaries[:, dim:])
         else:

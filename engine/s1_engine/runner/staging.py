@@ -1,4 +1,4 @@
-"""Carries a launch's inputs to the device in one copy, and its results back, without waiting."""
+"""Copies a launch's inputs to the device in one copy, and its results back, without waiting."""
 
 import threading
 from collections import deque
@@ -10,22 +10,24 @@ from torch import Tensor
 
 _ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that is aligned otherwise.
 
-Table = np.ndarray | memoryview  # Contiguous, and not empty.
+Table = np.ndarray | memoryview  # A table is contiguous, and not empty.
 
 
 class _Uploads(threading.local):
     def __init__(self) -> None:
-        self.running: deque[tuple[torch.cuda.Event, np.ndarray]] = deque()  # With their sources.
+        # Each running copy keeps its source alive here.
+        self.running: deque[tuple[torch.cuda.Event, np.ndarray]] = deque()
 
 
 _uploads = _Uploads()
 
 
 def _host_bytes(nbytes: int, device: torch.device) -> np.ndarray:
-    """Pinned for a GPU. Keep it until its copy has run.
+    """Allocates host memory, pinned for a GPU. The caller keeps it until its copy has run.
 
     Torch would see to that itself, by recording an event as the memory is freed. But after a CUDA
-    error that throws in a destructor, which aborts the process. It knows a block by its start.
+    error that throws in a destructor, which aborts the process. It knows a block by its start,
+    so an offset hides the block from it.
     """
     block = torch.empty(_ALIGNMENT + nbytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
     return block.numpy()[_ALIGNMENT:]
@@ -60,28 +62,28 @@ def _upload(tables: Sequence[Table], memory: Tensor) -> None:
 
 
 def to_device(tables: Sequence[Table], device: torch.device) -> list[Tensor]:
-    """In new memory, for launches that no graph holds."""
+    """Copies tables to new memory, for launches that no graph holds."""
     *_, last = _spans(tables)
     _upload(tables, memory := torch.empty(last.stop, dtype=torch.uint8, device=device))
     return _views(memory, tables)
 
 
 def to_host(values: Tensor) -> np.ndarray:
-    """A copy of float32 values. Wait for the current stream before reading or dropping it."""
+    """Copies float32 values. Wait for the current stream before reading or dropping it."""
     copy = _host_bytes(values.nbytes, values.device).view(np.float32).reshape(values.shape)
     torch.from_numpy(copy).copy_(values, non_blocking=True)
     return copy
 
 
 class Staging:
-    """Addresses that never change, for launches that a graph may hold."""
+    """Copies tables to addresses that never change, for launches that a graph may hold."""
 
     def __init__(self, largest: Sequence[Table], device: torch.device) -> None:
         *_, last = _spans(largest)
         self._memory = torch.zeros(last.stop, dtype=torch.uint8, device=device)
 
     def views(self, tables: Sequence[Table]) -> list[Tensor]:
-        """Where `upload` puts tables of these shapes. Only the last may come shorter."""
+        """Returns where `upload` puts tables of these shapes. The last may be shorter then."""
         return _views(self._memory, tables)
 
     def upload(self, tables: Sequence[Table]) -> None:

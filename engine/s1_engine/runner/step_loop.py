@@ -1,7 +1,8 @@
-"""The engine thread's loop: plan a step from whatever waits, launch it, and go on to the next.
+"""The engine thread's loop: schedule a step from whatever waits, launch it, and go on to the next.
 
-The next step is planned when the running one is nearly done: early enough to keep the device busy,
-and late enough to take in what has arrived meanwhile. A second thread waits for each step's end.
+The next step is scheduled when the running one is nearly done: early enough to keep the device
+busy, and late enough to take in what has arrived meanwhile. The collector thread waits for each
+step's end, so that launching one step never delays the answers of the last.
 """
 
 import asyncio
@@ -13,10 +14,11 @@ from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from s1_engine.core.errors import StepFailed
 from s1_engine.core.faults import log_fault, summary
 from s1_engine.core.messages import Execution
-from s1_engine.observing.request_subscribers import RequestSubscribers
 from s1_engine.runner.model_runner import Launched, ModelRunner
 from s1_engine.runner.watchdog import Watchdog
 from s1_engine.scheduler.scheduler import Batch, Scheduler
@@ -26,134 +28,133 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Outcome:
-    letter_logits: dict[Segment, list[float]] = field(default_factory=dict)
+class JobOutput:
+    """What a job's steps have given so far. The times are by `time.perf_counter`."""
+
+    done: asyncio.Future[None]
+    head_outputs: dict[Segment, np.ndarray] = field(default_factory=dict)  # [reads, outputs]
     executions: list[Execution] = field(default_factory=list)
     computed_tokens: int = 0
     last_step: int = 0
-    started: float = 0.0  # Like the next, by `time.perf_counter`.
+    started: float = 0.0
     finished: float = 0.0
 
 
-@dataclass
-class _Ticket:
-    audience: RequestSubscribers | None
-    done: asyncio.Future[None]
-    outcome: Outcome = field(default_factory=Outcome)
-
-
 class StepLoop:
-    def __init__(
-        self,
-        executor: ModelRunner,
-        engine_thread: futures.Executor,
-        loop: asyncio.AbstractEventLoop,
-    ) -> None:
-        self._executor, self._engine_thread, self._loop = executor, engine_thread, loop
-        self._scheduler = Scheduler(executor.pool, executor.step_rows)
-        self._tickets: dict[Job, _Ticket] = {}  # Of the jobs that the scheduler has.
-        self._orders: deque[Callable[[], None]] = deque()
-        self._will_look = False  # A call of `_work` has been submitted, and has yet to begin.
-        self.watchdog = Watchdog(loop)
-        self._collector = futures.ThreadPoolExecutor(1, "s1-collector", executor.adopt_thread)
+    """`run` and `post` are for the event loop. The rest runs on the engine thread, or says not."""
 
-    async def run(self, job: Job, audience: RequestSubscribers | None) -> Outcome:
-        """On the event loop. If it is cancelled, no further step is launched for the job."""
-        ticket = _Ticket(audience, self._loop.create_future())
-        self._order(addition := functools.partial(self._add, job, ticket))
+    def __init__(
+        self, runner: ModelRunner, engine_thread: futures.Executor, loop: asyncio.AbstractEventLoop
+    ) -> None:
+        self._runner, self._engine_thread, self._loop = runner, engine_thread, loop
+        self._scheduler = Scheduler(runner.kv_cache.manager, runner.budget)
+        self._outputs: dict[Job, JobOutput] = {}  # It has the jobs that the scheduler has.
+        self._tasks: deque[Callable[[], None]] = deque()
+        self._is_work_submitted = False
+        self.watchdog = Watchdog(loop)
+        self._collector = futures.ThreadPoolExecutor(1, "s1-collector", runner.adopt_thread)
+
+    async def run(self, job: Job) -> JobOutput:
+        """If this is cancelled, no further step is launched for the job."""
+        output = JobOutput(self._loop.create_future())
+        self.post(addition := functools.partial(self._add, job, output))
         try:
-            await ticket.done
+            await output.done
         except BaseException:
             try:
-                self._orders.remove(addition)  # Or a long step would keep every such job's pixels.
+                self._tasks.remove(addition)  # Or a long step would keep every such job's pixels.
             except ValueError:
-                self._order(functools.partial(self._drop, job))
+                self.post(functools.partial(self._drop, job))
             raise
-        return ticket.outcome
+        return output
+
+    def post(self, task: Callable[[], None]) -> None:
+        """Has the engine thread run `task` before its next step."""
+        self._tasks.append(task)
+        if not self._is_work_submitted:
+            self._is_work_submitted = True
+            self._engine_thread.submit(self._work)
 
     def close(self) -> None:
         self._collector.shutdown()
-
-    def _order(self, order: Callable[[], None]) -> None:
-        self._orders.append(order)
-        if not self._will_look:
-            self._will_look = True
-            self._engine_thread.submit(self._work)
+        self._runner.close()
 
     def _work(self) -> None:
-        """Like the rest but `_collect`, on the engine thread. Returns when nothing waits."""
-        self._will_look = False
+        """Runs tasks and steps until no work is queued."""
+        self._is_work_submitted = False
         while not self.watchdog.failure.done() and (task := self._next_task()):
             number = self.watchdog.begin_task()
             try:
                 task()
-            except Exception as error:  # No one step's fault, so no job can be spared.
-                self._fail(list(self._tickets), error)
+            except Exception as error:  # No one step is at fault, so no job can be spared.
+                self._fail(list(self._outputs), error)
             self.watchdog.end_task(number)
 
     def _next_task(self) -> Callable[[], None] | None:
         try:
-            return self._orders.popleft()
+            return self._tasks.popleft()
         except IndexError:
-            return self._step if self._tickets else None
+            return self._step if self._outputs else None
 
-    def _add(self, job: Job, ticket: _Ticket) -> None:
-        self._tickets[job] = ticket
+    def _add(self, job: Job, output: JobOutput) -> None:
+        self._outputs[job] = output
         self._scheduler.add(job)
 
     def _drop(self, job: Job) -> None:
-        if self._tickets.pop(job, None):
+        if self._outputs.pop(job, None):
             self._scheduler.drop(job)
 
     def _step(self) -> None:
         started, batch = time.perf_counter(), self._scheduler.next_batch()
         assert batch
-        tickets = [self._tickets[share.job] for share in batch.shares]
+        outputs = [self._outputs[scheduled.job] for scheduled in batch.jobs]
         try:
-            launched = self._executor.run(batch, [ticket.audience for ticket in tickets])
+            launched = self._runner.run(batch)
         except Exception as error:
             self._fail(self._scheduler.abort(batch), error)
             return
         number = self.watchdog.begin_task()
-        collected = self._collector.submit(self._collect, batch, tickets, launched, started)
+        collected = self._collector.submit(self._collect, batch, outputs, launched, started)
         collected.add_done_callback(lambda _: self.watchdog.end_task(number))
-        for share in batch.shares:
-            if share.is_last:
-                del self._tickets[share.job]
-        self._executor.wait_until_nearly_done()
+        for scheduled in batch.jobs:
+            if scheduled.is_last:
+                del self._outputs[scheduled.job]
+        self._runner.wait_until_nearly_done()
 
     def _collect(
-        self, batch: Batch, tickets: list[_Ticket], launched: Launched, started: float
+        self, batch: Batch, outputs: list[JobOutput], launched: Launched, started: float
     ) -> None:
-        """On the collector's thread, which alone writes to outcomes."""
+        """Runs on the collector thread, which alone writes to a job's output."""
         try:
-            logits, finished = launched.wait(), time.perf_counter()
-            for share, ticket, runs in zip(batch.shares, tickets, launched.by_share, strict=True):
-                outcome = ticket.outcome
-                outcome.letter_logits |= {own: logits[twin] for own, twin in share.answers.items()}
-                outcome.executions += runs
-                outcome.computed_tokens += sum(piece.length for piece in share.pieces)
-                outcome.last_step = launched.number
-                outcome.started, outcome.finished = outcome.started or started, finished
+            computed, finished, ended = launched.wait(), time.perf_counter(), []
+            for scheduled, output, runs in zip(
+                batch.jobs, outputs, launched.executions, strict=True
+            ):
+                for segment, source in scheduled.sources.items():
+                    rows, earlier = computed[source], output.head_outputs.get(segment)
+                    output.head_outputs[segment] = rows if earlier is None else np.r_[earlier, rows]
+                output.executions += runs
+                output.computed_tokens += sum(piece.length for piece in scheduled.pieces)
+                output.last_step = launched.number
+                output.started, output.finished = output.started or started, finished
+                if scheduled.is_last:
+                    ended.append(output.done)
         except Exception as error:
-            self._report([ticket.done for ticket in tickets], error)
+            self._report([output.done for output in outputs], error)
         else:
-            ended = [
-                t.done for t, share in zip(tickets, batch.shares, strict=True) if share.is_last
-            ]
             self._loop.call_soon_threadsafe(_end, ended, None)
 
     def _fail(self, jobs: list[Job], error: Exception) -> None:
-        """Their handlers will order them dropped as well, but a step could come before that."""
-        self._report([self._tickets[job].done for job in jobs], error)
+        """Drops the jobs now, since a step could come before their callers drop them."""
+        self._report([self._outputs[job].done for job in jobs], error)
         for job in jobs:
             self._drop(job)
 
     def _report(self, lost: list[asyncio.Future[None]], error: Exception) -> None:
-        """On either thread. `error` goes no further, since its frames hold the step's memory."""
+        """Runs on either thread. `error` is not passed on, as its frames hold the step's memory."""
         log_fault(logger, "a step failed", error)
         try:
-            self._executor.check_device()
+            self._runner.check_device()
         except RuntimeError:
             cause = f"the device is lost: {summary(error)}"
             self._loop.call_soon_threadsafe(self.watchdog.halt, cause)
@@ -163,7 +164,7 @@ class StepLoop:
 
 def _end(awaited: list[asyncio.Future[None]], error: Exception | None) -> None:
     for done in awaited:
-        if done.done():  # Cancelled, or failed in an earlier step.
+        if done.done():  # It was cancelled, or failed in an earlier step.
             continue
         if error:
             done.set_exception(error)

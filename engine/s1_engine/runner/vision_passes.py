@@ -1,44 +1,69 @@
 """Binds the vision tower to static buffers: one program for each bucket of image tokens.
 
-An image always runs alone, in a bucket that its own size picks, so its bits depend on nothing else.
+An image always runs alone, in a bucket that its own size picks, so it is batch invariant.
 """
 
 import functools
 import math
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from s1_engine.core.messages import Size
-from s1_engine.inputs.pictures import Picture, patch_lines, patch_places
-from s1_engine.models.vision import VisionBuffers, VisionTower, position_taps
+from s1_engine.core.messages import Execution, Size
+from s1_engine.inputs.patches import ResizedImage, patch_coordinates, patch_lines
+from s1_engine.models.vision import VisionBuffers, VisionTower, interpolate_positions
+from s1_engine.runner.graphs.cache import GraphCache
 from s1_engine.runner.graphs.program import Layout, Program, Stage
+from s1_engine.runner.packing import image_spans
 from s1_engine.runner.staging import Staging
+from s1_engine.scheduler import shapes
+from s1_engine.scheduler.segments import CacheEntry, Piece
 
-_PROBE_WIDTH = 8  # In tokens. It divides every bucket.
+_DUMMY_WIDTH = 8  # This many tokens divide every bucket.
 _COLOURS = 3
 
 
 @functools.lru_cache(maxsize=32)  # An agent's screens nearly all have one size.
 def _geometry(grid: Size, merge: int, patch: int, table_side: int, rows: int) -> list[np.ndarray]:
-    """The fields of VisionBuffers that depend on the grid alone, and the patches' lines."""
-    places = patch_places(grid, merge)
-    by_patch = places, *position_taps(places, table_side), patch_lines(places, patch)
-    padding = ((0, rows * merge**2 - len(places)), (0, 0))
-    return [np.array([len(places)], np.int32), *(np.pad(array, padding) for array in by_patch)]
+    """Returns the fields of VisionBuffers that depend on the grid alone, and the patches' lines."""
+    coordinates = patch_coordinates(grid, merge)
+    lines = patch_lines(coordinates, patch)
+    by_patch = coordinates, *interpolate_positions(coordinates, table_side), lines
+    padding = ((0, rows * merge**2 - len(coordinates)), (0, 0))
+    return [np.array([len(coordinates)], np.int32), *(np.pad(array, padding) for array in by_patch)]
 
 
 class VisionPasses:
-    def __init__(self, tower: VisionTower, features: Tensor) -> None:
-        """`features` [largest bucket, decoder width] receives each image's result."""
-        self.features = features
-        self._tower = tower
+    def __init__(
+        self, tower: VisionTower, max_image_tokens: int, embedding: Tensor, graphs: GraphCache
+    ) -> None:
+        """The features have the width, dtype and device of the decoder's `embedding`."""
+        self._tower, self._graphs = tower, graphs
+        self.max_rows = shapes.bucket(max_image_tokens)
+        self.features = embedding.new_zeros(self.max_rows, embedding.shape[1])
+        self.step_features = embedding.new_zeros(shapes.MAX_STEP_ROWS, embedding.shape[1])
+        # An image that spans steps keeps its features here, since others may run between them.
+        self._cut_images: WeakKeyDictionary[CacheEntry, Tensor] = WeakKeyDictionary()
         self._patch = math.isqrt(len(tower.pixel_mean) // _COLOURS)
         self._programs: dict[int, Program] = {}
-        self._staging = Staging(self._blank(len(features)), features.device)
-        patches = len(features) * tower.merge**2
-        self._variances = features.new_zeros(len(tower.blocks), patches, dtype=torch.float32)
+        self._staging = Staging(self._blank(self.max_rows), embedding.device)
+        patches = self.max_rows * tower.merge**2
+        self._variances = embedding.new_zeros(len(tower.blocks), patches, dtype=torch.float32)
+
+    def run(self, piece: Piece) -> list[Execution]:
+        """Puts a piece's image features in its rows of `step_features`, and lists the passes."""
+        executions, entry = [], piece.segment.entry
+        for image, tokens, step_rows in image_spans(piece):
+            if (features := self._cut_images.pop(entry, None)) is None:
+                rows, features = shapes.bucket(image.num_tokens), self.features
+                load = functools.partial(self._load, image, rows)
+                executions.append(self._graphs.run(self.program(rows), load))
+            if tokens.stop < image.num_tokens:
+                self._cut_images[entry] = features[: image.num_tokens].clone()
+            self.step_features[step_rows].copy_(features[tokens])
+        return executions
 
     def program(self, rows: int) -> Program:
         if rows not in self._programs:
@@ -47,18 +72,18 @@ class VisionPasses:
             variances = self._variances[:, : rows * self._tower.merge**2]
             self._programs[rows] = Program(
                 Layout("vision", rows),
-                stages=[Stage(functools.partial(self._run, inputs, features, variances))],
-                load_probe=functools.partial(self._load_probe, rows),
+                stages=[Stage(functools.partial(self._forward, inputs, features, variances))],
+                load_dummy=functools.partial(self._load_dummy, rows),
                 outputs=[features],
                 layer_traces=variances,
             )
         return self._programs[rows]
 
-    def load(self, image: Picture, rows: int) -> None:
+    def _load(self, image: ResizedImage, rows: int) -> None:
         self._staging.upload(self._arrays(image.grid, image.pixels, rows))
 
-    def _run(self, inputs: list[Tensor], features: Tensor, variances: Tensor) -> None:
-        """Patches are cut by a table, so the program does not depend on the picture's width."""
+    def _forward(self, inputs: list[Tensor], features: Tensor, variances: Tensor) -> None:
+        """Patches are cut by a table, so the program does not depend on the image's width."""
         *geometry, lines, pixels = inputs
         patches = pixels.view(-1, self._patch * _COLOURS).index_select(0, lines.flatten())
         image = VisionBuffers._make([*geometry, patches.view(len(lines), -1)])
@@ -74,8 +99,8 @@ class VisionPasses:
     def _blank(self, rows: int) -> list[np.ndarray]:
         return self._arrays(Size(1, 1), np.empty(self._num_bytes(rows), np.uint8), rows)
 
-    def _load_probe(self, rows: int, full: bool) -> None:
-        grid = Size(_PROBE_WIDTH, rows // _PROBE_WIDTH) if full else Size(3, 5)
+    def _load_dummy(self, rows: int, full: bool) -> None:
+        grid = Size(_DUMMY_WIDTH, rows // _DUMMY_WIDTH) if full else Size(3, 5)
         draw = np.random.default_rng(2 * rows + full)
         pixels = draw.integers(256, size=self._num_bytes(grid[0] * grid[1]), dtype=np.uint8)
         self._staging.upload(self._arrays(grid, pixels, rows))

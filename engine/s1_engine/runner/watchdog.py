@@ -9,12 +9,12 @@ _POLLS = 10
 
 class Watchdog:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.failure: asyncio.Future[str] = loop.create_future()  # Why no step will run again.
+        self.failure: asyncio.Future[str] = loop.create_future()  # It gets the cause.
         self._task_numbers = itertools.count()
         self._open_tasks: set[int] = set()
 
     def begin_task(self) -> int:
-        """On any thread, like `end_task`."""
+        """Any thread may call this and `end_task`."""
         self._open_tasks.add(number := next(self._task_numbers))
         return number
 
@@ -31,6 +31,6 @@ class Watchdog:
         self.halt(f"a step is stuck: it has taken over {max_seconds:g} s (max_step_seconds)")
 
     def halt(self, cause: str) -> None:
-        """On the event loop, since the other threads may never come back."""
+        """Runs on the event loop, since the other threads may never come back."""
         if not self.failure.done():
             self.failure.set_result(cause)

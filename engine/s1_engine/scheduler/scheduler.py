@@ -1,8 +1,8 @@
-"""Decides whose rows each step computes. No torch, no clock, and one thread.
+"""Decides whose rows each step computes. It reads no clock, and runs on one thread.
 
-A step either *gathers* jobs that fit in it whole, or *spreads* one job that does not. The two take
-turns, so a job that fits waits for one step of a long one, and never shares it. Long jobs go in two
-lanes by size, which share the spread steps, so that the longest do not hold up the rest either.
+A step is either a batch of jobs that fit in it whole, or a chunk of the prefill of one that does
+not. The two kinds alternate, so a short job waits for one chunk of a long one and never shares it.
+Long jobs wait in two queues by size, which alternate too, so the longest do not hold up the rest.
 """
 
 import itertools
@@ -11,169 +11,168 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from s1_engine.core.settings import Modality
 from s1_engine.scheduler.cache_manager import CacheManager
 from s1_engine.scheduler.segments import Job, Piece, Segment, Step
-from s1_engine.scheduler.step_builder import Demand, StepBuilder
+from s1_engine.scheduler.step_builder import JobSize, StepBuilder
 
-_FAST_LANE_STEPS = 4  # The most steps' worth of rows in a job of the lane for the less long.
+_MEDIUM_JOB_STEPS = 4  # A job with more steps' worth of rows waits in the queue of the longest.
 
 
-class Share(NamedTuple):
+class ScheduledJob(NamedTuple):
     """One job's part in a step."""
 
     job: Job
-    pieces: list[Piece]  # Computed for it. Rows that jobs share are the first one's.
-    answers: dict[Segment, Segment]  # For its questions that end here, the one that is computed.
+    pieces: list[Piece]  # Rows that several jobs share belong to the first of them.
+    # Maps each of its segments that this step reads to the identical segment that is computed.
+    sources: dict[Segment, Segment]
     is_last: bool
 
 
-class StepRows(NamedTuple):
-    """The most in a step."""
-
-    gathered: int  # No job joins another's step if that would take it past this.
-    one_job: int
-    spread_sparse: int
+class StepBudget(NamedTuple):
+    batch_rows: int  # No job joins another's step if that would take it past this.
+    job_rows: int
+    sparse_chunk_rows: int
+    reads: int
 
 
 class Batch(NamedTuple):
-    """Its jobs have the same modality and sparsity."""
+    """A step, and the jobs in it. They all have the same `batch_key`."""
 
     step: Step
-    shares: list[Share]
+    jobs: list[ScheduledJob]
 
 
-@dataclass
-class _Lane:
-    """Only a lane's open job holds memory between steps."""
+@dataclass(eq=False)
+class _PrefillQueue:
+    """Runs long jobs one at a time. Only the running job holds memory between steps."""
 
-    job: Job | None = None
-    unfinished: deque[Segment] = field(default_factory=deque)  # Of that job.
+    running: Job | None = None
+    unfinished: deque[Segment] = field(default_factory=deque)
 
 
 class Scheduler:
-    def __init__(self, pool: CacheManager, rows: StepRows) -> None:
-        assert rows.gathered <= rows.one_job
-        self._pool, self._rows = pool, rows
-        self._waiting: dict[Job, Demand] = {}  # Oldest first. None of them has begun.
-        self._fast, self._slow = _Lane(), _Lane()
-        self._lane_of: dict[Job, _Lane] = {}  # Waiting jobs that once fitted in no step, in order.
-        self._last_gathered: Modality | None = None
-        self._last_spread: _Lane | None = None
-        self._is_spreads_turn = False
+    def __init__(self, cache: CacheManager, budget: StepBudget) -> None:
+        assert budget.batch_rows <= budget.job_rows
+        self._cache, self._budget = cache, budget
+        self._waiting: dict[Job, JobSize] = {}  # The oldest is first, and none has begun.
+        self._medium, self._long = _PrefillQueue(), _PrefillQueue()
+        self._queue_of: dict[Job, _PrefillQueue] = {}  # These waiting jobs once fitted in no step.
+        self._last_weights: str | None = None
+        self._last_queue: _PrefillQueue | None = None
+        self._is_prefills_turn = False
 
     def add(self, job: Job) -> None:
-        self._waiting[job] = demand = Demand.of(job)
-        for state in demand.states:
-            self._pool.start_awaiting(state)
+        self._waiting[job] = size = JobSize.of(job)
+        for state in size.states:
+            self._cache.start_awaiting(state)
 
     def drop(self, job: Job) -> None:
         """Another job that waits with the same state will finish what this one began of it."""
-        self._leave_queues(job)
-        for lane in (self._fast, self._slow):
-            if lane.job is job:
-                lane.job = None
-                lane.unfinished.clear()
+        self._stop_waiting(job)
+        for queue in (self._medium, self._long):
+            if queue.running is job:
+                queue.running = None
+                queue.unfinished.clear()
         self._release()
 
     def next_batch(self) -> Batch | None:
-        """Launch it before any other call: its memory is free to be handed out again."""
-        draft = StepBuilder(self._pool)
-        short, shares = self._sort(draft), []
+        """Launch the batch before any other call, which may hand its memory out again."""
+        builder = StepBuilder(self._cache, self._budget.reads)
+        short, jobs = self._sort_by_fit(builder), []
         try:
-            if self._is_spreads_turn or not short:
-                shares = self._spread(draft)
-            self._is_spreads_turn = not shares
-            shares = shares or self._gather(draft, short)
+            if self._is_prefills_turn or not short:
+                jobs = self._schedule_chunk(builder)
+            self._is_prefills_turn = not jobs
+            jobs = jobs or self._schedule_whole(builder, short)
         except Exception:
-            self._forget(draft.step)
+            self._forget(builder.step)
             raise
         finally:
             self._release()
-        return Batch(draft.step, shares) if shares else None
+        return Batch(builder.step, jobs) if jobs else None
 
     def abort(self, failed: Batch) -> list[Job]:
-        """Undoes a batch that could not be launched. Gives the jobs that are lost with it."""
-        spoilt = {piece.segment.carry for piece in failed.step}
-        lost = [share.job for share in failed.shares]
-        for job in (self._fast.job, self._slow.job):
-            if job and job not in lost and any(segment.carry in spoilt for segment in job.segments):
+        """Undoes a batch that could not be launched, and returns the jobs that are lost with it."""
+        spoilt = {piece.segment.entry for piece in failed.step}
+        lost = [scheduled.job for scheduled in failed.jobs]
+        for job in (self._medium.running, self._long.running):
+            if job and job not in lost and any(segment.entry in spoilt for segment in job.segments):
                 lost.append(job)
         self._forget(failed.step)
         for job in lost:
             self.drop(job)
         return lost
 
-    def _sort(self, empty: StepBuilder) -> list[Job]:
-        """Gives the jobs that fit, which depends on the cache, and queues the others in lanes."""
+    def _sort_by_fit(self, empty: StepBuilder) -> list[Job]:
+        """Returns the jobs that fit in a step with today's cache, and queues the others."""
         short = []
-        for job, demand in self._waiting.items():
-            if empty.has_room_for(demand, self._rows.one_job):
+        for job, size in self._waiting.items():
+            if empty.has_room_for(size, self._budget.job_rows):
                 short.append(job)
-            elif job not in self._lane_of:
+            elif job not in self._queue_of:
                 rows = sum(len(segment.tokens) for segment in job.segments)
-                is_fast = rows <= _FAST_LANE_STEPS * self._rows.one_job
-                self._lane_of[job] = self._fast if is_fast else self._slow
+                is_medium = rows <= _MEDIUM_JOB_STEPS * self._budget.job_rows
+                self._queue_of[job] = self._medium if is_medium else self._long
         return short
 
-    def _gather(self, draft: StepBuilder, short: list[Job]) -> list[Share]:
-        """The adapters take turns, and each serves its jobs in order."""
+    def _schedule_whole(self, builder: StepBuilder, short: list[Job]) -> list[ScheduledJob]:
+        """Different weights take turns, and each serves its jobs in order."""
         if not short:
             return []
-        first = next((job for job in short if job.modality != self._last_gathered), short[0])
-        self._last_gathered = first.modality
-        shares: list[Share] = []
-        asked: dict[Hashable, Segment] = {}
-        for job in short:
-            if (job.modality, job.sparsity) != (first.modality, first.sparsity):
-                continue
-            if shares and not draft.has_room_for(self._waiting[job], self._rows.gathered):
+        first = next((job for job in short if job.weights != self._last_weights), short[0])
+        self._last_weights, batch_key = first.weights, first.batch_key
+        jobs: list[ScheduledJob] = []
+        computed: dict[Hashable, Segment] = {}
+        for job in (job for job in short if job.batch_key == batch_key):
+            if jobs and not builder.has_room_for(self._waiting[job], self._budget.batch_rows):
                 break
-            for state in self._waiting[job].states:  # First, so that none pushes another out.
-                self._pool.reuse(state)
-            self._leave_queues(job)
-            num_before, answers = len(draft.step), {}
+            for state in self._waiting[job].states:  # These go first, so that none is evicted.
+                self._cache.reuse(state)
+            self._stop_waiting(job)
+            num_before, sources = len(builder.step), {}
             for segment in job.segments:
                 if segment.is_question:
-                    twin = asked.setdefault((segment.state.carry, tuple(segment.tokens)), segment)
-                    answers[segment] = segment if job.is_watched else twin
-                if answers.get(segment, segment) is segment:
-                    is_whole = draft.place(segment, self._rows.one_job)
+                    content = segment.state.entry, tuple(segment.tokens), tuple(segment.reads)
+                    identical = computed.setdefault(content, segment)
+                    # A watched question needs rows of its own, for its records.
+                    sources[segment] = segment if job.subscribers else identical
+                if sources.get(segment, segment) is segment:
+                    is_whole = builder.place(segment, self._budget.job_rows)
                     assert is_whole
-            shares.append(Share(job, draft.step[num_before:], answers, is_last=True))
-        return shares
+            jobs.append(ScheduledJob(job, builder.step[num_before:], sources, is_last=True))
+        return jobs
 
-    def _spread(self, draft: StepBuilder) -> list[Share]:
-        lanes = sorted((self._fast, self._slow), key=lambda lane: lane is self._last_spread)
-        for lane, other in itertools.permutations(lanes):
-            head = next((job for job, own in self._lane_of.items() if own is lane), None)
-            if head and not lane.job and self._can_both_finish(head, other.job):
-                lane.job = head
-                lane.unfinished.extend(head.segments)
-                self._leave_queues(head)
-            if job := lane.job:
-                max_rows = self._rows.spread_sparse if job.sparsity else self._rows.one_job
-                draft.take(lane.unfinished, max_rows)
-                assert draft.step, "the pool holds the longest prompt"
-                self._last_spread, lane.job = lane, job if lane.unfinished else None
-                ended = [piece.segment for piece in draft.step if piece.gives_answer]
-                return [Share(job, draft.step, {q: q for q in ended}, is_last=not lane.job)]
+    def _schedule_chunk(self, builder: StepBuilder) -> list[ScheduledJob]:
+        queues = sorted((self._medium, self._long), key=lambda queue: queue is self._last_queue)
+        for queue, other in itertools.permutations(queues):
+            oldest = next((job for job, own in self._queue_of.items() if own is queue), None)
+            if oldest and not queue.running and self._can_both_finish(oldest, other.running):
+                queue.running = oldest
+                queue.unfinished.extend(oldest.segments)
+                self._stop_waiting(oldest)
+            if job := queue.running:
+                max_rows = self._budget.sparse_chunk_rows if job.sparsity else self._budget.job_rows
+                builder.take(queue.unfinished, max_rows)
+                assert builder.step, "the KV cache holds the longest prompt"
+                self._last_queue, queue.running = queue, job if queue.unfinished else None
+                sources = {piece.segment: piece.segment for piece in builder.step if piece.reads}
+                return [ScheduledJob(job, builder.step, sources, is_last=not queue.running)]
         return []
 
     def _can_both_finish(self, job: Job, other: Job | None) -> bool:
-        """Each holds one prompt's pages at most between steps."""
-        longest = (max(q.prompt_pages for q in j.answer_segments) for j in (job, other) if j)
-        return not other or sum(longest) <= self._pool.num_pages
+        """Rules out a deadlock. Between steps, a running job holds at most one prompt's pages."""
+        longest = (max(s.prompt_pages for s in each.segments) for each in (job, other) if each)
+        return not other or sum(longest) <= self._cache.num_pages
 
-    def _leave_queues(self, job: Job) -> None:
-        if demand := self._waiting.pop(job, None):
-            for state in demand.states:
-                self._pool.stop_awaiting(state)
-        self._lane_of.pop(job, None)
+    def _stop_waiting(self, job: Job) -> None:
+        if size := self._waiting.pop(job, None):
+            for state in size.states:
+                self._cache.stop_awaiting(state)
+        self._queue_of.pop(job, None)
 
     def _forget(self, unlaunched: Step) -> None:
         for piece in unlaunched:
-            self._pool.forget(piece.segment.carry)
+            self._cache.forget(piece.segment.entry)
 
     def _release(self) -> None:
-        self._pool.release([*self._fast.unfinished, *self._slow.unfinished])
+        self._cache.release([*self._medium.unfinished, *self._long.unfinished])

@@ -1,61 +1,59 @@
-"""Prompts as paths of segments, and steps as pieces of segments. No torch.
+"""A request is a tree of segments, and a step computes pieces of segments.
 
-A segment continues from its parent's carry: pages of keys for attention layers, and one slot for
-DeltaNet's state and last convolution inputs.
+A segment is a run of tokens that continues from its parent's KV cache and recurrent state. Each
+prompt is a path through the tree: an optional preamble, a state, and a question segment.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from s1_engine.core.messages import Sparsity
-from s1_engine.core.settings import Modality
-from s1_engine.inputs.pictures import Picture
+from s1_engine.inputs.patches import PlacedImage
 from s1_engine.scheduler.shapes import pages_for
 from s1_kernels.tables import NO_SLOT
 
-BLANK_SLOT = 0  # All zeros, and never written: what a segment without a parent continues from.
+BLANK_SLOT = 0  # A segment without a parent continues from this slot, which stays all zeros.
 
 
 @dataclass(eq=False)
-class Carry:
-    """Equal segments of different requests share one."""
+class CacheEntry:
+    """A segment's pages of KV cache and its slot of recurrent state. Equal segments share one."""
 
     pages: list[int] = field(default_factory=list)
-    slot: int = NO_SLOT  # As it stands after `num_planned` tokens.
-    num_planned: int = 0
+    slot: int = NO_SLOT  # It holds the state after `num_scheduled` tokens.
+    num_scheduled: int = 0
 
     @property
     def is_unfinished(self) -> bool:
-        return pages_for(self.num_planned) < len(self.pages)
+        return pages_for(self.num_scheduled) < len(self.pages)
 
 
 @dataclass(eq=False, slots=True)
 class Segment:
     tokens: Sequence[int]
     parent: "Segment | None" = None
-    image: Picture | None = None  # Fills the segment's first rows.
-    is_question: bool = False  # Its last row is read, and nothing continues from it.
-    sparsity: Sparsity | None = None  # A part of what its carry is, like its tokens and its parent.
-    key: Hashable = None  # Equal for equal carries. None neither takes from the cache nor gives.
-    carry: Carry = field(default_factory=Carry)
+    images: Sequence[PlacedImage] = ()
+    reads: Sequence[int] = ()  # The head reads the tokens at these ascending indices.
+    sparsity: Sparsity | None = None
+    key: Hashable = None  # This is its key in the prefix cache. None bypasses the cache.
+    entry: CacheEntry = field(default_factory=CacheEntry)
 
-    def lineage(self) -> Iterator["Segment"]:
-        """The prompt that ends in this segment, from its first segment on."""
-        if self.parent:
-            yield from self.parent.lineage()
-        yield self
+    @property
+    def is_question(self) -> bool:
+        """Only a question segment is read, and nothing continues from it."""
+        return bool(self.reads)
 
     @property
     def state(self) -> "Segment":
-        """Of a question."""
-        assert self.is_question and self.parent
-        return self.parent
+        """Is the parent of a question segment, and otherwise the segment itself."""
+        return self.parent if self.reads and self.parent else self
 
-    @property
-    def screen_shape(self) -> tuple[int, ...]:
-        """Of a state: how its tokens lie. An image's grid leaves out the token that closes it."""
-        return self.image.grid[::-1] if self.image else (len(self.tokens),)
+    def lineage(self) -> Iterator["Segment"]:
+        """Yields the segments of the prompt that ends in this one, in order."""
+        if self.parent:
+            yield from self.parent.lineage()
+        yield self
 
     @property
     def prompt_tokens(self) -> int:
@@ -70,29 +68,34 @@ class Segment:
 class Job:
     """One request's tree of segments, in which whatever its questions share stands once."""
 
-    modality: Modality
-    segments: list[Segment]  # Each state, followed by its questions.
-    answer_segments: list[Segment]  # One for each question of the request; equal ones repeat.
-    is_watched: bool = False  # Then its questions need rows of their own, for their records.
+    weights: str  # This is the name of the decoder that computes it.
+    segments: list[Segment]  # Each state is followed by its question segments.
+    by_question: list[list[Segment]]  # Each question of the request has its segments here.
+    subscribers: Any = None  # Only the observer looks inside. It is None if nobody watches.
 
     @property
     def sparsity(self) -> Sparsity | None:
         return self.segments[0].sparsity
 
+    @property
+    def batch_key(self) -> Hashable:
+        """Jobs can share a step if this is equal. A sparse step treats one preamble as first."""
+        return self.weights, self.sparsity and (self.sparsity, self.segments[0].parent)
+
     def exact_page_budget(self, sparsity: Sparsity) -> int:
-        """The least that would leave no page out."""
-        held_to_it = (s for s in self.segments if not (s.is_question and sparsity.dense_questions))
-        return max(segment.prompt_pages for segment in held_to_it)
+        """Returns the least budget that would leave no page out."""
+        sparse = (s for s in self.segments if not (s.is_question and sparsity.dense_questions))
+        return max(segment.prompt_pages for segment in sparse)
 
 
 class Piece(NamedTuple):
     """The tokens of a segment that one step computes."""
 
     segment: Segment
-    start: int  # A multiple of PAGE, so the delta rule's chunks fall as they would uncut.
+    start: int  # It is a multiple of PAGE, so the delta rule's chunks fall as they would uncut.
     length: int
     first_row: int
-    follows: "Piece | None"  # Its parent, if that is in the same step.
+    follows: "Piece | None"  # This is its parent's piece, if that is in the same step.
     from_slot: int
     to_slot: int
 
@@ -101,7 +104,13 @@ class Piece(NamedTuple):
         return self.follows.wave + 1 if self.follows else 0
 
     @property
-    def gives_answer(self) -> bool:
+    def reads(self) -> list[int]:
+        """Lists the tokens that the head reads, counting from the piece's first."""
+        start, stop = self.start, self.start + self.length
+        return [index - start for index in self.segment.reads if start <= index < stop]
+
+    @property
+    def ends_question(self) -> bool:
         return self.segment.is_question and self.start + self.length == len(self.segment.tokens)
 
 

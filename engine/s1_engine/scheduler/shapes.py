@@ -2,24 +2,24 @@
 
 from s1_kernels.tables import PAGE, READERS
 
-STEP_ROWS = 4096  # What a short request may have to wait for. Larger steps are little faster.
-# For a long sparse job, which has more to launch and less to run. Such a step takes about as long
-# as a dense one late in the longest prompt.
+# A short request may have to wait for one step of this many rows. Larger steps are little faster.
+STEP_ROWS = 4096
+# A sparse chunked prefill has more to launch and less to run, so its steps are larger. One takes
+# about as long as a dense step late in the longest prompt.
 MAX_STEP_ROWS = 8192
-# In a step. Each may be watched by itself. Also the number of answer rows, so it is a bucket.
-MAX_SEGMENTS = READERS
+MAX_SEGMENTS = READERS  # Each segment of a step may be watched by itself.
 SEGMENTS_IN_A_PROMPT = 3  # Each can end in a partial page.
-_ROWS_PER_SEGMENT = 16  # No question is shorter, so rows decide the bucket in practice.
+_ROWS_PER_SEGMENT = 16  # A bucket's tables have room for one segment in this many rows.
 
 
 def bucket(rows: int) -> int:
-    """`rows` rounded up: by less than a page when small, by an eighth at most from 1,024 on."""
+    """Rounds `rows` up: by less than a page when small, and by an eighth at most from 1,024 on."""
     stride = PAGE if rows <= 512 else 2 * PAGE if rows <= 2048 else 4 * PAGE
     return max(1, -(-rows // stride)) * stride
 
 
 def buckets_through(rows: int) -> list[int]:
-    """Every bucket that up to `rows` rows can fall in, largest first."""
+    """Lists every bucket that up to `rows` rows can fall in, largest first."""
     return sorted({bucket(n) for n in (*range(1, rows, PAGE), rows)}, reverse=True)
 
 

@@ -1,55 +1,60 @@
-"""Fills one step with pieces of segments, as far as its rows and the pool allow. No torch."""
+"""Fills one step with pieces of segments, as far as its budgets and the cache's memory allow."""
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from s1_engine.scheduler.cache_manager import CacheManager
-from s1_engine.scheduler.segments import BLANK_SLOT, Carry, Job, Piece, Segment, Step
+from s1_engine.scheduler.segments import BLANK_SLOT, CacheEntry, Job, Piece, Segment, Step
 from s1_engine.scheduler.shapes import MAX_SEGMENTS, MAX_STEP_ROWS, pages_for
 from s1_kernels.tables import PAGE, WAVES
 
 
-class Demand(NamedTuple):
-    """What a job that has not begun asks of a step. Only its states' part depends on the cache."""
+class JobSize(NamedTuple):
+    """What a waiting job needs of a step. Only the states' part depends on the prefix cache."""
 
     states: list[Segment]
     num_questions: int
     question_rows: int
     question_pages: int
+    num_reads: int
 
     @classmethod
-    def of(cls, job: Job) -> "Demand":
+    def of(cls, job: Job) -> "JobSize":
         lengths = [len(segment.tokens) for segment in job.segments if segment.is_question]
         states = [segment for segment in job.segments if not segment.is_question]
-        return cls(states, len(lengths), sum(lengths), sum(map(pages_for, lengths)))
+        num_reads = sum(len(segment.reads) for segment in job.segments)
+        return cls(states, len(lengths), sum(lengths), sum(map(pages_for, lengths)), num_reads)
 
 
 class StepBuilder:
-    def __init__(self, pool: CacheManager) -> None:
+    def __init__(self, cache: CacheManager, max_reads: int) -> None:
+        """`max_reads` is at least PAGE, so an empty step can take a page of any segment."""
         self.step: Step = []
-        self._pool = pool
+        self._cache, self._spare_reads = cache, max_reads
         self._rows = 0
-        self._pieces: dict[Carry, Piece] = {}
+        self._pieces: dict[CacheEntry, Piece] = {}
 
-    def has_room_for(self, demand: Demand, max_rows: int) -> bool:
-        pool, slots = self._pool, 0
-        rows, pieces = self._rows + demand.question_rows, len(self.step) + demand.num_questions
-        pages = demand.question_pages
-        for state in demand.states[:MAX_SEGMENTS]:  # With more, it has too many questions too.
+    def has_room_for(self, size: JobSize, max_rows: int) -> bool:
+        cache, slots = self._cache, 0
+        rows, pieces = self._rows + size.question_rows, len(self.step) + size.num_questions
+        pages = size.question_pages
+        for state in size.states[:MAX_SEGMENTS]:  # A job with more has too many questions too.
             left = len(state.tokens)
-            if kept := pool.find(state):
-                left -= kept.num_planned
-            if not (kept and pool.is_held(kept)):
+            if cached := cache.find(state):
+                left -= cached.num_scheduled
+            if not (cached and cache.is_in_use(cached)):
                 pages += pages_for(len(state.tokens))
-                slots += bool(kept)
+                slots += bool(cached)
             if left:
                 rows, pieces, slots = rows + left, pieces + 1, slots + 1
         return (
             rows <= max_rows
             and pieces <= MAX_SEGMENTS
-            and pages <= pool.spare_pages
-            and slots <= pool.spare_slots
+            and size.num_reads <= self._spare_reads
+            and pages <= cache.spare_pages
+            and slots <= cache.spare_slots
         )
 
     def take(self, segments: deque[Segment], max_rows: int) -> None:
@@ -58,44 +63,48 @@ class StepBuilder:
             segments.popleft()
 
     def place(self, segment: Segment, max_rows: int) -> bool:
-        """Adds as much of a segment as fits. True if nothing of it is left."""
-        pool = self._pool
-        pool.reuse(segment)
-        carry, parent = segment.carry, segment.parent
-        start, room = carry.num_planned, max_rows - self._rows
+        """Adds as much of a segment as fits, and returns whether that finishes it."""
+        cache = self._cache
+        cache.reuse(segment)
+        entry, parent = segment.entry, segment.parent
+        start, room = entry.num_scheduled, max_rows - self._rows
         if not (left := len(segment.tokens) - start):
             return True
+        first_over_budget = bisect_left(segment.reads, start) + self._spare_reads
+        if first_over_budget < len(segment.reads):
+            room = min(room, segment.reads[first_over_budget] - start)
         length = left if left <= room else room // PAGE * PAGE
-        follows = self._pieces.get(parent.carry) if parent else None
+        follows = self._pieces.get(parent.entry) if parent else None
         is_continued = length < left or not segment.is_question
         if (
             length == 0
             or len(self.step) == MAX_SEGMENTS
             or (follows and follows.wave + 1 == WAVES)
-            or (not start and pages_for(left) > pool.spare_pages)
-            or (is_continued and not pool.spare_slots)
+            or (not start and pages_for(left) > cache.spare_pages)
+            or (is_continued and not cache.spare_slots)
         ):
             return False
-        from_slot = carry.slot if start else parent.carry.slot if parent else BLANK_SLOT
+        from_slot = entry.slot if start else parent.entry.slot if parent else BLANK_SLOT
         if not start:
-            pool.begin(segment, pages_for(left))
-        pool.renew_slot(carry, is_continued)
-        carry.num_planned += length
-        piece = Piece(segment, start, length, self._rows, follows, from_slot, carry.slot)
-        self._pieces[carry] = piece
+            cache.allocate_pages(segment, pages_for(left))
+        cache.renew_slot(entry, is_continued)
+        entry.num_scheduled += length
+        piece = Piece(segment, start, length, self._rows, follows, from_slot, entry.slot)
+        self._pieces[entry] = piece
         self.step.append(piece)
         self._rows += length
+        self._spare_reads -= len(piece.reads)
         return length == left
 
 
 def steps_for(
-    segments: Iterable[Segment], pool: CacheManager, max_rows: int = MAX_STEP_ROWS
+    segments: Iterable[Segment], cache: CacheManager, max_rows: int = MAX_STEP_ROWS
 ) -> Iterator[Step]:
-    """For segments that have the pool to themselves. Launch each step before taking the next."""
+    """Schedules segments that have `cache` to themselves. Launch each step before the next."""
     left = deque(segments)
     while left:
-        (draft := StepBuilder(pool)).take(left, max_rows)
-        if not draft.step:
-            raise MemoryError("the pool cannot hold this prompt")
-        pool.release(left)
-        yield draft.step
+        (builder := StepBuilder(cache, PAGE)).take(left, max_rows)
+        if not builder.step:
+            raise MemoryError("the KV cache cannot hold this prompt")
+        cache.release(left)
+        yield builder.step

@@ -79,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(parsed: argparse.Namespace) -> int:
     import torch
 
-    from s1_engine.loading.checkpoint import pick_device
+    from s1_engine.loading.device import pick_device
 
     settings = flags.settings_from(parsed)
     chosen = _choose(parsed.case, settings)
@@ -179,7 +179,8 @@ def _time_server(client: Client, mode: str, chosen: Cases, runs: int, results: R
 def _time_baselines(settings: Settings, chosen: Cases, runs: int, results: Results) -> None:
     import torch
 
-    from s1_engine.loading.checkpoint import open_checkpoint, pick_device
+    from s1_engine.loading.checkpoint import open_checkpoint
+    from s1_engine.loading.device import pick_device
     from s1_engine.reference import Reference
 
     checkpoint = open_checkpoint(settings)

@@ -3,6 +3,7 @@
 import math
 import warnings
 from pathlib import Path
+from string import ascii_uppercase as LETTERS
 
 import matplotlib.style
 import numpy as np
@@ -11,7 +12,6 @@ from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 
-from s1_engine.core.settings import LETTERS
 from s1_server.cli.explanations import CAVEAT, TOP_LINES, Explanation, Line
 from s1_server.cli.terminal import shortened
 

@@ -49,16 +49,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    from s1_engine.loading.checkpoint import pick_device
-    from s1_engine.loading.libraries import quietly
-    from s1_engine.loading.memory import refusing_shortage
+    from s1_engine.loading.device import pick_device
+    from s1_engine.loading.memory import refusing_failures
+    from s1_engine.loading.stock import quietly
 
     settings = flags.settings_from(parsed)
     device, dtype = pick_device(settings)
     is_fp32, on_gpu = dtype.itemsize == 4, device.type == "cuda"
     requests = _requests(settings)
     # The references go first: a server on a GPU changes the process's BLAS settings.
-    with refusing_shortage(), quietly():
+    with refusing_failures(), quietly():
         exact, *rounded = _references(settings, requests)
     served = {
         mode: _serve(mode_settings, requests)
@@ -115,7 +115,8 @@ def _references(settings: Settings, requests: Requests) -> Iterator[Logits]:
     """In fp32, and then in the served dtype if that is another. One model is loaded at a time."""
     import torch
 
-    from s1_engine.loading.checkpoint import open_checkpoint, pick_device
+    from s1_engine.loading.checkpoint import open_checkpoint
+    from s1_engine.loading.device import pick_device
     from s1_engine.reference import Reference
 
     checkpoint = open_checkpoint(settings)

@@ -12,7 +12,7 @@ from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import CallError, LoadError, Unavailable
 from s1_engine.core.messages import EngineInfo, Request, Subscription
 from s1_engine.core.settings import Settings
-from s1_engine.inputs.states import digest
+from s1_engine.inputs.hashing import digest
 from s1_server.availability import Availability
 from s1_server.backends import RecordMessages
 from s1_server.interruption import Interruption

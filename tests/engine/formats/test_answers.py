@@ -1,14 +1,19 @@
 import math
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from s1_engine.core.messages import Option, Question
 from s1_engine.formats.answers import answer
+from s1_engine.formats.base import Folders
+from s1_engine.formats.cua import Cua
 
 
 def read(*logits):
     options = tuple(Option(f"o{index}") for index in range(len(logits)))
-    return answer(Question("q", "", options), [*logits, 1e9])  # A letter that is not in use.
+    outputs = np.array([[*logits, 1e9]])  # The last letter is not in use.
+    return answer(Cua(Folders(Path(), None)), Question("q", "", options), [outputs])
 
 
 def test_probabilities_and_confidence():

@@ -13,14 +13,12 @@ from transformers import AutoTokenizer
 
 from s1.v1.decision_pb2 import Option, PredictRequest, Question
 from s1_engine import Settings
-from s1_engine.core.settings import MODALITIES, Limits
 from s1_engine.core.workers import Workers
 from s1_engine.inputs import words
-from s1_engine.inputs.pictures import patch_lines, patch_places
-from s1_engine.inputs.tokenizer import PlainTokenizer
+from s1_engine.inputs.patches import patch_coordinates, patch_lines
 from s1_engine.loading.checkpoint import open_checkpoint
+from s1_engine.loading.startup import Frontend
 from s1_engine.preprocessing import Preprocessor
-from s1_engine.scheduler.segments import Segment
 from s1_server import cases
 from s1_server.translation import to_request
 from support.samples import SHARED, encode, needs_shared, png, question
@@ -48,24 +46,18 @@ FRAGMENTS = [
 
 
 class Prompter:
-    def __init__(self, model):
-        checkpoint = open_checkpoint(Settings(model=str(model), random_weights=True))
-        self.family = checkpoint.family
+    def __init__(self, model, format="cua"):
+        settings = Settings(model=str(model), format=format, random_weights=True)
+        checkpoint, workers = open_checkpoint(settings), Workers("test")
+        self.vision = checkpoint.vision
         self.stock = AutoTokenizer.from_pretrained(checkpoint.folder)
-        tokenizer = PlainTokenizer(checkpoint.tokenizer.backend_tokenizer)
-        preambles = {
-            modality: Segment(tokenizer.encode([self.family.prompt.preamble(modality)])[0])
-            for modality in MODALITIES
-        }
-        limits, workers = Limits(), Workers("test")
-        self.jobs = Preprocessor(self.family, tokenizer, preambles, limits, workers, workers)
+        self.jobs = Preprocessor(Frontend.of(checkpoint, settings, "cpu"), workers, workers)
 
     def job(self, **fields):
-        job, _ = asyncio.run(self.jobs.build(to_request(PredictRequest(**fields))))
-        return job
+        return asyncio.run(self.jobs.build(to_request(PredictRequest(**fields))))
 
     def ids(self, question, **screen):
-        [last] = self.job(questions=[question], **screen).answer_segments
+        [[last]] = self.job(questions=[question], **screen).by_question
         return [token for segment in last.lineage() for token in segment.tokens]
 
 
@@ -96,8 +88,7 @@ def test_qwen_pieces_give_the_whole_prompts_ids(qwen):
             assert qwen.ids(asked, image=image) == qwen.stock.encode(cua_prompt(asked, 64))
 
 
-def test_the_faster_way_gives_the_tokenizers_own_words_and_ids(qwen, monkeypatch):
-    monkeypatch.setattr(words, "_MAX_KNOWN_CHARACTERS", 5000)
+def test_the_faster_way_gives_the_tokenizers_own_words_and_ids(qwen):
     backend, draw = qwen.stock.backend_tokenizer, random.Random(0)
     faster = words.WordTokenizer.like(backend, json.loads(backend.to_str()))
     common = [*" \t\r\n\xa0'sStTlLdD1.", "re", "VE", "the", "  "]
@@ -112,12 +103,27 @@ def test_the_faster_way_gives_the_tokenizers_own_words_and_ids(qwen, monkeypatch
         assert (
             faster.encode(text, len(text) > 3) == backend.encode(text, add_special_tokens=False).ids
         )
-    assert len(faster._known) < 5000 and faster.encode("e\u0301", False) is None
+    assert faster.encode("e\u0301", False) is None
+
+
+def test_known_words_are_merged_once_until_too_many_push_them_out(qwen, monkeypatch):
+    backend, merged, merge = qwen.stock.backend_tokenizer, [], words.ids_by_text
+    monkeypatch.setattr(words, "ids_by_text", lambda *a: merged.extend(a[1]) or merge(*a))
+    faster, draw = words.WordTokenizer.like(backend, json.loads(backend.to_str())), random.Random(0)
+
+    def merges_of_sampleton(num_other_words, tenant):
+        for _ in range(num_other_words):
+            faster.encode("".join(draw.choices("abcdefgh", k=100)), False, tenant)
+        faster.encode("Sampleton", False)
+        return merged.count("Sampleton")
+
+    assert [merges_of_sampleton(n, "") for n in (0, 1000, 2000)] == [1, 1, 2]
+    assert merges_of_sampleton(3000, "another tenant") == 3  # The bound is for all together.
 
 
 @pytest.mark.slow
 def test_smolvlm_pieces_give_the_whole_prompts_ids():
-    smol = Prompter("smolvlm")
+    smol = Prompter("smolvlm", "smolvlm")
     for asked, text in awkward_prompts():
         assert smol.ids(asked, text=text) == smol.stock.encode(smol_prompt(asked, text))
 
@@ -153,7 +159,7 @@ def test_added_tokens_are_plain_in_every_field_and_beside_an_image(qwen):
 
 @pytest.mark.slow
 def test_smolvlms_added_tokens_are_plain_too():
-    assert_added_tokens_are_plain_in_every_field(Prompter("smolvlm"))
+    assert_added_tokens_are_plain_in_every_field(Prompter("smolvlm", "smolvlm"))
 
 
 @needs_shared
@@ -173,7 +179,7 @@ def test_the_cases_have_their_published_lengths_in_every_variant(published):
         assert len({(variant.image, variant.text) for variant in variants}) == 3
         for request in (case, variants[-1]):
             job = published.job(questions=request.questions, image=request.image, text=request.text)
-            assert [s.prompt_tokens for s in job.answer_segments] == listed[name]["prompt_tokens"]
+            assert [s.prompt_tokens for [s] in job.by_question] == listed[name]["prompt_tokens"]
         if name == "640x480-8-distinct":
             assert sum(len(segment.tokens) for segment in job.segments) == 1135
 
@@ -197,16 +203,16 @@ def pattern(case):
 
 @needs_shared
 def test_pixels_are_the_published_ones(published):
-    mean, std = published.family._pixel_statistics(torch.device("cpu"))
+    mean, std = published.vision.pixel_statistics(torch.device("cpu"))
     hashes = json.loads((SHARED / "reference/image_preprocess_hashes.json").read_bytes())["cases"]
     assert hashes
     for case in hashes:
         picture = pattern(case)
         assert hashlib.sha256(picture).hexdigest() == case["input_sha256"]
         job = published.job(questions=[question("", "a")], image=encode(Image.fromarray(picture)))
-        image = job.segments[0].image
+        [(_, image)] = job.segments[0].images
         assert image.num_tokens == case["image_tokens"]
-        lines = patch_lines(patch_places(image.grid, merge=2), patch=16)
+        lines = patch_lines(patch_coordinates(image.grid, merge=2), patch=16)
         patches = image.pixels.reshape(-1, 16 * 3)[lines].reshape(len(lines), -1)
         # The published order is (colour, frame, pixel), with the picture in both frames.
         ours = ((torch.from_numpy(patches) - mean) / std).unflatten(1, (256, 3)).mT

@@ -11,8 +11,9 @@ from safetensors.torch import load_file, save_file
 from transformers import Qwen3_5ForCausalLM, Qwen3_5ForConditionalGeneration
 
 from s1_engine import LoadError, Settings
+from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.loading.checkpoint import open_checkpoint
-from s1_engine.loading.model import load_model, weight_bytes
+from s1_engine.loading.model import load_weights, weight_bytes
 from support.checkpoints import LANGUAGE_TARGETS, VISION_TARGETS, write_adapter
 from support.samples import QUESTIONS, SHARED, TREE, logits, needs_shared, png, serve
 from support.stock import StockCua, largest_gap
@@ -177,8 +178,8 @@ def test_a_setting_that_cannot_be_served_is_named(copied, tmp_path, file, name, 
 
 def test_max_pixels_overrides_the_checkpoints_own_for_the_reference_too(copied):
     edit_json(Path(copied.model, "preprocessor_config.json"), max_pixels=16_777_216)
-    family = open_checkpoint(dataclasses.replace(copied, max_pixels=70_000)).family
-    assert family.image_processor.size["longest_edge"] == 70_000
+    vision = open_checkpoint(dataclasses.replace(copied, max_pixels=70_000)).vision
+    assert vision.image_processor.size["longest_edge"] == 70_000
 
 
 def test_settings_that_cannot_work(copied):
@@ -196,9 +197,14 @@ def test_settings_that_cannot_work(copied):
         Settings(adapter="")
 
 
+def decoders_of(checkpoint, dtype=torch.float32):
+    tokenizer = PlainTokenizer(checkpoint.tokenizer.backend_tokenizer)
+    return load_weights(checkpoint, tokenizer, torch.device("cpu"), dtype)[0]
+
+
 def test_adapters_share_what_neither_adapts(tiny):
-    model = load_model(open_checkpoint(tiny), [0], torch.device("cpu"), torch.float32)
-    image, text = model.decoders["image"], model.decoders["text"]
+    decoders = decoders_of(open_checkpoint(tiny))
+    image, text = decoders["multimodal"], decoders["text"]
     assert image.embedding is text.embedding
     assert image.layers[0].mixer.project is text.layers[0].mixer.project
     assert not torch.equal(image.layers[0].down.weight, text.layers[0].down.weight)
@@ -207,7 +213,7 @@ def test_adapters_share_what_neither_adapts(tiny):
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_progress_shows_only_on_a_terminal(tiny, capsys, monkeypatch, is_terminal):
     monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
-    load_model(open_checkpoint(tiny), [0], torch.device("cpu"), torch.float32)
+    decoders_of(open_checkpoint(tiny))
     shown = capsys.readouterr().err
     assert "Loading weights: 100%" in shown if is_terminal else shown == ""
 
@@ -215,7 +221,7 @@ def test_progress_shows_only_on_a_terminal(tiny, capsys, monkeypatch, is_termina
 @pytest.mark.parametrize("change", [{}, {"modality": "text"}, {"adapter": None}], ids=str)
 def test_the_estimate_of_the_weights_counts_what_adapters_share_once(tiny, change):
     checkpoint = open_checkpoint(dataclasses.replace(tiny, **change))
-    decoders = load_model(checkpoint, [0], torch.device("cpu"), torch.bfloat16).decoders.values()
+    decoders = decoders_of(checkpoint, torch.bfloat16).values()
     held = {d.embedding for d in decoders} | {x.weight for d in decoders for x in d.linears()}
     estimate = weight_bytes(checkpoint, torch.bfloat16)
     assert estimate == pytest.approx(sum(tensor.nbytes for tensor in held), rel=0.02)

@@ -18,7 +18,7 @@ from s1_engine.loading import memory
 from s1_engine.loading.checkpoint import open_checkpoint
 from s1_engine.models.mixers import Attention
 from s1_engine.reference import Reference
-from s1_engine.runner import kv_cache as carries
+from s1_engine.runner import kv_cache
 from s1_server import LocalServer, cli
 from s1_server.cli.flags import flags_for
 from s1_server.translation import to_request
@@ -173,11 +173,19 @@ def test_one_file_of_weights_outranks_a_stale_index_as_in_transformers(copied, c
 def test_a_checkpoints_json_may_come_from_a_windows_editor(
     copied, client, sound_reference_answers, encoding
 ):
-    for path in Path().rglob("*.json"):
+    for path in map(Path, (CONFIG, INDEX, LORA_CONFIG)):
         path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
     with serve(copied) as other:
         assert answers(other) == answers(client)
     assert reference_answers(copied) == sound_reference_answers
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("file", [TOKENIZER, TOKENIZER_CONFIG, PROCESSOR])
+def test_a_byte_order_mark_that_transformers_cannot_read_is_named(copied, file, encoding):
+    Path(file).write_text(Path(file).read_text("utf-8"), encoding)
+    line = refusal(copied)
+    assert Path(file).name in line and "save it as UTF-8 without a byte-order mark" in line
 
 
 @pytest.fixture
@@ -240,40 +248,46 @@ def test_a_checkpoints_own_code_is_neither_run_nor_offered(
 
 
 @pytest.mark.parametrize(
-    ("error", "place"),
+    ("error", "words"),
     [
-        (torch.OutOfMemoryError("Tried to allocate 2.00 GiB"), "the GPU"),
-        (RuntimeError("CUDA error: out of memory\nFor debugging consider..."), "the GPU"),
-        (RuntimeError("CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`"), "the GPU"),
-        (MemoryError(), "this machine"),
-        (OSError(12, os.strerror(12)), "this machine"),
-        (RuntimeError("unable to mmap 9 bytes: Cannot allocate memory (12)"), "this machine"),
-        (ImportError("libtorch.so: failed to map segment from shared object"), "this machine"),
+        (
+            torch.OutOfMemoryError("Tried to allocate 2.00 GiB"),
+            "the GPU has too little free memory",
+        ),
+        (MemoryError(), "this machine has too little free memory"),
+        (OSError(12, os.strerror(12)), "this machine has too little free memory"),
+        (RuntimeError("CUDA error: out of memory\nFor debugging consider..."), "out of memory"),
+        (RuntimeError("CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`"), "ALLOC_FAILED"),
+        (RuntimeError("unable to mmap 9 bytes: Cannot allocate memory (12)"), "allocate memory"),
+        (ImportError("libtorch.so: failed to map segment from shared object"), "map segment"),
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_each_way_of_running_out_is_blamed_on_memory_and_not_on_a_file(
-    tiny, monkeypatch, error, place
-):
-    def fail(*_):
+def test_each_way_of_running_out_is_one_line_that_names_memory(tiny, monkeypatch, error, words):
+    def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr("s1_engine.loading.checkpoint.from_folder", fail)
-    assert refusal(tiny).startswith(f"{place} has too little free memory")
+    monkeypatch.setattr("s1_engine.loading.checkpoint.stock_model", fail)
+    line = refusal(tiny)
+    assert words in line
 
 
-def test_another_failure_is_not_blamed_on_memory():
-    with pytest.raises(RuntimeError), memory.refusing_shortage():
+def test_another_failure_is_not_blamed_on_memory(tiny, monkeypatch):
+    def fail(*_):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr("s1_engine.loading.startup.load_weights", fail)
+    line = refusal(tiny)
+    assert "too little" not in line and "illegal memory access" in line
 
 
 def test_what_a_cpu_plainly_cannot_hold_is_refused_before_loading(tiny, monkeypatch, tmp_path):
-    monkeypatch.setattr("s1_engine.loading.startup.load_model", None)
+    monkeypatch.setattr("s1_engine.loading.startup.load_weights", None)
     assert "weights and cache take 1,048,576.0 GiB" in refusal(tiny, cache_mib=1 << 30)
 
     (tmp_path / "memory.max").write_text("1000000\n")
     no_swap = memory.psutil.swap_memory()._replace(total=0, free=0)
-    monkeypatch.setattr(memory, "_CONTAINER_LIMIT", tmp_path / "memory.max")
+    monkeypatch.setattr(memory, "CONTAINER_LIMIT", tmp_path / "memory.max")
     monkeypatch.setattr(memory.psutil, "swap_memory", lambda: no_swap)
     assert "too little memory: the weights take" in refusal(tiny)
     with pytest.raises(LoadError, match="too little memory: the weights take"):
@@ -281,14 +295,14 @@ def test_what_a_cpu_plainly_cannot_hold_is_refused_before_loading(tiny, monkeypa
 
 
 def test_a_cache_too_large_for_the_device_fails_before_its_pages_are_listed(tiny, monkeypatch):
-    allocate = Attention.allocate_carry
+    allocate = Attention.allocate_cache
 
     def past_any_machine(mixer, pages, slots):
         return allocate(mixer, pages if pages == 1 else 1 << 44, slots)
 
-    monkeypatch.setattr(Attention, "allocate_carry", past_any_machine)
-    monkeypatch.setattr(carries, "CacheManager", None)
-    assert refusal(tiny).startswith("this machine has too little free memory")
+    monkeypatch.setattr(Attention, "allocate_cache", past_any_machine)
+    monkeypatch.setattr(kv_cache, "CacheManager", None)
+    assert "can't allocate memory" in refusal(tiny)
 
 
 @pytest.mark.slow

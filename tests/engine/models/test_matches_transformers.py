@@ -104,7 +104,7 @@ def test_near_twins_of_a_screen_each_get_their_own_answer(client, stock):
 
 
 @pytest.mark.parametrize("dropped", ["recurrent state", "convolution inputs"])
-def test_these_tests_notice_a_dropped_carry(client, stock, monkeypatch, dropped):
+def test_these_tests_notice_a_dropped_state(client, stock, monkeypatch, dropped):
     if dropped == "recurrent state":
         blank_start = staticmethod(lambda *fields: Scan(*fields)._replace(from_slot=BLANK_SLOT))
         blank_start._fields = Scan._fields

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from s1_engine.observing import idle_gate as lulls
+from s1_engine.observing import telemetry
+from s1_engine.observing.idle_gate import IdleGate
 from s1_kernels import ops
 from support.records import EVERYTHING, subscribed, through_decisions
 from support.samples import QUESTIONS, serve, tree
@@ -17,11 +18,9 @@ async def is_held(waiting):
     return not waiting.done()
 
 
-def test_a_request_holds_subscribers_back_except_while_the_device_runs(monkeypatch):
-    monkeypatch.setattr(lulls, "_PATIENCE_SECONDS", 3600)
-
+def test_a_request_holds_subscribers_back_except_while_the_device_runs():
     async def run():
-        gate = lulls.Lulls()
+        gate = IdleGate(patience_seconds=3600)
         await gate.wait()
         with gate.request():
             first, second = (asyncio.create_task(gate.wait()) for _ in range(2))
@@ -36,22 +35,20 @@ def test_a_request_holds_subscribers_back_except_while_the_device_runs(monkeypat
     asyncio.run(asyncio.wait_for(run(), 60))
 
 
-@pytest.mark.parametrize(("taken_seconds", "let_through"), [(0, 1), (3600, 3)])
-def test_without_a_lull_subscribers_take_a_short_one(monkeypatch, taken_seconds, let_through):
-    monkeypatch.setattr(lulls, "_TAKEN_SECONDS", taken_seconds)
-
+@pytest.mark.parametrize(("forced_seconds", "let_through"), [(0, 1), (3600, 3)])
+def test_a_gate_that_stays_shut_is_forced_open_for_a_while(forced_seconds, let_through):
     async def run():
-        gate = lulls.Lulls()
+        gate = IdleGate(forced_seconds=forced_seconds)
         with gate.request():
             await gate.wait()
-            monkeypatch.setattr(lulls, "_PATIENCE_SECONDS", 3600)
+            gate.patience_seconds = 3600
             return 1 + sum([not await is_held(asyncio.create_task(gate.wait())) for _ in range(2)])
 
     assert asyncio.run(asyncio.wait_for(run(), 60)) == let_through
 
 
 def test_on_a_cpu_records_flow_while_the_model_computes(tiny, monkeypatch):
-    monkeypatch.setattr(lulls, "_PATIENCE_SECONDS", 3600)
+    monkeypatch.setattr(telemetry, "IdleGate", lambda: IdleGate(patience_seconds=3600))
     with (
         serve(tiny, modality="text") as client,
         ThreadPoolExecutor() as pool,

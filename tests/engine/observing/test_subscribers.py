@@ -18,8 +18,7 @@ from s1_engine.core.messages import RecordKind as Kind
 from s1_engine.observing import records as engine_records
 from s1_engine.observing import selections
 from s1_engine.observing.batches import RecordBatch
-from s1_engine.observing.subscribers import Subscriber
-from s1_engine.observing.totals import Totals
+from s1_engine.observing.subscribers import Subscriber, Totals
 from s1_kernels import ops
 from s1_server import LocalServer
 from support import checkpoints
@@ -172,7 +171,9 @@ def test_the_largest_record_reaches_a_default_client_in_parts(tmp_path):
             return await anext(stream)
 
     with (
-        LocalServer(Settings(model=str(base), modality="text", device="cpu")) as server,
+        LocalServer(
+            Settings(model=str(base), format="cua", modality="text", device="cpu")
+        ) as server,
         Client(server.address) as client,
         grpc.insecure_channel(server.address) as channel,
         subscribed(client, **choice) as stream,
@@ -205,9 +206,9 @@ def test_a_capture_must_fit_a_default_client(client):
 
 @pytest.mark.parametrize("id_length", [1, 300])
 def test_a_captures_size_is_never_underestimated(client, monkeypatch, id_length):
-    estimates, estimate = [], selections._most_response_bytes
+    estimates, estimate = [], selections.most_response_bytes
     monkeypatch.setattr(
-        selections, "_most_response_bytes", lambda *a: estimates.append(estimate(*a)) or 0
+        selections, "most_response_bytes", lambda *a: estimates.append(estimate(*a)) or 0
     )
     questions = [question(str(n % 20), *"ABCDEFGH", id=f"{n:é>{id_length}}") for n in range(40)]
     for option in questions[0].options:
@@ -252,12 +253,12 @@ def test_a_subscriber_that_never_reads_costs_nothing_more_and_learns_what_it_mis
 
 def test_a_long_run_of_missed_records_takes_one_entry_in_the_queue():
     async def miss():
-        watcher = Subscriber(selection=None, max_bytes=10, totals=Totals())
+        subscriber = Subscriber(selection=None, max_bytes=10, totals=Totals())
         for step in range(1, 1001):
-            assert not watcher.admits(
+            assert not subscriber.admits(
                 RecordBatch(Kind.STEP, engine_records.Origin(step, 0, "r"), 11)
             )
-        return await watcher.collect()
+        return await subscriber.collect()
 
     [record] = asyncio.run(miss())
     assert record.body == ({"step": 1000}, 1, 1000, {"queue_full"})

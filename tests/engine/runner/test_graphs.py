@@ -118,7 +118,7 @@ def test_a_kept_log_of_a_failed_gate_keeps_no_model(settings, is_in_graph, monke
 
 
 @pytest.mark.parametrize(("operator", "pool"), [("causal_conv", 2), ("delta_rule", 6)])
-@pytest.mark.parametrize("fault", ["saves no carry", "ignores saved carries"])
+@pytest.mark.parametrize("fault", ["saves no state", "ignores saved states"])
 def test_the_gate_catches_a_fault_between_steps(
     settings, is_in_graph, monkeypatch, operator, pool, fault
 ):
@@ -128,9 +128,9 @@ def test_the_gate_catches_a_fault_between_steps(
         if not is_in_graph():
             return sound(*arguments)
         slots = arguments[pool]
-        copy = slots.clone() if fault == "saves no carry" else torch.zeros_like(slots)
+        copy = slots.clone() if fault == "saves no state" else torch.zeros_like(slots)
         result = sound(*arguments[:pool], copy, *arguments[pool + 1 :])
-        if fault == "ignores saved carries":
+        if fault == "ignores saved states":
             slots[-1] = copy[-1]  # The scratch slot.
         return result
 

@@ -1,4 +1,4 @@
-"""Start-up's choice of a way to run each product."""
+"""Start-up's choice of a matmul for each linear layer."""
 
 import pytest
 import torch
@@ -25,10 +25,12 @@ def varying(x, weight, *_):
         (varying, varying, Matmul.PINNED),
     ],
 )
-def test_a_product_gets_the_fastest_way_that_keeps_its_bits(monkeypatch, fitted, library, expected):
+def test_a_linear_gets_the_fastest_matmul_that_is_batch_invariant(
+    monkeypatch, fitted, library, expected
+):
     monkeypatch.setattr(ops, "fitted_linear", fitted)
     monkeypatch.setattr(F, "linear", library)
     linears = [Linear(torch.empty(4, 8)) for _ in range(2)]
-    pinned = invariance.pin_varying_products(linears)
-    assert [linear.product for linear in linears] == [expected] * 2
+    pinned = invariance.choose_matmuls(linears)
+    assert [linear.matmul for linear in linears] == [expected] * 2
     assert pinned == (["8x4"] if expected is Matmul.PINNED else [])

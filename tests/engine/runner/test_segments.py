@@ -6,22 +6,17 @@ import pytest
 import torch
 
 from s1_engine.models.mixers import Attention
-from s1_engine.runner.model_runner import ModelRunner
 from s1_engine.scheduler import shapes
-from s1_engine.scheduler.segments import Segment
+from s1_engine.scheduler.segments import BLANK_SLOT, Segment
 from s1_engine.scheduler.step_builder import steps_for
-from support.samples import QUESTIONS, TREE, logits, png, question, serve, tree
+from support.samples import QUESTIONS, TREE, logits, png, question, serve, serve_with_runner, tree
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def served(request, tiny):
-    """A client of a server in fp32, and that server's executor, to use while it is idle."""
-    executors, start = [], ModelRunner.start
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ModelRunner, "start", lambda self: executors.append(self) or start(self))
-        with serve(tiny, device=request.param, dtype="float32", graph=False, cache_mib=0) as client:
-            patch.undo()
-            yield client, executors.pop()
+    changes = {"device": request.param, "dtype": "float32", "graph": False, "cache_mib": 0}
+    with serve_with_runner(tiny, **changes) as client_and_runner:
+        yield client_and_runner
 
 
 @pytest.mark.parametrize(
@@ -30,34 +25,39 @@ def served(request, tiny):
     ids=str,
 )
 def test_segments_of_any_length_equal_one_whole_forward(served, stock, lengths):
-    draw, (_, executor) = random.Random(0), served
+    draw, (_, runner) = random.Random(0), served
     chain = [None]
     for length in lengths:
         chain.append(Segment(draw.choices(range(500), k=length), parent=chain[-1]))
     _, *segments = chain
-    segments[-1].is_question = True
+    segments[-1].reads = [lengths[-1] - 1]
     with torch.no_grad():
-        for step in steps_for(segments, executor.pool):
+        for step in steps_for(segments, runner.kv_cache.manager):
             rows = shapes.bucket(sum(piece.length for piece in step))
-            executor._passes.run_eagerly(executor._decoders["text"], step, rows)
+            runner.passes.run_eagerly(runner.model.decoders["text"], step, rows)
     whole = stock.letter_logits([token for segment in segments for token in segment.tokens])
-    torch.testing.assert_close(executor._passes.logits[0].cpu(), whole, atol=1e-4, rtol=0)
+    torch.testing.assert_close(runner.passes.outputs[0].cpu(), whole, atol=1e-4, rtol=0)
 
 
-def test_nan_in_padding_scratch_and_free_carries_changes_nothing(served, stock):
-    (client, executor), image = served, png(270, 250)
+def test_nan_in_padding_scratch_and_free_cache_changes_nothing(served, stock):
+    (client, runner), image = served, png(270, 250)
     clean = logits(client.predict(QUESTIONS[:2], image=image))
     ours = torch.tensor([clean[0][option.id] for option in QUESTIONS[0].options])
     torch.testing.assert_close(ours, stock.logits(QUESTIONS[0], image), atol=1e-4, rtol=0)
 
-    passes, pool = executor._passes, executor.pool
-    for layer, carry in zip(executor._distinct[0].layers, passes._carries.by_layer, strict=True):
-        free = pool._free_pages if isinstance(layer.mixer, Attention) else pool._free_slots
-        for tensor in carry:
-            tensor[free] = torch.nan
-    features = passes.image_features, executor._vision.features
-    scratch = *passes._carries.scratch_pages, *passes._carries.scratch_slots
-    for tensor in (*passes._stream, *passes._answers, passes._turns, *features, *scratch):
+    # Only the blank slot and the preambles' entries may be read before they are written.
+    entries, buffers = (
+        [p.entry for p in runner.model.preambles],
+        runner.passes.buffers(shapes.MAX_STEP_ROWS),
+    )
+    pages = [page for entry in entries for page in entry.pages]
+    slots = [BLANK_SLOT, *(entry.slot for entry in entries)]
+    for layer, cache in zip(runner.model.decoders["text"].layers, buffers.caches, strict=True):
+        kept = pages if isinstance(layer.mixer, Attention) else slots
+        for tensor in cache:
+            tensor[sorted(set(range(len(tensor))) - set(kept))] = torch.nan
+    features = buffers.image_features, runner.vision.features
+    for tensor in (*buffers.stream, *buffers.read_stream, buffers.cos_sin, *features):
         tensor.fill_(torch.nan)
     torch.use_deterministic_algorithms(True, warn_only=True)  # Makes torch.empty give NaN.
     try:

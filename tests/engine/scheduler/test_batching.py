@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from s1_client import to_numpy
-from s1_engine.runner import step_loop as runner
+from s1_engine.runner import step_loop
 from s1_engine.runner.model_runner import ModelRunner
 from s1_engine.runner.step_loop import StepLoop
 from s1_engine.scheduler import shapes
-from s1_engine.scheduler.scheduler import Scheduler, StepRows
+from s1_engine.scheduler.scheduler import Scheduler, StepBudget
 from support.mixed import assert_served_alike
 from support.records import assert_numbered, kind, of_kind, subscribed, through_decisions
 from support.samples import QUESTIONS, TREE, launches, logits, png, serve, tree
@@ -81,8 +81,8 @@ def test_a_long_tree_lets_short_requests_through(client):
 
 
 def test_an_image_that_spans_steps_is_seen_once_with_others_between(tiny, monkeypatch):
-    rows = StepRows(256, 256, 256)
-    monkeypatch.setattr(runner, "Scheduler", lambda pool, _: Scheduler(pool, rows))
+    budget = StepBudget(256, 256, 256, 64)
+    monkeypatch.setattr(step_loop, "Scheduler", lambda cache, _: Scheduler(cache, budget))
     large, small = png(640, 480), png(90, 70)
     with serve(tiny) as client:
         alone = client.predict(ONE, image=large)
@@ -110,15 +110,15 @@ def test_an_expired_request_leaves_the_queue_and_harms_none_that_share_its_work(
 
 
 def test_an_expired_long_request_ends_with_its_step(client, monkeypatch):
-    orders, order = [], StepLoop._order
-    monkeypatch.setattr(StepLoop, "_order", lambda *a: order(*a) or orders.append(a))
+    tasks, post = [], StepLoop.post
+    monkeypatch.setattr(StepLoop, "post", lambda *a: post(*a) or tasks.append(a))
     entered, release = blocked(monkeypatch, ModelRunner, "run")
     with subscribed(client) as stream:
         try:
             with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
                 client.predict(ONE, text=tree(2 * LONG), request_id="long", timeout=4)
             assert entered.wait(PATIENCE)
-            until(lambda: len(orders) == 2)
+            until(lambda: len(tasks) == 2)
         finally:
             release.set()
         for name in ("next", "last"):
@@ -130,7 +130,7 @@ def test_an_expired_long_request_ends_with_its_step(client, monkeypatch):
 def test_a_failed_step_costs_only_the_requests_in_it(client, monkeypatch):
     expected = client.predict(ONE, text=TREE)
     with monkeypatch.context() as patch:
-        patch.setattr("s1_engine.runner.vision_passes.VisionPasses.load", lambda *_: 1 / 0)
+        patch.setattr("s1_engine.models.vision.VisionTower.run", lambda *_: 1 / 0)
         with held_engine(client) as send:
             images = [send(ONE, image=png(90, 70, seed)) for seed in range(2)]
             text = send(ONE, text=TREE)

@@ -1,4 +1,4 @@
-"""The scheduler and the pool, on plain lists."""
+"""The scheduler and the cache manager, on plain lists."""
 
 import random
 import subprocess
@@ -8,8 +8,8 @@ import pytest
 
 from s1_engine.core.messages import PageScorer, Sparsity
 from s1_engine.scheduler import shapes
-from s1_engine.scheduler.cache_manager import Budget, CacheManager
-from s1_engine.scheduler.scheduler import Scheduler, StepRows
+from s1_engine.scheduler.cache_manager import CacheBudget, CacheManager
+from s1_engine.scheduler.scheduler import Scheduler, StepBudget
 from s1_engine.scheduler.segments import BLANK_SLOT, Job, Segment
 from s1_engine.scheduler.step_builder import steps_for
 from s1_kernels.tables import NO_SLOT, PAGE
@@ -18,23 +18,27 @@ from s1_kernels.tables import NO_SLOT, PAGE
 def tree(state_length, *question_lengths, parent=None, key=None):
     state = Segment([0] * state_length, parent, key=key)
     questions = ([index] * length for index, length in enumerate(question_lengths))
-    return [state, *(Segment(tokens, state, is_question=True) for tokens in questions)]
+    return [state, *(Segment(tokens, state, reads=[len(tokens) - 1]) for tokens in questions)]
 
 
-def job_of(segments, modality="text"):
-    return Job(modality, segments, [segment for segment in segments if segment.is_question])
+def job_of(segments, weights="text"):
+    return Job(weights, segments, [[segment] for segment in segments if segment.is_question])
+
+
+def questions_of(job):
+    return [segment for own in job.by_question for segment in own]
 
 
 class Bench:
     """A scheduler whose jobs have names. A state costs its pages and one more of `budget`."""
 
-    def __init__(self, pages=100, slots=20, budget=0, gather_rows=256):
-        self.pool = CacheManager(range(pages), range(1, 1 + slots), Budget(budget, 1, 1))
-        self.scheduler = Scheduler(self.pool, StepRows(gather_rows, 256, 512))
+    def __init__(self, pages=100, slots=20, budget=0, batch_rows=256):
+        self.cache = CacheManager(range(pages), range(1, 1 + slots), CacheBudget(budget, 1, 1))
+        self.scheduler = Scheduler(self.cache, StepBudget(batch_rows, 256, 512, reads=64))
         self.jobs = {}
 
-    def add(self, name, *lengths, key=None, modality="text"):
-        self.jobs[name] = job_of(tree(*lengths, key=key), modality)
+    def add(self, name, *lengths, key=None, weights="text"):
+        self.jobs[name] = job_of(tree(*lengths, key=key), weights)
         self.scheduler.add(self.jobs[name])
         return self.jobs[name]
 
@@ -42,18 +46,21 @@ class Bench:
         """The rows that the next step computes, by job."""
         self.batch = self.scheduler.next_batch()
         names = {job: name for name, job in self.jobs.items()}
-        shares = self.batch.shares if self.batch else []
-        return {names[share.job]: sum(piece.length for piece in share.pieces) for share in shares}
+        jobs = self.batch.jobs if self.batch else []
+        return {
+            names[scheduled.job]: sum(piece.length for piece in scheduled.pieces)
+            for scheduled in jobs
+        }
 
     def run(self):
         return list(iter(self.step, {}))
 
     def is_cached(self, key):
-        return bool(self.pool.find(Segment([], key=key)))
+        return bool(self.cache.find(Segment([], key=key)))
 
 
-def cuts(segments, pool, max_rows=256):
-    return [[piece[1:3] for piece in step] for step in steps_for(segments, pool, max_rows)]
+def cuts(segments, cache, max_rows=256):
+    return [[piece[1:3] for piece in step] for step in steps_for(segments, cache, max_rows)]
 
 
 def test_a_state_and_its_questions_share_one_step():
@@ -74,9 +81,22 @@ def test_states_wait_for_a_free_slot():
     assert steps == [[(0, 5), (0, 6)], [(0, 7), (0, 8)]]
 
 
-def test_a_prompt_beyond_the_pool_is_an_error():
+def test_a_prompt_beyond_the_cache_is_an_error():
     with pytest.raises(MemoryError):
         cuts(tree(128, 65), CacheManager(range(3), [1]))
+
+
+def test_reads_have_a_budget_of_their_own():
+    bench = Bench()
+    for name, reads in (("a", range(40)), ("b", range(40)), ("long", range(0, 200, 2))):
+        state = Segment([0] * 5)
+        bench.jobs[name] = job_of([state, Segment([0] * (reads[-1] + 1), state, reads=reads)])
+        bench.scheduler.add(bench.jobs[name])
+    steps = []
+    while rows := bench.step():
+        steps.append((rows, sum(len(piece.reads) for piece in bench.batch.step)))
+    # All three would fit in two steps by their rows.
+    assert steps == [({"a": 45}, 40), ({"long": 133}, 64), ({"b": 45}, 40), ({"long": 71}, 36)]
 
 
 def test_a_step_takes_whatever_waits_and_cuts_no_short_job():
@@ -89,8 +109,8 @@ def test_a_step_takes_whatever_waits_and_cuts_no_short_job():
     assert bench.run() == [{"b": 100, "c": 100}, {"d": 100, "e": 2}]
 
 
-def test_jobs_are_gathered_only_up_to_the_largest_graph_but_none_is_cut_for_it():
-    bench = Bench(gather_rows=128)
+def test_jobs_are_batched_only_up_to_the_largest_graph_but_none_is_cut_for_it():
+    bench = Bench(batch_rows=128)
     for name, length in (("a", 50), ("b", 50), ("c", 50), ("d", 200)):
         bench.add(name, length, 10)
     assert bench.run() == [{"a": 60, "b": 60}, {"c": 60}, {"d": 210}]
@@ -119,7 +139,7 @@ def test_a_short_job_waits_for_one_step_of_a_long_one_and_does_not_stall_it():
 
 
 @pytest.mark.parametrize("pages", [100, 40])
-def test_a_job_of_a_few_steps_passes_a_far_longer_one_if_the_pool_holds_both(pages):
+def test_a_job_of_a_few_steps_passes_a_far_longer_one_if_the_cache_holds_both(pages):
     bench = Bench(pages)
     bench.add("longest", 2300, 10)
     bench.step()
@@ -137,7 +157,7 @@ def test_a_job_that_fits_only_between_long_ones_is_served():
     bench.scheduler.add(bench.jobs.setdefault("many", job_of(many)))
     served = []
     for turn in range(8):
-        bench.add(f"image {turn}", 20, 10, modality="image")
+        bench.add(f"image {turn}", 20, 10, weights="image")
         bench.add(f"long {turn}", 1500, 10)
         served += bench.step()
     assert "many" in served
@@ -157,7 +177,7 @@ def test_a_long_job_that_is_dropped_pushes_nothing_out_of_the_cache():
 def test_neither_adapter_starves_the_other():
     bench = Bench()
     for name in ("text 1", "text 2", "text 3", "text 4", "image 1", "image 2"):
-        bench.add(name, 200, 10, modality=name.split()[0])
+        bench.add(name, 200, 10, weights=name.split()[0])
     served = [name for step in bench.run() for name in step]
     assert served == ["text 1", "image 1", "text 2", "image 2", "text 3", "text 4"]
 
@@ -165,7 +185,7 @@ def test_neither_adapter_starves_the_other():
 def test_a_step_has_one_adapter_and_one_sparsity():
     bench = Bench()
     for name in ("text", "image", "sparse", "text again", "image again"):
-        job = bench.add(name, 20, 10, modality="image" if "image" in name else "text")
+        job = bench.add(name, 20, 10, weights="image" if "image" in name else "text")
         for segment in job.segments:
             segment.sparsity = Sparsity(5, PageScorer.QUEST) if name == "sparse" else None
     steps = [list(step) for step in bench.run()]
@@ -179,7 +199,7 @@ def test_dropped_jobs_leave_the_queue_and_free_their_memory():
     bench.scheduler.drop(bench.jobs["gone"])
     assert [bench.step(), bench.step()] == [{"kept": 30}, {"long": 256}]
     bench.scheduler.drop(bench.jobs["long"])
-    assert (bench.run(), bench.pool.spare_pages, bench.pool.spare_slots) == ([], 100, 20)
+    assert (bench.run(), bench.cache.spare_pages, bench.cache.spare_slots) == ([], 100, 20)
 
 
 def test_a_state_seen_before_costs_no_rows():
@@ -187,7 +207,7 @@ def test_a_state_seen_before_costs_no_rows():
     for name, key in (("first", "k"), ("again", "k"), ("other", "j"), ("skips", None)):
         bench.add(name, 100, 10, key=key)
         assert bench.run() == [{name: 10 if name == "again" else 110}]
-    assert bench.pool.stats._asdict() == {
+    assert bench.cache.stats._asdict() == {
         "states": 2,
         "bytes": 6,
         "hits": 1,
@@ -202,17 +222,17 @@ def test_jobs_that_bring_one_new_state_compute_it_once_even_with_no_cache(length
     for name, question_length in (("a", 10), ("b", 11), ("c", 12)):
         bench.add(name, length, question_length, key="k")
     assert sum(rows for step in bench.run() for rows in step.values()) == length + 33
-    assert bench.pool.stats.states == 0
+    assert bench.cache.stats.states == 0
 
 
 def test_equal_questions_in_a_step_are_computed_once_unless_the_later_is_watched():
     bench = Bench()
     first, second, watched = (bench.add(name, 100, 10, key="k") for name in "abc")
-    watched.is_watched = True
+    watched.subscribers = object()
     assert bench.step() == {"a": 110, "b": 0, "c": 10}
-    computed = [list(share.answers.values()) for share in bench.batch.shares]
-    assert computed == [first.answer_segments, first.answer_segments, watched.answer_segments]
-    assert list(bench.batch.shares[1].answers) == second.answer_segments
+    computed = [list(scheduled.sources.values()) for scheduled in bench.batch.jobs]
+    assert computed == [questions_of(first), questions_of(first), questions_of(watched)]
+    assert list(bench.batch.jobs[1].sources) == questions_of(second)
 
 
 def test_another_job_finishes_the_state_of_a_dropped_one():
@@ -236,7 +256,7 @@ def test_the_least_recently_used_state_goes_first():
 
 
 def test_one_state_too_many_does_not_push_out_all_that_are_awaited():
-    bench = Bench(slots=4, gather_rows=1)
+    bench = Bench(slots=4, batch_rows=1)
     for turn in ("first", "second"):
         for key in "abcde":
             bench.add(f"{turn} {key}", 50, 10, key=key)
@@ -278,7 +298,7 @@ def test_a_failed_step_leaves_nothing_in_the_cache_and_takes_those_who_built_on_
 
 
 @pytest.mark.parametrize("budget", [0, 12, 1000])
-def test_no_carry_is_overwritten_while_it_is_needed(budget):
+def test_no_cache_entry_is_overwritten_while_it_is_needed(budget):
     draw, bench, preamble = random.Random(budget), Bench(30, 5, budget), Segment([0] * 79)
     [_] = steps_for([preamble], CacheManager([30, 31], [6]))
     slot_holds, page_holds = {6: (preamble, 79)}, dict.fromkeys([30, 31], preamble)
@@ -298,7 +318,7 @@ def test_no_carry_is_overwritten_while_it_is_needed(budget):
     for turn in range(100_000):
         if turn < 3000 and draw.random() < 0.25:
             bench.scheduler.add(job := new_job())
-            unanswered[job] = set(job.answer_segments)
+            unanswered[job] = set(questions_of(job))
         if unanswered and draw.random() < 0.02:
             bench.scheduler.drop(job := draw.choice(list(unanswered)))
             del unanswered[job]
@@ -312,7 +332,7 @@ def test_no_carry_is_overwritten_while_it_is_needed(budget):
         for piece in batch.step:  # All writes first: within a wave, pieces run side by side.
             written = "rubbish" if is_failed else name(piece.segment)
             slot_holds[piece.to_slot] = written, piece.start + piece.length
-            pages = piece.segment.carry.pages
+            pages = piece.segment.entry.pages
             page_holds |= dict.fromkeys(pages[piece.start // PAGE :], written)
         if is_failed:
             for job in bench.scheduler.abort(batch):
@@ -321,17 +341,17 @@ def test_no_carry_is_overwritten_while_it_is_needed(budget):
         for own, start, *_, from_slot, _ in batch.step:
             source = own if start else own.parent
             assert slot_holds[from_slot] == (name(source), start or len(source.tokens))
-            assert all(page_holds[p] == name(s) for s in own.lineage() for p in s.carry.pages)
-        answered = {piece.segment for piece in batch.step if piece.gives_answer}
-        for job, _, answers, is_last in batch.shares:
+            assert all(page_holds[p] == name(s) for s in own.lineage() for p in s.entry.pages)
+        answered = {piece.segment for piece in batch.step if piece.ends_question}
+        for job, _, answers, is_last in batch.jobs:
             assert set(answers.values()) <= answered and answers.keys() <= unanswered[job]
             unanswered[job] -= answers.keys()
             assert is_last == (not unanswered[job])
             if is_last:
                 del unanswered[job]
 
-    assert not unanswered and (bench.pool.spare_pages, bench.pool.spare_slots) == (30, 5)
-    assert bench.pool.stats.bytes <= budget and bench.pool.stats.hits > 20
+    assert not unanswered and (bench.cache.spare_pages, bench.cache.spare_slots) == (30, 5)
+    assert bench.cache.stats.bytes <= budget and bench.cache.stats.hits > 20
 
 
 def test_every_step_fits_a_listed_bucket():

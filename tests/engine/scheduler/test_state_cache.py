@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from s1_engine.inputs import images
-from s1_engine.inputs.states import State
 from s1_engine.inputs.tokenizer import PlainTokenizer
+from s1_engine.preprocessing import State
 from s1_kernels import ops
 from s1_server.cli import main
 from support.records import of_kind, subscribed, through_decisions

@@ -7,12 +7,12 @@ from collections import Counter, OrderedDict, deque
 
 from s1_engine.core.messages import EagerReason, Execution, GraphStats
 from s1_engine.core.settings import Settings
+from s1_engine.runner.graphs.gate import CapturedProgram, GateFailure
 from s1_engine.runner.graphs.program import Capturer, Launch, Layout, Program
-from s1_engine.runner.graphs.recording import GateFailure, Recording
 
 logger = logging.getLogger(__name__)
 
-_RECENT_RUNS = 256  # How far back a layout's uses are counted, at the least.
+_RECENT_RUNS = 256  # A layout's uses are counted over at least this many passes.
 
 
 class GraphCache:
@@ -20,11 +20,12 @@ class GraphCache:
         """`capturer` is None on a device without graphs."""
         self._settings = settings
         self._capturer = capturer
-        self._recordings: OrderedDict[Layout, Recording] = OrderedDict()  # Least recent first.
+        # The least recently used layout is first.
+        self._captured: OrderedDict[Layout, CapturedProgram] = OrderedDict()
         self._refused: dict[Layout, EagerReason] = {}
         self._recent: deque[Layout] = deque(maxlen=max(_RECENT_RUNS, 8 * settings.graph_min_uses))
 
-        self._lock = threading.Lock()  # For `stats`, which other threads call.
+        self._lock = threading.Lock()  # Other threads call `stats`.
         self._layout_names: tuple[str, ...] = ()
         self._runs: Counter[EagerReason | None] = Counter()
         self._memory_bytes = self._captures = self._evictions = 0
@@ -32,11 +33,11 @@ class GraphCache:
 
     @property
     def max_rows(self) -> int:
-        """Of a layout that may be captured."""
+        """Is the size of the largest layout that may be captured."""
         return self._settings.graph_max_tokens if self._settings.graph and self._capturer else 0
 
     def wanted_at_start(self, programs: list[Program]) -> list[Program]:
-        """Those to capture before serving: all that may be captured, if the cache holds them all.
+        """Returns all the programs that may be captured, if the cache can hold them all.
 
         With less room, traffic decides. Give the largest first, so that the rest reuse its memory.
         """
@@ -47,14 +48,14 @@ class GraphCache:
         layout, reason = program.layout, program.eager_reason
         if not reason:
             self._recent.append(layout)
-            if layout not in self._recordings:
+            if layout not in self._captured:
                 reason = self._ruled_out(layout) or self._not_yet(layout) or self.capture(program)
-        load_inputs()  # Only now, since a capture overwrites them.
+        load_inputs()  # This comes last, since a capture overwrites the inputs.
         if reason:
             program.run_eagerly()
         else:
-            self._recordings.move_to_end(layout)
-            self._recordings[layout].replay()
+            self._captured.move_to_end(layout)
+            self._captured[layout].replay()
         with self._lock:
             self._runs[reason] += 1
         return Execution(str(layout), "eager" if reason else self._settings.graph_mode, reason)
@@ -63,12 +64,12 @@ class GraphCache:
         """Adds a layout, or remembers and returns why it must run eagerly."""
         assert self._capturer
         started = time.perf_counter()
-        recording = Recording(self._capturer)
-        reason = self._try_capture(recording, program)
+        captured = CapturedProgram(self._capturer)
+        reason = self._try_capture(captured, program)
         if reason:
-            recording.release()
+            captured.release()
         else:
-            self._recordings[program.layout] = recording
+            self._captured[program.layout] = captured
             self._evict_down_to(self._settings.graph_max_shapes)
         memory_bytes = self._capturer.pool_bytes()
         if memory_bytes > self._settings.graph_max_memory_mib << 20:
@@ -82,7 +83,7 @@ class GraphCache:
             self._captures += 1
             self._capture_seconds += time.perf_counter() - started
             self._memory_bytes = memory_bytes
-            self._layout_names = tuple(map(str, sorted(self._recordings)))
+            self._layout_names = tuple(map(str, sorted(self._captured)))
         return reason
 
     def stats(self) -> GraphStats:
@@ -115,24 +116,24 @@ class GraphCache:
         if spare_uses < 0:
             return EagerReason.TOO_FEW_USES
         # A capture costs several eager runs, so layouts in like demand must not evict each other.
-        is_full = len(self._recordings) >= self._settings.graph_max_shapes
-        if is_full and spare_uses < 2 * self._recent.count(next(iter(self._recordings))):
+        is_full = len(self._captured) >= self._settings.graph_max_shapes
+        if is_full and spare_uses < 2 * self._recent.count(next(iter(self._captured))):
             return EagerReason.CACHE_FULL
         return None
 
-    def _try_capture(self, recording: Recording, program: Program) -> EagerReason | None:
+    def _try_capture(self, captured: CapturedProgram, program: Program) -> EagerReason | None:
         try:
-            recording.capture(program, self._settings.graph_mode)
+            captured.capture(program, self._settings.graph_mode)
             return None
         except GateFailure as failure:
             reason, cause = EagerReason.GATE_FAILED, str(failure)
         except RuntimeError as error:
             reason, cause = EagerReason.CAPTURE_FAILED, f"capture failed: {error}"
-        # As text: a handler that keeps its records would keep the model, through the traceback.
+        # A retained log record would keep the model alive through a traceback, so it gets text.
         logger.error("layout %s will run eagerly: %s", program.layout, cause)
         return reason
 
     def _evict_down_to(self, size: int) -> None:
-        while len(self._recordings) > size:
-            self._recordings.popitem(last=False)[1].release()
+        while len(self._captured) > size:
+            self._captured.popitem(last=False)[1].release()
             self._evictions += 1

@@ -21,7 +21,7 @@ class CudaCapturer:
         # workspace (pytorch#193402); that is harmless only if it was allocated in the pool.
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
-        self._pools: dict[Graph, tuple[int, int]] = {}  # Of each live graph.
+        self._pools: dict[Graph, tuple[int, int]] = {}  # It maps each live graph to its pool.
 
     def capture(self, launch: Launch) -> Graph:
         if self._pool not in self._pools.values():  # A pool dies with its last graph.

@@ -12,8 +12,8 @@ Launch = Callable[[], None]
 
 
 class Layout(NamedTuple):
-    model: str  # "vision", or a decoder's name
-    rows: int  # A bucket. For the vision tower, of image tokens.
+    model: str  # This is "vision" or a decoder's name.
+    rows: int  # This is a bucket. The vision tower counts image tokens.
 
     def __str__(self) -> str:
         return f"{self.model}/{self.rows}"
@@ -30,14 +30,18 @@ class Stage(NamedTuple):
 class Program:
     layout: Layout
     stages: list[Stage]
-    # Overwrites the inputs with made-up ones, on wiped scratch carries. True fills every row.
-    load_probe: Callable[[bool], None]
+    # Overwrites the inputs with made-up ones that use the scratch cache. True fills every row.
+    load_dummy: Callable[[bool], None]
     outputs: list[Tensor]
     layer_traces: Tensor  # [layers, rows]: a number for each row of each layer's output
-    eager_reason: EagerReason | None = None  # Set if its launches suit one step only.
+    eager_reason: EagerReason | None = None  # It is set if the launches suit one step only.
 
     def run_eagerly(self) -> None:
         launch_all([stage.launch for stage in self.stages])
+
+    def run_dummy(self, full: bool) -> None:
+        self.load_dummy(full)
+        self.run_eagerly()
 
 
 class Graph(Protocol):

@@ -8,12 +8,10 @@ from typing import Any
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import InvalidRequest, OverLimit
 from s1_engine.core.messages import EngineInfo, Option, Question, Request
-from s1_engine.core.settings import Limits
+from s1_engine.core.settings import ServedLimits
 from s1_engine.core.validation import check_counts
 from s1_server import strict_json
 
-# What a request may call any checkpoint of a family.
-_FAMILY_NAMES = {"qwen3_5": "cua-s1-4b-0.2", "idefics3": "smolvlm"}
 _DATA_URL = re.compile(r"data:image/[\w.+-]{1,32};base64,", re.IGNORECASE)
 _BARE_BASE64 = ("iVBORw0KGgo", "/9j/4")  # How a PNG and a JPEG start.
 _FRAMING_BYTES = 64  # Around the texts of one question or option, at most.
@@ -75,7 +73,7 @@ def in_own_names(error: InvalidRequest) -> str:
     return f"{', '.join(filter(None, fields))}: {error.cause}"
 
 
-def _parse(data: bytes, limits: Limits) -> dict[str, Any]:
+def _parse(data: bytes, limits: ServedLimits) -> dict[str, Any]:
     # 32 MiB of numbers would hold up the event loop for seconds, where a string that long does not.
     most = limits.max_text_bytes + _FRAMING_BYTES * limits.max_questions * (1 + limits.max_options)
     if len(data) > _ALWAYS_PARSED_BYTES and (size := _bytes_around_strings(data, most)) > most:
@@ -103,7 +101,7 @@ def _bytes_around_strings(data: bytes, enough: int) -> int:
 
 def _check_model(name: object, model: EngineInfo) -> None:
     loaded = list(model.models.values())
-    family, checkpoint = _FAMILY_NAMES.get(model.family), loaded[0].rpartition(":")[0]
+    family, checkpoint = model.alias, loaded[0].rpartition(":")[0]
     if not name or name not in (family, checkpoint, *loaded):
         served = " or ".join(f'"{own}"' for own in (family, checkpoint) if own)
         raise InvalidRequest("model", f"must be {served}, which this server has loaded")

@@ -1,6 +1,7 @@
 """An image as the model sees it, and how a vision tower's patches lie in it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,9 +9,10 @@ from s1_engine.core.messages import Size
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class ResizedImage:
     pixels: np.ndarray  # uint8 [height, width, 3]
-    grid: Size  # In tokens, each of which stands for a square of merge x merge patches.
+    grid: Size  # It counts tokens, each of which stands for a square of merge x merge patches.
+    size_sent: Size | None = None
 
     @property
     def num_tokens(self) -> int:
@@ -21,13 +23,20 @@ class Picture:
         return Size(*self.pixels.shape[1::-1])
 
 
-def patch_places(grid: Size, merge: int) -> np.ndarray:
-    """The row and column of each patch, with a token's patches adjacent: [patches, 2]."""
+class PlacedImage(NamedTuple):
+    """An image whose features replace the embeddings of the tokens from `start` on."""
+
+    start: int
+    image: ResizedImage
+
+
+def patch_coordinates(grid: Size, merge: int) -> np.ndarray:
+    """Returns each patch's row and column, [patches, 2]. A token's patches are adjacent."""
     row, column, down, across = np.indices((grid.height, grid.width, merge, merge), np.int32)
     return np.stack([row * merge + down, column * merge + across], axis=-1).reshape(-1, 2)
 
 
-def patch_lines(places: np.ndarray, patch: int) -> np.ndarray:
-    """Each patch's lines, among the picture's runs of `patch` pixels: [patches, patch]."""
-    row, column = places.T[:, :, None]
+def patch_lines(coordinates: np.ndarray, patch: int) -> np.ndarray:
+    """Returns each patch's indices [patches, patch] into the image cut into lines of `patch`."""
+    row, column = coordinates.T[:, :, None]
     return (row * patch + np.arange(patch, dtype=np.int32)) * (column.max() + 1) + column

@@ -13,8 +13,8 @@ class GateFailure(Exception):
     """A replay differed from eager."""
 
 
-class Recording:
-    """A program as graphs, with the stages that its mode leaves eager between them."""
+class CapturedProgram:
+    """Holds a program as graphs, with the stages that its mode leaves eager between them."""
 
     def __init__(self, capturer: Capturer) -> None:
         self._capturer = capturer
@@ -22,19 +22,17 @@ class Recording:
         self._launches: list[Launch] = []
 
     def capture(self, program: Program, mode: GraphMode) -> None:
-        """Captures with one probe loaded, and checks with another. Overwrites the inputs."""
+        """Captures with one dummy input, and checks with another. Overwrites the inputs."""
         # Running eagerly first also compiles and loads every kernel, which a capture cannot do.
-        program.load_probe(True)
-        program.run_eagerly()
+        program.run_dummy(full=True)
         expected = [output.clone() for output in program.outputs]
         expected_traces = program.layer_traces.clone()
 
         # This run replaces the results above, so a replay that skips work cannot pass on them.
-        program.load_probe(False)
-        program.run_eagerly()
+        program.run_dummy(full=False)
         self._capture_runs(program, mode)
 
-        program.load_probe(True)
+        program.load_dummy(True)
         self.replay()
         if not all(map(torch.equal, program.outputs, expected)):
             differing = (program.layer_traces != expected_traces).any(1).nonzero()

@@ -1,0 +1,92 @@
+"""What the engine asks of a decision format. The defaults suit a text model with one adapter."""
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from s1_engine.core.errors import InvalidRequest
+from s1_engine.core.messages import Question, Request
+from s1_engine.core.settings import Limits, Modality
+from s1_engine.inputs.parts import Parts, Prompt
+from s1_engine.inputs.tokenizer import PlainTokenizer
+from s1_engine.models.decoder import Head
+
+# Returns these rows of the checkpoint's LM head, in fp32 and on the model's device.
+LmHeadRows = Callable[[list[int]], Tensor]
+
+
+class Folders(NamedTuple):
+    """The local folders of `--model` and `--adapter`."""
+
+    model: Path
+    adapter: Path | None
+
+    def hold(self, name: str) -> bool:
+        return any(folder and (folder / name).exists() for folder in self)
+
+
+class DecisionFormat(ABC):
+    """Knows a family of checkpoints: their files, their prompt, and how an answer is read.
+
+    The constructor may read the family's own files and set the attributes below.
+    """
+
+    markers: ClassVar[tuple[str, ...]] = ()  # Any of these files identifies its checkpoints.
+    alias = ""  # An HTTP request may name the model so.
+    modalities: tuple[Modality, ...] = ("text",)
+    max_options: int
+    max_step_reads = 64  # One step reads at most this many rows, and longer work takes more steps.
+    max_pixels = sys.maxsize  # The smaller of this and `--max-pixels` is the pixel budget.
+    base_model: tuple[str, str | None] | None = None  # The id and revision of weights held apart.
+    vision_folder: Path | None = None  # It has a tower's config, processor and weights, if apart.
+
+    def __init__(self, folders: Folders) -> None:
+        self.folders = folders
+
+    @classmethod
+    def recognises(cls, folders: Folders) -> bool:
+        return any(map(folders.hold, cls.markers))
+
+    def adapter(self, modality: Modality) -> Path | None:
+        """Returns the folder of the LoRA adapter that answers this kind of request."""
+        return self.folders.adapter
+
+    def model_name(self, checkpoint: str, modality: Modality) -> str:
+        """Returns what responses call the model, given the checkpoint's id or folder name."""
+        return checkpoint
+
+    def preamble(self, modality: Modality) -> Parts:
+        """Returns what every prompt begins with. It is computed once, at start-up."""
+        return ()
+
+    def check(self, request: Request, limits: Limits) -> None:
+        """Refuses a request that `prompts` would not render whole."""
+        if request.image and request.text:
+            raise InvalidRequest("image, text", "both are set; send one of them")
+
+    @abstractmethod
+    def prompts(self, request: Request) -> list[Prompt]:
+        """Returns one for each question. Render a shared state once, since it may be large."""
+
+    @abstractmethod
+    def head(self, tokenizer: PlainTokenizer, lm_head_rows: LmHeadRows, device: str) -> Head: ...
+
+    @abstractmethod
+    def logits(self, question: Question, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns the options' logits [..., options], with any temperature applied.
+
+        `outputs` has the head's [..., reads, num_outputs] for each question segment. The logit lens
+        calls this too, with a leading axis of layers.
+        """
+
+    def confidence(self, probabilities: Sequence[float]) -> float:
+        if len(probabilities) == 1:
+            return 1.0
+        entropy = -math.fsum(p * math.log(p) for p in probabilities if p)
+        return max(0.0, 1 - entropy / math.log(len(probabilities)))

@@ -1,0 +1,41 @@
+"""SmolVLM: a plain multiple-choice prompt, since it makes nothing of Cua-S1's.
+
+Tokens merge across both ends of a text, so its state runs from the colon before it through the word
+after it. Tokenizing the parts apart then gives the ids of the whole prompt.
+"""
+
+from s1_engine.core.files import read_json
+from s1_engine.core.messages import Question, Request
+from s1_engine.core.settings import Modality
+from s1_engine.formats.base import Folders
+from s1_engine.formats.lettered import LETTERS, LetteredFormat, lettered
+from s1_engine.inputs.parts import Control, ImageSlot, Parts, Prompt
+
+_START, _AROUND_IMAGE = Control("<|im_start|>"), Control("<fake_token_around_image>")
+
+
+class SmolVlm(LetteredFormat):
+    alias = "smolvlm"
+    labels = tuple(f" {letter}" for letter in LETTERS)
+
+    @classmethod
+    def recognises(cls, folders: Folders) -> bool:
+        return read_json(folders.model / "config.json").get("model_type") == "idefics3"
+
+    def preamble(self, modality: Modality) -> Parts:
+        if modality == "image":
+            return (_START, "User:", _AROUND_IMAGE, Control("<global-img>"))
+        return (_START, "User")
+
+    def prompts(self, request: Request) -> list[Prompt]:
+        if request.image:
+            state: Parts = ImageSlot("<image>"), _AROUND_IMAGE
+            return [Prompt(state, (_question("Question", q),)) for q in request.questions]
+        state = (f":{request.text}\nQuestion",)
+        return [Prompt(state, (_question("", q),), text_start=1) for q in request.questions]
+
+
+def _question(opening: str, question: Question) -> Parts:
+    choices = "".join(f"{letter}. {o.label or o.id}\n" for letter, o in lettered(question))
+    body = f"{opening}: {question.goal}\nChoices:\n{choices}Answer with the letter."
+    return (body, Control("<end_of_utterance>"), "\nAssistant: Answer:")
