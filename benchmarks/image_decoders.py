@@ -1,4 +1,4 @@
-"""The decoders on offer, from a screenshot's bytes to RGB: python benchmarks/image_decoders.py
+"""Times image decoders from a screenshot's bytes to RGB: python benchmarks/image_decoders.py
 
 A decoder that is not installed is left out, and one whose pixels are not Pillow's is marked.
 """
@@ -6,7 +6,6 @@ A decoder that is not installed is left out, and one whose pixels are not Pillow
 import contextlib
 import importlib
 import io
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -20,8 +19,8 @@ from s1_engine.inputs import images
 from s1_server import cases
 from s1_server.cli.terminal import print_table
 
-CALLS = 30
-# By name: the module, the formats that it reads, and how to call it.
+CALLS = 100
+# Maps each decoder's name to its module, the file types that it reads, and a call of it.
 DECODERS: dict[str, tuple[str, tuple[str, ...], Callable[[Any, bytes], Any]]] = {
     "Pillow": ("PIL.Image", ("PNG", "JPEG"), lambda m, data: m.open(io.BytesIO(data))),
     "torchvision": (
@@ -62,14 +61,14 @@ def files() -> dict[tuple[str, str], bytes]:
     return found
 
 
-def median_ms(module: Any, decode: Callable[[Any, bytes], Any], data: bytes) -> str:
+def least_cpu_ms(module: Any, decode: Callable[[Any, bytes], Any], data: bytes) -> str:
     seconds = []
     for _ in range(CALLS):
-        started = time.perf_counter()
+        started = time.process_time()
         pixels = np.asarray(decode(module, data))
-        seconds.append(time.perf_counter() - started)
+        seconds.append(time.process_time() - started)
     is_same = np.array_equal(pixels, Image.open(io.BytesIO(data)))
-    return f"{1000 * statistics.median(seconds):.2f}{'' if is_same else ' (differs)'}"
+    return f"{1000 * min(seconds):.2f}{'' if is_same else ' (differs)'}"
 
 
 def main() -> None:
@@ -78,11 +77,11 @@ def main() -> None:
         with contextlib.suppress(ImportError):
             module = importlib.import_module(module_name)
             cells = (
-                median_ms(module, decode, data) if format in formats else "-"
+                least_cpu_ms(module, decode, data) if format in formats else "-"
                 for (format, _), data in by_name.items()
             )
             rows.append([name, *cells])
-    print_table(["median ms", *map(" ".join, by_name)], rows)
+    print_table(["least CPU ms", *map(" ".join, by_name)], rows)
 
 
 if __name__ == "__main__":

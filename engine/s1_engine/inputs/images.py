@@ -1,86 +1,73 @@
-"""Decodes an image file to the upright 8-bit RGB picture that a viewer would show."""
+"""Decodes a request's image to upright 8-bit RGB, or refuses it and names the cause."""
 
 import contextlib
-import functools
+import ctypes
+import logging
 import re
+import warnings
+from collections.abc import Iterator
 
 import numpy as np
 from PIL import Image
+from PIL.ExifTags import Base as Tag
+from PIL.ImageFile import ImageFile
 
 from s1_engine.core.errors import InvalidRequest, OverLimit
 from s1_engine.core.messages import Size
-from s1_engine.inputs.formats import by_pillow, jpeg, png
-from s1_engine.inputs.formats.stored import SizeCheck, Stored, damaged
+from s1_engine.inputs import pillow, png
 
 MAX_ASPECT_RATIO = 200
-# By name: how its files begin, and its reader.
-_FORMATS = {
-    "PNG": (re.compile(rb"\x89PNG\r\n\x1a\n"), png.read),
-    "JPEG": (re.compile(rb"\xff\xd8\xff"), jpeg.read),
-    "WEBP": (re.compile(rb"RIFF.{4}WEBP", re.DOTALL), by_pillow.webp),
-    "BMP": (re.compile(rb"BM.{13}\0\0\0", re.DOTALL), by_pillow.bmp),
-    "GIF": (re.compile(rb"GIF8[79]a"), by_pillow.gif),
-    "TIFF": (re.compile(rb"(II|MM)(\0[*+]|[*+]\0)"), by_pillow.tiff),
-}
-_OTHER_FORMATS = {
+_UNSUPPORTED = {
     "AVIF": rb".{4}ftyp(avi[fs]|m[is]f1.{4,16}avif)",
     "HEIC": rb".{4}ftyp(he[iv][cxms]|m[is]f1)",
-    "a video": rb".{4}ftyp|\x1aE\xdf\xa3",
     "JPEG XL": rb"\xff\n|\0\0\0\x0cJXL ",
     "JPEG 2000": rb"\xffO\xffQ|\0\0\0\x0cjP  ",
     "PDF": rb"%PDF-",
-    "PostScript": rb"%!PS",
     "HTML": rb"(?i)\s*<(!doctype html|html)",
     "SVG": rb"(\xef\xbb\xbf)?\s*(<[?!].*)?<svg",
     "ICO": rb"\0\0\x01\0",
-    "PSD": rb"8BPS",
-    "Netpbm": rb"P[1-7]\s",
-    "an archive": rb"PK\x03\x04|\x1f\x8b",
 }
 _BASE64 = re.compile(rb"data:image/|iVBORw0KGg|/9j/|UklGR|R0lGOD")
 _PATH = re.compile(rb"[^\0\n]{1,4096}\.(png|jpe?g|webp|bmp|gif|tiff?)\s*", re.IGNORECASE)
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-
-
-class _HeaderPassed(Exception):
-    pass
 
 
 def decode(data: bytes, max_pixels: int, rgb_size: Size | None = None) -> np.ndarray:
-    """The picture as uint8 [height, width, 3], with any transparency flattened on white.
+    """Returns uint8 [height, width, 3], which may be read-only. Transparency is flattened on white.
 
-    With an `rgb_size`, `data` is those pixels already. The result may be read-only.
+    With an `rgb_size`, `data` holds those pixels and is not a file.
     """
     if rgb_size:
         return _bare_pixels(data, rgb_size, max_pixels)
-    check_size = functools.partial(_check_size, max_pixels=max_pixels)
-    pixels, orientation = _read(data, max_pixels, check_size)
-    rgb = _on_white(pixels) if isinstance(pixels, np.ndarray) else np.asarray(_to_rgb(pixels))
-    if orientation in _TURNS:
-        return np.asarray(Image.fromarray(rgb).transpose(_TURNS[orientation]))
-    return rgb
+    file_type = _identify(data)
+    with _refusing_damage(file_type, max_pixels):
+        if file_type == "PNG":
+            _check_size(*png.read_size(data), max_pixels)
+            if plain := png.decode_if_plain(data):
+                pixels, metadata = plain
+                return pillow.upright(_without_alpha(pixels), metadata)
+        return pillow.read_pixels(_open(data, file_type, max_pixels), data)
 
 
 def check_header(data: bytes, max_pixels: int, rgb_size: Size | None = None) -> None:
-    """Raises what `decode` would before it came to the pixels."""
-
-    def check_and_stop(width: int, height: int) -> None:
-        _check_size(width, height, max_pixels)
-        raise _HeaderPassed
-
+    """Refuses an image whose type or size `decode` would refuse, without decoding it."""
     if rgb_size:
         _bare_pixels(data, rgb_size, max_pixels)
-    else:
-        with contextlib.suppress(_HeaderPassed):
-            _read(data, max_pixels, check_and_stop)
+        return
+    file_type = _identify(data)
+    with _refusing_damage(file_type, max_pixels):
+        if file_type == "PNG":
+            _check_size(*png.read_size(data), max_pixels)
+        else:
+            _open(data, file_type, max_pixels)
+
+
+def silence_libraries() -> None:
+    """Stops Pillow and libtiff from logging in this process, since they may quote a user's file."""
+    warnings.filterwarnings("ignore", module=r"PIL\.")
+    logging.getLogger("PIL").setLevel(logging.CRITICAL + 1)
+    # libtiff's symbols are found through the module that links it, unless it is linked statically.
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(Image.core.__file__).TIFFSetErrorHandler(None)
 
 
 def _bare_pixels(data: bytes, size: Size, max_pixels: int) -> np.ndarray:
@@ -95,25 +82,46 @@ def _bare_pixels(data: bytes, size: Size, max_pixels: int) -> np.ndarray:
     return np.frombuffer(data, np.uint8).reshape(height, width, 3)
 
 
-def _read(data: bytes, max_pixels: int, check_size: SizeCheck) -> Stored:
-    for name, (signature, read) in _FORMATS.items():
-        if signature.match(data):
-            try:
-                return read(data, check_size)
-            except (InvalidRequest, MemoryError, _HeaderPassed):
-                raise
-            except Image.DecompressionBombError as error:  # Some readers look before we can.
-                amount = f"has {re.findall(r'[0-9]+', str(error))[0]} pixels"
-                raise OverLimit("image", amount, "max_sent_pixels", max_pixels) from None
-            except Exception:  # Codecs report damage with many types, and may quote the file.
-                cause = f"is damaged or cut short, or a rare kind of {name} that is not supported"
-                raise InvalidRequest("image", cause) from None
-    raise InvalidRequest("image", _what_it_is(data))
+def _identify(data: bytes) -> str:
+    for file_type, (signature, _) in pillow.READERS.items():
+        if re.match(signature, data, re.DOTALL):
+            return file_type
+    if _BASE64.match(data):
+        raise InvalidRequest("image", "holds base64 text; send the file's own bytes")
+    if _PATH.fullmatch(data[:8192]):
+        raise InvalidRequest("image", "holds a file name; send the file's own bytes")
+    cause = f"is damaged, or in none of the formats {', '.join(pillow.READERS)}"
+    for name, signature in _UNSUPPORTED.items():
+        if re.match(signature, data[:1024], re.DOTALL):
+            raise InvalidRequest("image", f"{cause}; it looks like {name}")
+    raise InvalidRequest("image", cause)
+
+
+@contextlib.contextmanager
+def _refusing_damage(file_type: str, max_pixels: int) -> Iterator[None]:
+    try:
+        yield
+    except (InvalidRequest, MemoryError):
+        raise
+    except Image.DecompressionBombError:  # Some readers apply Pillow's own, higher limit first.
+        raise OverLimit("image", "has too many pixels", "max_sent_pixels", max_pixels) from None
+    except Exception:  # Decoders report damage with many types, and their text may quote the file.
+        cause = f"is damaged or cut short, or a rare kind of {file_type} that is not supported"
+        raise InvalidRequest("image", cause) from None
+
+
+def _open(data: bytes, file_type: str, max_pixels: int) -> ImageFile:
+    image = pillow.read_header(data, file_type)
+    _check_size(*image.size, max_pixels)
+    # A TIFF's tile is decoded whole, and may be far larger than the picture.
+    tags = getattr(image, "tag_v2", {})
+    tile_width, tile_height = int(tags.get(Tag.TileWidth, 1)), int(tags.get(Tag.TileLength, 1))
+    if tile_width * tile_height > max(image.width * image.height, 1 << 24):
+        _check_size(tile_width, tile_height, max_pixels)
+    return image
 
 
 def _check_size(width: int, height: int, max_pixels: int) -> None:
-    if min(width, height) < 1:
-        raise damaged(f"its size is {width}x{height}")
     if width * height > max_pixels:
         amount = f"is {width}x{height} pixels, {width * height} in all"
         raise OverLimit("image", amount, "max_sent_pixels", max_pixels)
@@ -123,30 +131,11 @@ def _check_size(width: int, height: int, max_pixels: int) -> None:
         )
 
 
-def _on_white(pixels: np.ndarray) -> np.ndarray:
+def _without_alpha(pixels: np.ndarray) -> np.ndarray:
     if pixels.shape[2] == 3:
         return pixels
-    colours = Image.fromarray(pixels)
+    image = Image.fromarray(pixels)
     if pixels.view("<u4").min() >> 24 < 255:
-        return np.asarray(_to_rgb(colours))
-    return np.frombuffer(colours.tobytes("raw", "RGB"), np.uint8).reshape(*pixels.shape[:2], 3)
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        colours = image if image.mode == "RGBA" else image.convert("RGBA")
-        image = Image.new("RGB", image.size, "white")
-        image.paste(colours, mask=colours)
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _what_it_is(data: bytes) -> str:
-    if _BASE64.match(data):
-        return "holds base64 text; send the file's own bytes"
-    if _PATH.fullmatch(data[:8192]):
-        return "holds a file name; send the file's own bytes"
-    cause = f"is damaged, or in none of the formats {', '.join(_FORMATS)}"
-    for name, signature in _OTHER_FORMATS.items():
-        if re.match(signature, data[:1024], re.DOTALL):
-            return f"{cause}; it looks like {name}"
-    return cause
+        return pillow.flatten(image)
+    # Most RGBA screenshots are opaque, and dropping alpha is faster than blending with it.
+    return np.frombuffer(image.tobytes("raw", "RGB"), np.uint8).reshape(*pixels.shape[:2], 3)

@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(parsed: argparse.Namespace) -> int:
     import uvloop  # Windows lacks it, and can still run the other commands.
 
-    from s1_engine.inputs.formats import by_pillow
+    from s1_engine.inputs import images
 
     host = _one_address(parsed.host)
     for flag, port in (("--port", parsed.port), ("--http-port", parsed.http_port)):
@@ -79,7 +79,7 @@ def run(parsed: argparse.Namespace) -> int:
             "or add --insecure"
         )
     make_backend = replica_flags.backend_factory(parsed, flags.settings_from(parsed))
-    by_pillow.silence()
+    images.silence_libraries()
     heap.keep_trimmed()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with contextlib.suppress(asyncio.CancelledError):

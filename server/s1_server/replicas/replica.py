@@ -13,7 +13,7 @@ from s1_engine.core.errors import CallError
 from s1_engine.core.faults import for_client
 from s1_engine.core.messages import EngineInfo, Request, Subscription
 from s1_engine.core.settings import Settings
-from s1_engine.inputs.formats import by_pillow
+from s1_engine.inputs import images
 from s1_server import heap
 from s1_server.backends import LocalEngine, RecordMessages
 from s1_server.replicas.calls import Piece, ReplicaLost, Roster
@@ -25,7 +25,7 @@ _PIECES_AHEAD = 2  # Beyond these, unread records stay in the engine's bounded q
 
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Ray awaits it.
-        by_pillow.silence()
+        images.silence_libraries()
         heap.keep_trimmed()
         self._name = serve.get_replica_context().replica_id.unique_id
         self._engine = LocalEngine(settings)

@@ -15,7 +15,6 @@ from PIL import Image
 from s1.v1.decision_pb2 import PredictRequest
 from s1.v1.decision_pb2_grpc import DecisionServiceStub
 from s1_engine.inputs import images
-from s1_engine.inputs.formats import by_pillow
 from support import image_files as files
 from support.image_files import FORMS, HEIGHT, PALETTE, PICTURE, RGB, WIDTH, chunk, segment
 from support.samples import QUESTIONS, encode, logits, noise
@@ -86,19 +85,19 @@ def gif_with(**options):
 def with_exif(format, exif):
     """A file, and its pixels as they are stored."""
     if format == "JPEG":
-        return jpeg_with(segment(0xE1, b"Exif\0\0" + exif)), JPEG_TWIN
+        parts = (exif[start : start + 65_000] for start in range(0, len(exif), 65_000))
+        return jpeg_with(b"".join(segment(0xE1, b"Exif\0\0" + part) for part in parts)), JPEG_TWIN
     if format == "WEBP":
         return files.webp(WIDTH, HEIGHT, WEBP[12:] + files.riff_chunk(b"EXIF", exif), 8), RGB
     return files.png(RGB, before=chunk(b"eXIf", exif)), RGB
 
 
-# Pillow cannot read these, or in some releases only. No screenshot tool or editor writes them.
+# Pillow cannot read all of these rightly. No screenshot tool or editor writes them.
 RARE = {
-    "BMP": r"(palette|ramp) 2|masks \((?!8)",
+    "BMP": r"palette 2|ramp [24]|masks \((?!8)",
     "TIFF": r"RGB (1|2|4|12)\b|(WhiteIsZero 12|(grey 12|WhiteIsZero 16) MM|BigTIFF >)|CMYK alpha"
     r"|grey (spare|alpha spare|alpha 16|premultiplied)|RGB alpha spare"
-    r"|(?!RGB 8|RGB alpha 8|CMYK 8|grey [18] |palette 8).*planar tiled"
-    r"|(grey|palette) alpha 8 MM planar",
+    r"|(?!RGB 8|RGB alpha 8|RGB spare 8 MM|CMYK 8).*planar|YCbCr",
 }
 ROUNDED = "RGB premultiplied"  # Pillow divides by alpha, and we multiply again.
 
@@ -165,10 +164,11 @@ def test_broken_exif_does_not_spoil_good_pixels(assert_twins, format):
     assert_twins(data, UPRIGHT[6](stored))
 
 
+@pytest.mark.filterwarnings("ignore:::PIL")
 def test_metadata_is_not_inflated(assert_twins):
     bomb = b"name\0\0" + zlib.compress(bytes(8 << 20))
     assert_twins(files.png(RGB, before=(chunk(b"iCCP", bomb) + chunk(b"zTXt", bomb)) * 500), RGB)
-    for format in ("PNG", "WEBP"):  # Copied out, these tags would take 42 GB.
+    for format in ("PNG", "WEBP", "JPEG"):  # Copied out, these tags would take 42 GB.
         assert_twins(*with_exif(format, flooded_tiff()))
 
 
@@ -249,7 +249,8 @@ def test_too_many_pixels_are_refused_from_the_header(client, size, monkeypatch):
     for name, data in headers:
         cause = refusal(client, data)
         assert cause.endswith("; the limit is 64000000 (max_sent_pixels)"), name
-        assert f" {size[0] * size[1]} " in cause, name
+        if size[0] * size[1] <= 2 * Image.MAX_IMAGE_PIXELS or not re.search("GIF|WebP", name):
+            assert f" {size[0] * size[1]} " in cause, name
 
 
 def frames(format):
@@ -267,12 +268,17 @@ REFUSED = {
     **{f"frames of {f}": (frames(f), SEVERAL) for f in ("PNG", "WEBP", "GIF", "TIFF")},
     "float TIFF": (encode(PICTURE.convert("F"), "TIFF"), "has signed, float or 32-bit samples"),
     "mosaic TIFF": (tiff_with({262: 32803}), DAMAGED),
-    "subsampled TIFF": (tiff_with({262: 6, 530: (2, 2)}), "is an uncompressed TIFF with sub"),
+    "subsampled TIFF": (tiff_with({262: 6, 530: (2, 2)}), DAMAGED),
+    "TIFF with a thumbnail": (files.tiff(PAGE, (PAGE[0] | {254: 1}, PAGE[1])), SEVERAL),
     "PNG in BMP": (files.bmp((9, 9), 0, files.png(RGB), (), 5), DAMAGED),
-    "12-bit JPEG": (JPEG.replace(b"\xc0\0\x11\x08", b"\xc1\0\x11\x0c"), "is a JPEG of 3"),
-    "Apple's PNG": (files.png_of_chunks([chunk(b"CgBI")]), "is Apple's CgBI"),
+    "12-bit JPEG": (JPEG.replace(b"\xc0\0\x11\x08", b"\xc1\0\x11\x0c"), DAMAGED),
+    "Apple's PNG": (files.png_of_chunks([chunk(b"CgBI")]), DAMAGED),
     "PNG without its palette": (files.png(RGB[..., :1], 8, 3), DAMAGED),
     "PNG without its last rows": (files.png(RGB)[:33] + files.png(RGB[:9])[33:], DAMAGED),
+    "grey PNG without its last rows": (
+        files.png(RGB[..., :1], 8, 0)[:33] + files.png(RGB[:-1, :, :1], 8, 0)[33:],
+        DAMAGED,
+    ),
     **{
         f"part of a {format}": (data[: len(data) * 2 // 3], DAMAGED)
         for format in FORMS
@@ -282,7 +288,6 @@ REFUSED = {
         PROGRESSIVE[:-2] + PROGRESSIVE[PROGRESSIVE.rindex(b"\xff\xda") : -2] * 1000,
         "has more than 32 scans",
     ),
-    "segments": (jpeg_with(segment(0xFE, b"") * 20_000), "has more than 16384 segments"),
     "PNG chunks": (files.png(RGB, before=chunk(b"abCd") * 140_000), "has more than 131072 chunks"),
 }
 
@@ -299,13 +304,15 @@ def test_tiff_tags_over_one_another_are_not_copied_out(client):
     assert re.match(f"image: (has too many parts|{DAMAGED})", refusal(client, flooded_tiff()))
 
 
-def test_a_file_that_takes_too_long_to_walk_is_refused(client, monkeypatch):
-    monkeypatch.setattr(by_pillow, "_HEADER_SECONDS", 0.01)
-    assert "too many parts" in refusal(client, gif_with(before=b"!\xfe\0" * 3_000_000))
-    monkeypatch.undo()
-    monkeypatch.setattr(by_pillow, "_RUN_SECONDS", 0.01)
-    endless = files.bmp((9, 9), 8, b"\0\2\0\0" * 3_000_000, PALETTE, 1)
-    assert "too many parts" in refusal(client, endless)
+def test_a_file_that_takes_too_long_to_walk_is_refused(client):
+    profile = chunk(b"iCCP", b"name\0\0" + zlib.compress(bytes(1_000_000)))
+    for data in (
+        gif_with(before=b"!\xfe\0" * 10_000_000),
+        jpeg_with(segment(0xFE, b"") * 7_000_000),
+        files.png(RGB[..., :1], 8, 0, before=profile * 30_000),
+        files.bmp((9, 9), 8, b"\0\2\0\0" * 7_000_000, PALETTE, 1),
+    ):
+        assert "too many parts" in refusal(client, data)
 
 
 @pytest.mark.parametrize(

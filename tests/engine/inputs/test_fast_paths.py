@@ -1,15 +1,16 @@
-"""The faster decoders give Pillow's pixels, or leave the file to it."""
+"""The fast paths give Pillow's pixels, and damage never makes a PNG another picture."""
 
+import contextlib
 import io
 import random
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile
 
 from s1_engine.core.errors import InvalidRequest
-from s1_engine.inputs import codecs, images
+from s1_engine.inputs import images, png
 from s1_server import cases
 from support.image_files import chunk, png_header, png_of_chunks
 from support.samples import encode, noise
@@ -39,9 +40,9 @@ def png_of(packed, size, colour_type, after=b""):
     "size", [(1, 1), (7, 2), (333, 700), (1000, 88), (1000, 89), (1000, 175), (90_000, 3)], ids=str
 )
 def test_png_with_every_filter_across_strips(size, channels, colour_type):
-    packed = filtered_rows(*size, channels)
-    expected = pillows(png_of(packed, size, colour_type))
-    assert np.array_equal(codecs.png(packed, *size, colour_type), expected)
+    data = png_of(filtered_rows(*size, channels), size, colour_type)
+    pixels, _ = png.decode_if_plain(data)
+    assert np.array_equal(pixels, pillows(data))
 
 
 @pytest.mark.parametrize("progressive", [False, True])
@@ -49,7 +50,7 @@ def test_png_with_every_filter_across_strips(size, channels, colour_type):
 def test_jpeg(subsampling, progressive):
     for picture in (SCREEN, noise(71, 53), noise(1, 1)):
         data = encode(picture, "JPEG", subsampling=subsampling, progressive=progressive)
-        assert np.array_equal(codecs.jpeg(data), pillows(data))
+        assert np.array_equal(images.decode(data, 1 << 20), pillows(data))
 
 
 @pytest.mark.parametrize(("mode", "format"), [("RGB", "PNG"), ("RGBA", "PNG"), ("RGB", "JPEG")])
@@ -58,7 +59,7 @@ def test_ordinary_screenshots_take_the_faster_way(monkeypatch, mode, format):
     exif[0x0112] = 1
     data = encode(SCREEN.convert(mode), format, exif=exif, dpi=(144, 144))
     expected = pillows(data)[..., :3]
-    monkeypatch.setattr("PIL.Image.frombytes", None)
+    monkeypatch.setattr(ImageFile.ImageFile, "load", None)
     assert np.array_equal(images.decode(data, 1 << 20), expected)
 
 
@@ -69,22 +70,21 @@ def test_an_orientation_after_the_pixels_counts():
     assert np.array_equal(images.decode(data, 1 << 20), np.rot90(pillows(data), -1))
 
 
-@pytest.mark.parametrize(("format", "has_exif"), [("PNG", False), ("PNG", True), ("JPEG", True)])
-def test_a_damaged_file_fares_as_it_does_with_pillow_alone(monkeypatch, format, has_exif):
-    draw, small, exif = random.Random(0), SCREEN.resize((64, 48)), Image.Exif()
-    exif[0x0112] = 1
-    whole = encode(small, format, exif=exif if has_exif else b"")
-    files = [encode(small, format, exif=b"Exif\0\0garbage!!")]
-    files += (whole[:end] for end in draw.sample(range(len(whole)), 100))
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "L"])
+def test_a_png_with_a_changed_byte_is_refused_or_gives_the_same_picture(mode):
+    draw, whole = random.Random(0), encode(SCREEN.resize((64, 48)).convert(mode))
+    expected = images.decode(whole, 1 << 20)
     for place in draw.choices(range(len(whole)), k=400):
-        files.append(whole[:place] + draw.randbytes(1) + whole[place + 1 :])
+        data = whole[:place] + draw.randbytes(1) + whole[place + 1 :]
+        with contextlib.suppress(InvalidRequest):
+            assert np.array_equal(images.decode(data, 1 << 20), expected), place
 
-    def outcome(data):
-        try:
-            return images.decode(data, 1 << 20).tobytes()
-        except InvalidRequest as error:
-            return str(error)
 
-    ours = list(map(outcome, files))
-    monkeypatch.setattr(codecs, format.lower(), lambda *_: None)
-    assert [i for i, data in enumerate(files) if outcome(data) != ours[i]] == []
+@pytest.mark.filterwarnings("ignore:::PIL")
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF"])
+def test_a_file_cut_anywhere_is_refused_or_gives_the_same_picture(format):
+    whole = encode(SCREEN.resize((16, 12)), format)
+    expected = images.decode(whole, 1 << 20)
+    for end in range(len(whole)):
+        with contextlib.suppress(InvalidRequest):
+            assert np.array_equal(images.decode(whole[:end], 1 << 20), expected), end

@@ -1,0 +1,91 @@
+"""The fast path for plain PNGs: 8-bit RGB or RGBA, neither interlaced nor animated.
+
+Most of a PNG decoder's time goes to zlib, which libdeflate outruns many times over. So libdeflate
+inflates the rows, and libspng only undoes their filters.
+"""
+
+import struct
+
+import deflate
+import numpy as np
+import pyspng
+
+from s1_engine.core.errors import InvalidRequest
+
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_IHDR = struct.Struct(">IIBBxxB")  # The fields are width, height, depth, colour type and interlace.
+_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # The keys are colour types.
+_MAX_CHUNKS = 1 << 17  # Some encoders write a chunk for each row.
+_STRIP_BYTES = 1 << 18  # pyspng holds the GIL, for about 0.15 ms on a strip of this size.
+_XMP, _HEX_EXIF = b"XML:com.adobe.xmp", b"Raw profile type exif"  # These begin text chunks.
+
+
+def read_size(data: bytes) -> tuple[int, int]:
+    """Returns the width and height, from a header whose checksum is right."""
+    if data[8:33] != _chunk(b"IHDR", data[16:29]):
+        raise ValueError("the PNG does not begin with an intact IHDR chunk")
+    return _IHDR.unpack_from(data, 16)[:2]
+
+
+def decode_if_plain(data: bytes) -> tuple[np.ndarray, dict[str, bytes]] | None:
+    """Returns uint8 [height, width, 3 or 4], and the EXIF and XMP under Pillow's names for them.
+
+    Returns None for any other PNG, but only after inflating it: Pillow may miss a wrong checksum,
+    and would leave missing rows black.
+    """
+    width, height, depth, colour_type, interlace = _IHDR.unpack_from(data, 16)
+    is_plain = depth == 8 and colour_type in (2, 6) and not interlace
+    compressed, metadata = [], {}
+    for kind, body in _split_chunks(data):
+        if kind == b"IDAT":
+            compressed.append(body)
+        elif kind == b"eXIf":
+            metadata["exif"] = body
+        elif body.startswith(_XMP):
+            metadata["xmp"] = body
+        elif kind in (b"tRNS", b"acTL") or body.startswith(_HEX_EXIF):
+            is_plain = False
+    # Each row begins with a byte that names its filter. Interlacing adds under 8 bytes a row.
+    num_bytes = height * (1 + (width * min(depth, 16) * _CHANNELS[colour_type] + 7) // 8)
+    inflated = deflate.zlib_decompress(b"".join(compressed), num_bytes + 8 * height)
+    if len(inflated) < num_bytes:
+        raise ValueError("the PNG's pixels end early")
+    if not is_plain:
+        return None
+    rows = np.frombuffer(inflated, np.uint8, num_bytes).reshape(height, -1)
+    return _unfilter(rows, width, colour_type), metadata
+
+
+def _split_chunks(data: bytes) -> list[tuple[bytes, bytes]]:
+    chunks: list[tuple[bytes, bytes]] = []
+    start = len(SIGNATURE)
+    while (kind := data[start + 4 : start + 8]) not in (b"IEND", b""):
+        if len(chunks) == _MAX_CHUNKS:
+            raise InvalidRequest("image", f"has more than {_MAX_CHUNKS} chunks, the limit")
+        end = start + 8 + int.from_bytes(data[start : start + 4])
+        chunks.append((kind, data[start + 8 : end]))
+        start = end + 4
+    return chunks
+
+
+def _unfilter(rows: np.ndarray, width: int, colour_type: int) -> np.ndarray:
+    """Gives libspng one strip of rows at a time, as an uncompressed PNG.
+
+    A filter refers to the row above, so a strip begins with the decoded last row of the one before.
+    """
+    pixels = np.empty((len(rows), width, _CHANNELS[colour_type]), np.uint8)
+    stride = max(1, _STRIP_BYTES // rows.shape[1])
+    for start in range(0, max(1, len(rows) - 1), stride):
+        strip = rows[start : start + stride + 1]
+        if start:
+            strip[0, 0], strip[0, 1:] = 0, pixels[start].ravel()
+        header = _chunk(b"IHDR", _IHDR.pack(width, len(strip), 8, colour_type, 0))
+        stored = _chunk(b"IDAT", deflate.zlib_compress(strip.data, 0))
+        file = b"".join([SIGNATURE, header, stored, _chunk(b"IEND", b"")])
+        pixels[start : start + len(strip)] = pyspng.load(file)
+    return pixels
+
+
+def _chunk(kind: bytes, body: bytes | bytearray) -> bytes:
+    checksum = deflate.crc32(body, deflate.crc32(kind))
+    return b"".join([len(body).to_bytes(4), kind, body, checksum.to_bytes(4)])
