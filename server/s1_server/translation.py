@@ -171,6 +171,7 @@ def _engine_info(info: EngineInfo, settings: Settings) -> pb.GetServerInfoRespon
     uses_graphs = settings.graph and info.device != "cpu"
     return pb.GetServerInfoResponse(
         models={str(modality): name for modality, name in info.models.items()},
+        format=info.format,
         random_weights=settings.random_weights,
         device=info.device,
         device_name=info.device_name,

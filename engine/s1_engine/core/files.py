@@ -49,10 +49,10 @@ def blaming(path: Path, *companions: Path) -> Iterator[None]:
         present = [path, *filter(Path.exists, companions)]
         for file in present:
             read_json(file)
+            if not file.read_bytes().lstrip().startswith(b"{"):
+                advice = "save it as UTF-8 without a byte-order mark, as Transformers needs"
+                raise LoadError(f"cannot use {file}: {advice}") from error
         where = " or ".join([str(path), *(file.name for file in present[1:])])
-        if isinstance(error.__context__ or error, json.JSONDecodeError | UnicodeDecodeError):
-            advice = "save it as UTF-8 without a byte-order mark, as Transformers needs"
-            raise LoadError(f"cannot use {where}: {advice}") from error
         raise LoadError(f"cannot use {where}: {type(error).__name__}: {one_line(error)}") from error
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from s1_engine.core.errors import LoadError
 from s1_engine.core.files import blaming, read_json
@@ -68,7 +68,9 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
         with torch.device("meta"):
             skeleton = stock_model(config)
     tensors = _checked_tensors(folder, skeleton, stored)
-    tokenizer = _read_tokenizer(folder, config, _control_tokens(format, modalities))
+    tokenizer = _read_tokenizer(
+        folder, architecture.config.vocab_size, _control_tokens(format, modalities)
+    )
 
     paths, opened = {modality: format.adapter(modality) for modality in modalities}, {}
     for path in filter(None, dict.fromkeys(paths.values())):
@@ -107,13 +109,15 @@ def _read_config(folder: Path, vision_folder: Path | None) -> tuple[Any, type[Ar
     content = read_json(folder / "config.json")
     if content.get("quantization_config"):
         raise LoadError(f"{folder}: quantized checkpoints are not supported")
-    if vision_folder:
-        tied = {"tie_word_embeddings": content.get("tie_word_embeddings", False)}
-        content = read_json(vision_folder / "config.json") | {"text_config": content} | tied
     if (model_type := content.get("model_type")) not in list(registry.ARCHITECTURES):
         supported = ", ".join(registry.ARCHITECTURES)
         raise LoadError(f"{folder}: model_type is {model_type!r}; {supported} are supported")
-    return CONFIG_MAPPING[model_type].from_dict(content), registry.ARCHITECTURES[model_type]
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if vision_folder:
+        whole = {"text_config": config, "tie_word_embeddings": config.tie_word_embeddings}
+        config = AutoConfig.from_pretrained(vision_folder, trust_remote_code=False)
+        config.update(whole)
+    return config, registry.ARCHITECTURES[model_type]
 
 
 def _open_weights(folder: Path, vision_folder: Path | None) -> StoredTensors:
@@ -157,9 +161,9 @@ def _checked_tensors(folder: Path, skeleton: Any, stored: StoredTensors | None) 
     return stored
 
 
-def _read_tokenizer(folder: Path, config: Any, control_tokens: list[str]) -> Any:
+def _read_tokenizer(folder: Path, rows: int, control_tokens: list[str]) -> Any:
     with blaming(folder / "tokenizer.json", *(folder / name for name in _TOKENIZER_EXTRAS)):
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         added = tokenizer.get_added_vocab()
         vocabulary = tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
         if not vocabulary.keys() - added.keys():  # Without files, Transformers makes a blank one.
@@ -168,7 +172,7 @@ def _read_tokenizer(folder: Path, config: Any, control_tokens: list[str]) -> Any
         raise LoadError(f"{folder}: the tokenizer lacks the control token {missing[0]}")
     # Added tokens that no prompt holds are never looked up, so they need no row.
     largest = max([*vocabulary.values(), *map(added.get, control_tokens)])
-    if largest >= (rows := config.get_text_config().vocab_size):
+    if largest >= rows:
         raise LoadError(
             f"{folder}: the tokenizer has ids up to {largest}, but the embedding has {rows} rows; "
             "it is another model's"

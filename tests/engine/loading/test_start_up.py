@@ -170,10 +170,10 @@ def test_one_file_of_weights_outranks_a_stale_index_as_in_transformers(copied, c
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_checkpoints_json_may_come_from_a_windows_editor(
+def test_the_json_that_we_read_ourselves_may_come_from_a_windows_editor(
     copied, client, sound_reference_answers, encoding
 ):
-    for path in map(Path, (CONFIG, INDEX, LORA_CONFIG)):
+    for path in map(Path, (INDEX, LORA_CONFIG)):
         path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
     with serve(copied) as other:
         assert answers(other) == answers(client)
@@ -181,11 +181,11 @@ def test_a_checkpoints_json_may_come_from_a_windows_editor(
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("file", [TOKENIZER, TOKENIZER_CONFIG, PROCESSOR])
+@pytest.mark.parametrize("file", [CONFIG, TOKENIZER, TOKENIZER_CONFIG, PROCESSOR])
 def test_a_byte_order_mark_that_transformers_cannot_read_is_named(copied, file, encoding):
     Path(file).write_text(Path(file).read_text("utf-8"), encoding)
     line = refusal(copied)
-    assert Path(file).name in line and "save it as UTF-8 without a byte-order mark" in line
+    assert file in line and "save it as UTF-8 without a byte-order mark" in line
 
 
 @pytest.fixture

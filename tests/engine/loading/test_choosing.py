@@ -1,0 +1,218 @@
+"""Which format a checkpoint gets, and the shapes that a checkpoint's files may take."""
+
+import dataclasses
+import io
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from transformers import (
+    AutoImageProcessor,
+    AutoTokenizer,
+    Qwen3_5ForCausalLM,
+    Qwen3_5ForConditionalGeneration,
+)
+
+from s1_engine import LoadError, Settings
+from s1_engine.formats.cua import Cua
+from s1_engine.inputs.parts import Control, ImageSlot, Prompt
+from s1_engine.loading import registry, sources
+from s1_engine.loading.checkpoint import open_checkpoint
+from s1_server import cli
+from support.calls import refused
+from support.checkpoints import LANGUAGE_TARGETS, write_adapter
+from support.samples import QUESTIONS, TREE, logits, png, serve, serve_with_runner, tree
+from support.stock import StockCua, largest_gap
+
+ASKED = QUESTIONS[:2]
+DECODER = "model.language_model."
+
+
+@pytest.fixture
+def copied(tiny, tmp_path):
+    """Settings that name no format, for a copy of the checkpoint."""
+    shutil.copytree(Path(tiny.model).parent, tmp_path, dirs_exist_ok=True)
+    folders = {"model": tmp_path / "base", "adapter": tmp_path / "adapters"}
+    return dataclasses.replace(tiny, format=None, **folders)
+
+
+def refusal(settings, **changes):
+    with pytest.raises(LoadError) as caught, serve(settings, **changes):
+        pass
+    return str(caught.value)
+
+
+def take_weights(folder):
+    """Removes a folder's weights, and returns them."""
+    tensors = {n: t.clone() for f in folder.glob("*.safetensors") for n, t in load_file(f).items()}
+    for path in folder.glob("*.safetensors*"):
+        path.unlink()
+    return tensors
+
+
+def save_decoder(tensors, folder, prefix):
+    own = {prefix + n.removeprefix(DECODER): t for n, t in tensors.items() if n.startswith(DECODER)}
+    save_file(own, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("removed", [None, "text", "multimodal"])
+def test_an_adapter_folder_with_text_or_multimodal_is_cua(copied, removed):
+    if removed:
+        shutil.rmtree(copied.adapter / removed)
+    modality = {"text": "image", "multimodal": "text"}.get(removed)
+    assert open_checkpoint(dataclasses.replace(copied, modality=modality)).format_name == "cua"
+
+
+@pytest.mark.parametrize("adapter", [None, "text"])
+def test_any_other_checkpoint_needs_the_flag(copied, adapter):
+    settings = dataclasses.replace(copied, adapter=adapter and copied.adapter / adapter)
+    assert "does not say what prompt it was trained on; give --format" in refusal(settings)
+    assert refusal(settings, format="gpt") == "format must be cua or smolvlm, not 'gpt'"
+    assert open_checkpoint(dataclasses.replace(settings, format="cua")).format_name == "cua"
+
+
+@pytest.mark.parametrize("beside", ["model", "adapter"])
+@pytest.mark.parametrize(
+    ("marker", "family"),
+    [
+        ("joint_head_config.json", "Clef"),
+        ("model.json", "Open-Jev"),
+        ("package/checkpoint/model.json", "Open-Jev"),
+        ("decision_config.json", "pplx-decider"),
+        ("decider_config.json", "decider"),
+        ("strands_decider_config.json", "Strands Decider"),
+        ("head.pt", "Kev"),
+    ],
+)
+def test_a_family_that_is_not_served_is_refused_by_name(copied, marker, family, beside):
+    path = getattr(copied, beside) / marker
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("{}")
+    assert f"{marker}, so it is a {family} model" in refusal(copied)
+
+
+def test_no_weight_is_downloaded_before_the_format_is_known(copied, monkeypatch):
+    asked_for = []
+
+    def download(name, allow_patterns, **_):
+        asked_for.extend(allow_patterns)
+        return copied.model
+
+    monkeypatch.setattr(sources, "snapshot_download", download)
+    assert "--format" in refusal(copied, model="maker/model", adapter=None)
+    assert "*.safetensors" not in asked_for and "head.pt" in asked_for
+    assert "--format" not in refusal(copied, model="cua-s1", adapter=None)  # A preset has one.
+
+
+def test_a_format_cannot_be_given_more_options_than_it_has_labels(tiny):
+    assert (
+        refusal(tiny, max_options=27) == "max_options must be at most 26 in the cua format, not 27"
+    )
+
+
+@pytest.mark.parametrize("is_flat", [True, False], ids=["text config", "whole config"])
+@pytest.mark.parametrize("prefix", [DECODER, "model.", ""])
+def test_a_checkpoint_without_a_tower_serves_text(copied, client, prefix, is_flat):
+    if is_flat:
+        Qwen3_5ForCausalLM.from_pretrained(copied.model).config.save_pretrained(copied.model)
+    save_decoder(take_weights(copied.model), copied.model, prefix)
+    (copied.model / "preprocessor_config.json").unlink()
+    with serve(copied) as other:
+        assert logits(other.predict(ASKED, text=TREE)) == logits(client.predict(ASKED, text=TREE))
+        assert "for text only" in refused(other.predict, ASKED, image=png(64, 64)).details()
+    assert "no vision tower" in refusal(copied, modality="image")
+
+
+@pytest.mark.slow
+def test_s1_verify_checks_a_checkpoint_without_a_tower(copied, capsys):
+    save_decoder(take_weights(copied.model), copied.model, "model.")
+    flags = [f"--model={copied.model}", f"--adapter={copied.adapter}", "--device=cpu"]
+    assert cli.main(["verify", *flags]) == 0
+    printed = capsys.readouterr().out
+    assert "text: probabilities equal" in printed and "image:" not in printed
+
+
+def test_serving_text_alone_takes_nothing_for_images(copied, client):
+    (copied.model / "preprocessor_config.json").unlink()
+    with serve_with_runner(copied, modality="text") as (other, runner):
+        assert logits(other.predict(ASKED, text=TREE)) == logits(client.predict(ASKED, text=TREE))
+        assert runner.vision is runner.passes.buffers(64).image_features is None
+        assert runner.model.vision_tower is None
+
+
+def test_a_format_may_name_its_base_and_adapt_the_bare_decoder(tiny, tmp_path, monkeypatch):
+    class OnItsBase(Cua):
+        markers = ("head.pt",)
+        modalities = ("text",)
+        base_model = tiny.model, None
+
+        def adapter(self, modality):
+            return self.folders.model
+
+        @classmethod
+        def recognises(cls, folders):
+            return folders.hold("head.pt")
+
+    causal = Qwen3_5ForCausalLM.from_pretrained(tiny.model)
+    for model, name in ((causal.model, "bare"), (causal, "causal")):
+        torch.manual_seed(0)
+        write_adapter(tmp_path / name, model, target_modules=LANGUAGE_TARGETS)
+    (tmp_path / "bare/head.pt").touch()
+    monkeypatch.setitem(registry.FORMATS, "on-its-base", OnItsBase)
+    stock = StockCua(dataclasses.replace(tiny, adapter=tmp_path / "causal"))
+    with serve(Settings(model=tmp_path / "bare", device="cpu", cache_mib=0)) as client:
+        assert largest_gap(client, stock, ASKED, text=TREE) < 1e-5
+
+
+class ImagesAmidText(Cua):
+    """Shows the image twice, with the request's text between, from a tower in its own folder."""
+
+    max_pixels = 90_000
+
+    def __init__(self, folders):
+        super().__init__(folders)
+        self.vision_folder = folders.model / "vision"
+
+    def preamble(self, modality):
+        return ()
+
+    def check(self, request, limits):
+        pass
+
+    def prompts(self, request):
+        image = Control("<|vision_start|>"), ImageSlot("<|image_pad|>"), Control("<|vision_end|>")
+        state = (*image, request.text or " ", *image) if request.image else (request.text,)
+        return [Prompt(state, ((q.goal,),)) for q in request.questions]
+
+
+@pytest.mark.parametrize("text", [TREE, tree(3960)], ids=["one step", "an image spans steps"])
+@torch.no_grad()
+def test_a_state_may_hold_images_amid_text(tiny, copied, monkeypatch, text):
+    base, vision = copied.model, copied.model / "vision"
+    flat, tensors = Qwen3_5ForCausalLM.from_pretrained(base).config, take_weights(base)
+    vision.mkdir()
+    for name in ("config.json", "preprocessor_config.json"):
+        (base / name).rename(vision / name)
+    flat.save_pretrained(base)
+    save_decoder(tensors, base, "model.")
+    save_file({n: t for n, t in tensors.items() if "visual" in n}, vision / "visual.safetensors")
+    monkeypatch.setitem(registry.FORMATS, "amid", ImagesAmidText)
+    with serve(copied, format="amid", adapter=None) as client:
+        response = client.predict(ASKED[:1], image=png(500, 300), text=text)
+
+    size = {"shortest_edge": 65_536, "longest_edge": 90_000}
+    processor = AutoImageProcessor.from_pretrained(tiny.model, size=size)
+    inputs = processor([Image.open(io.BytesIO(png(500, 300)))] * 2, return_tensors="pt")
+    tokenizer = AutoTokenizer.from_pretrained(tiny.model)
+    image = f"<|vision_start|>{'<|image_pad|>' * (len(inputs.pixel_values) // 8)}<|vision_end|>"
+    ids = torch.tensor([tokenizer.encode(image + text + image + ASKED[0].goal)])
+    model = Qwen3_5ForConditionalGeneration.from_pretrained(tiny.model)
+    is_image = (ids == model.config.image_token_id).int()
+    last = model(input_ids=ids, mm_token_type_ids=is_image, **inputs).logits[0, -1]
+    expected = last[tokenizer.convert_tokens_to_ids(list("ABC"))].tolist()
+    assert [logits(response)[0][f"o{n}"] for n in range(3)] == pytest.approx(expected, abs=1e-4)
+    assert [run.layout.startswith("vision") for run in response.executions].count(True) == 2
+    assert len(response.executions) == (3 if text == TREE else 4)
