@@ -1,21 +1,26 @@
-"""The operators that models call: Triton on a GPU, the twin elsewhere. The twins document them."""
+"""The operators that models call: a Triton kernel for CUDA tensors, and its twin for the rest.
+
+Each operator is documented by its twin's docstring.
+"""
 
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from s1_kernels import twins
+from s1_kernels.tables import StepTables
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-# The kernels that use tensor cores, which compilers have been seen to get silently wrong. Running
-# any of them twice leaves the same state as running it once.
+# These kernels use tensor cores, which compilers have been seen to get silently wrong. Each must be
+# idempotent, because its twin runs after it on the same arguments.
 _CROSS_CHECKED = (
     "delta_rule",
     "fitted_linear",
@@ -24,33 +29,53 @@ _CROSS_CHECKED = (
     "paged_attention",
     "pinned_linear",
 )
-_MAX_RELATIVE_ERROR = 0.05  # Ten times what rounding to bf16 costs them.
-_unchecked: ContextVar[set[str] | None] = ContextVar("unchecked", default=None)
+_MAX_RELATIVE_ERROR = 0.05  # This is ten times the error that rounding to bf16 causes.
+# Inside `cross_checking`, this holds its `kernels` and the signatures of the launches compared.
+_cross_check: ContextVar[tuple[object, set[Hashable]]] = ContextVar("cross_check")
 
 
 class KernelMismatch(Exception):
-    """A kernel, as compiled for this card, does not compute what its twin does."""
+    """A kernel, as compiled for this GPU, does not compute what its twin does."""
 
 
 @contextlib.contextmanager
-def cross_checking() -> Iterator[None]:
-    """Holds the first launch of each such kernel against its twin. Inputs must fill every row."""
-    token = _unchecked.set(set(_CROSS_CHECKED))
+def cross_checking(kernels: object = None) -> Iterator[None]:
+    """Compares tensor-core kernels with their twins, and raises `KernelMismatch` if one differs.
+
+    Shapes, dtypes and flags decide which kernel and tile a launch gets, so the first launch with
+    each combination of them is compared. Inputs must fill every row, since padding is undefined.
+    If `kernels` is given, its attributes run in place of the Triton kernels, on any device.
+    """
+    token = _cross_check.set((kernels, set()))
     try:
         yield
     finally:
-        _unchecked.reset(token)
+        _cross_check.reset(token)
 
 
-def _compare(name: str, ours: Tensor, expected: Tensor) -> None:
-    gap, size = (ours.float() - expected.float()).norm(), expected.float().norm()
+def _signature(argument: object) -> Hashable:
+    """Describes an argument by its shapes and dtype, without keeping a reference to a tensor."""
+    if isinstance(argument, Tensor):
+        return argument.shape, argument.dtype
+    if isinstance(argument, StepTables):
+        return tuple(map(_signature, vars(argument).values()))
+    return argument
+
+
+def _compare(name: str, first: Tensor, ours: Tensor, expected: Tensor) -> None:
+    """Overwrites `ours` with the difference, so that a large matmul needs no further copies."""
+    norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
+    gap, size = norm(ours.sub_(expected)), norm(expected)
     if not gap <= _MAX_RELATIVE_ERROR * size:
-        raise KernelMismatch(f"the {name} kernel is {gap / size:.0%} off its PyTorch twin")
+        raise KernelMismatch(
+            f"the {name} kernel is {gap / size:.0%} off its PyTorch twin, "
+            f"for an input of shape {list(first.shape)} and an output of {list(expected.shape)}"
+        )
 
 
 @functools.cache
 def _kernel(name: str) -> Callable:
-    # Imported on first use: Triton exists only on Linux.
+    # The import is lazy because Triton is installed only on Linux.
     return getattr(importlib.import_module("s1_kernels.gpu"), name)
 
 
@@ -60,13 +85,16 @@ def _by_device(
     name = twin.__name__
 
     def operator(first: Tensor, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        if not first.is_cuda:
+        kernels, compared = _cross_check.get((None, None))
+        if not (first.is_cuda or kernels):
             return twin(first, *args, **kwargs)
-        result = _kernel(name)(first, *args, **kwargs)
-        if (unchecked := _unchecked.get()) and name in unchecked:
-            unchecked.remove(name)
-            ours = result.clone()  # The twin may write to the same place.
-            _compare(name, ours, cast(Tensor, twin(first, *args, **kwargs)))
+        result = (getattr(kernels, name) if kernels else _kernel(name))(first, *args, **kwargs)
+        if compared is not None and name in _CROSS_CHECKED:
+            launch = name, *map(_signature, (first, *args, *kwargs.values()))
+            if launch not in compared:
+                ours = result.clone()  # The twin may write to the same `out`.
+                _compare(name, first, ours, cast(Tensor, twin(first, *args, **kwargs)))
+                compared.add(launch)
         return result
 
     return operator
