@@ -1,6 +1,6 @@
-"""Triton kernels (`gpu`), each with a plain PyTorch twin (`twins`). `ops` picks by device.
+"""Triton kernels (`gpu`), each with a twin in plain PyTorch (`twins`). `ops` dispatches by device.
 
-The indexer's operators are public. The other kernels read the engine's own step tables.
+Only the indexer's operators are public, because the other kernels read the engine's step tables.
 """
 
 import importlib
@@ -29,7 +29,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, since the parts of the engine that import `tables` must not load torch.
+    # The import is lazy because the scheduler imports `tables` and must not load torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module("s1_kernels.indexer"), name)

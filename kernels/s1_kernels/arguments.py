@@ -22,11 +22,12 @@ def whole_number(name: str, value: int, least: int) -> int:
     return number
 
 
-class Arguments(contextlib.ExitStack):
-    """One call's tensors, whose axes are named as in "B G D". The first to have an axis sets it.
+class ArgumentChecker(contextlib.ExitStack):
+    """Checks one call's tensors against named axes, such as "B G D".
 
-    Make the call while it is entered. What integer tensors hold is checked on a CPU only, since
-    elsewhere that would wait for the device.
+    The first tensor that has an axis sets its extent. Run the operator inside the `with` block,
+    which selects the device and turns off gradients and autocast. The values of integer tensors are
+    checked only on a CPU, because reading them from a GPU would synchronize.
     """
 
     def __init__(self, **extents: int) -> None:
@@ -38,17 +39,14 @@ class Arguments(contextlib.ExitStack):
         self.enter_context(torch.no_grad())
         return self
 
-    def values(
+    def floats(
         self, name: str, tensor: Tensor, axes: str, *, is_view: bool = False, like: str = ""
     ) -> None:
-        """A view may have any strides but the last. `like` names a tensor of the same dtype."""
+        """A view needs only its last axis contiguous. `like` names a tensor whose dtype it has."""
         self._check(name, tensor, axes, _FLOATS, is_view, like)
 
     def integers(self, name: str, tensor: Tensor, axes: str, *, like: str = "") -> None:
         self._check(name, tensor, axes, _INTEGERS, False, like)
-
-    def indices(self, indices: Tensor) -> None:
-        self.integers("indices", indices, "S")
 
     def offsets(self, offsets: Tensor) -> None:
         if "B" in self._extents:
@@ -61,22 +59,25 @@ class Arguments(contextlib.ExitStack):
             if (offsets.diff() < 0).any():
                 raise ValueError("offsets must never decrease")
 
-    def listed_pages(self, indices: Tensor, offsets: Tensor) -> None:
+    def page_table(self, indices: Tensor, offsets: Tensor) -> None:
+        self.integers("indices", indices, "S")
+        self.offsets(offsets)
         if indices.is_cpu:
             _check_range("indices", indices[offsets[0] : offsets[-1]], self._extent("P") - 1)
 
-    def lengths(self, lengths: Tensor, indices: Tensor) -> None:
+    def page_lengths(self, indices: Tensor, lengths: Tensor) -> None:
+        self.integers("indices", indices, "S")
         self.integers("lengths", lengths, "S")
         if lengths.is_cpu:
             _check_range("lengths", lengths, self._extent("C"))
             _check_range("indices", indices[lengths > 0], self._extent("P") - 1)
 
     def out(self, out: Tensor | None, axes: str, *, is_view: bool = False) -> Tensor:
-        """`out`, or zeros in the first tensor's dtype."""
+        """Returns `out` once it is checked, or else zeros in the first tensor's dtype."""
         if out is None:
             first = next(iter(self._tensors.values()))
             return first.new_zeros([self._extent(axis) for axis in axes.split()])
-        self.values("out", out, axes, is_view=is_view)
+        self.floats("out", out, axes, is_view=is_view)
         if len(out) > 1 and out.stride(0) < out.shape[-1]:
             raise ValueError(f"out has strides {out.stride()}, so its rows overlap")
         return out
@@ -104,17 +105,17 @@ class Arguments(contextlib.ExitStack):
             part = "its last axis" if is_view else "it"
             raise ValueError(f"{name} has strides {tensor.stride()}; {part} must be contiguous")
         if not self._tensors:
-            self._work_on(tensor.device)
+            self._select_device(tensor.device)
         self._tensors[name] = tensor
         first_name, first = next(iter(self._tensors.items()))
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device}, but {first_name} on {first.device}")
 
-    def _work_on(self, device: torch.device) -> None:
+    def _select_device(self, device: torch.device) -> None:
         if device.type == "cuda":
-            self.enter_context(torch.cuda.device(device))  # Triton launches on the current one.
+            self.enter_context(torch.cuda.device(device))  # Triton launches on the current device.
         elif torch.amp.is_autocast_available(device.type):
-            self.enter_context(torch.autocast(device.type, enabled=False))  # Twins keep to fp32.
+            self.enter_context(torch.autocast(device.type, enabled=False))  # Twins must stay fp32.
 
     def _check_shape(self, name: str, shape: list[int], axes: list[str]) -> None:
         def wrong(cause: str) -> ValueError:

@@ -1,4 +1,4 @@
-"""The producer's side: reserve, write, publish, grant. Only a forced flush waits for the device."""
+"""The producer reserves, writes, publishes and grants records. Only a flush makes it wait."""
 
 import atexit
 import math
@@ -10,11 +10,11 @@ from typing import Any, Literal, Self, get_args
 import torch
 from torch import Tensor
 
-from s1_telemetry.drain import Drain
+from s1_telemetry.drain import Drain, DrainRequest
 from s1_telemetry.links import link_to
 from s1_telemetry.records import DrainError, Sink
 from s1_telemetry.reservations import Reservation, Tap
-from s1_telemetry.ring import MAX_RECORDS, Cell, Contents, Ring
+from s1_telemetry.ring import MAX_RECORDS, Entry, Header, Ring
 
 DrainPolicy = Literal["autonomous", "step_gated"]
 
@@ -22,7 +22,7 @@ DrainPolicy = Literal["autonomous", "step_gated"]
 class Recorder:
     """Owns a ring on one device, and a thread that drains it to `sinks`. Both start on first use.
 
-    Any thread may emit to an autonomous one. A step-gated one is for one thread at a time.
+    Any thread may emit to an autonomous recorder. A step-gated one is for one thread at a time.
     """
 
     def __init__(
@@ -47,8 +47,8 @@ class Recorder:
             raise ValueError(f"flush_seconds must be positive and finite, not {flush_seconds!r}")
         if not 0 < flush_fill <= 1:
             raise ValueError(f"flush_fill must be above 0 and at most 1, not {flush_fill!r}")
-        self.device = _resolve(device)
-        self.enabled = True  # While it is false nothing new is reserved. Grants go on as before.
+        self.device = _resolve_device(device)
+        self.enabled = True  # While this is false, nothing new is reserved, but grants still work.
         self._sinks = sinks
         self._is_gated = drain_policy == "step_gated"
         self._ring_bytes = ring_bytes
@@ -59,11 +59,11 @@ class Recorder:
         self._drain: Drain | None = None
         self._tap_targets: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._is_closed = False
-        self._step = self._num_granted = self._ordered_head = 0
+        self._step = self._num_granted = self._requested_head = 0
 
     @property
     def held_bytes(self) -> int:
-        """The ring's size while there is one, else 0."""
+        """This is the ring's size, or 0 before first use and after `close`."""
         return drain.ring.capacity if (drain := self._drain) else 0
 
     @property
@@ -85,42 +85,43 @@ class Recorder:
         source = tensor.detach()
         if source.layout != torch.strided or source.is_meta or source.is_quantized:
             raise TypeError("only a dense tensor that holds its values can be emitted")
-        contents = Contents(tuple(source.shape), source.dtype, self._step, metadata)
+        header = Header(tuple(source.shape), source.dtype, self._step, metadata)
         try:
-            if reservation := self._reserve(contents, wait=True):
-                # Only between places that the ring's stream orders; elsewhere the copy must wait.
+            if reservation := self._reserve(header, wait=True):
+                # A copy from another device must block, since this stream does not order it.
                 reservation.tensor.copy_(source, non_blocking=source.device == self.device)
                 reservation.publish()
-        except BaseException:  # Ctrl-C must not leave a record that holds up all after it.
+        except BaseException:  # An unpublished record, as after Ctrl-C, would block all later ones.
             if drain := self._drain:
-                drain.ring.cancel(contents)
+                drain.ring.cancel(header)
             raise
 
     def reserve(
         self, shape: Sequence[int], dtype: torch.dtype, metadata: Any = None, *, wait: bool = True
     ) -> Reservation | None:
-        """Room for a record that the caller will write and publish. None while not `enabled`.
+        """Reserves a record for the caller to write and publish, or returns None if not `enabled`.
 
-        One that does not fit forces a flush, or without `wait` gives None.
+        If the record does not fit, this forces a flush, or returns None if `wait` is false.
         """
-        return self._reserve(Contents(_checked(shape), dtype, self._step, metadata), wait)
+        return self._reserve(Header(_checked_shape(shape), dtype, self._step, metadata), wait)
 
     def tap(self, shape: Sequence[int], dtype: torch.dtype) -> Tap:
-        """A point in a CUDA graph that can be watched on any replay. Make it before capturing."""
+        """Makes a tap, which records from inside a CUDA graph. Call this before capturing."""
         with torch.inference_mode(False):
             target = torch.zeros(3, dtype=torch.int64, device=self.device)
         self._tap_targets[id(target)] = target
-        return Tap(self.reserve, _checked(shape), dtype, target)
+        return Tap(self.reserve, _checked_shape(shape), dtype, target)
 
     def allow_flush_step(self) -> None:
-        """Grants the records reserved since the last call, once the current stream gets here."""
+        """Lets the drain deliver the records reserved so far, once the current stream gets here."""
         drain = self._drain
         if drain and self._is_gated and (through := drain.ring.num_reserved) > self._num_granted:
-            drain.orders.put((through, drain.ring.link.record_event(), True, None))
+            event = drain.ring.link.record_event()
+            drain.requests.put(DrainRequest(through, event, must_be_published=True))
             self._num_granted = through
 
     def flush_and_wait(self) -> None:
-        """Returns when the sinks have had every record before the first that is not yet written."""
+        """Waits until the sinks have received every record before the first unpublished one."""
         self._check()
         with self._lock:
             if self._drain:
@@ -139,7 +140,7 @@ class Recorder:
             try:
                 for target in self._tap_targets.values():  # No replay may write to freed memory.
                     target.zero_()
-                drain.flush(is_owed=True)
+                drain.flush(must_be_published=True)
             finally:
                 atexit.unregister(self.close)
                 drain.stop()
@@ -163,7 +164,7 @@ class Recorder:
         if self._is_closed:
             raise RuntimeError("the recorder is closed")
 
-    def _reserve(self, contents: Contents, wait: bool) -> Reservation | None:
+    def _reserve(self, header: Header, wait: bool) -> Reservation | None:
         self._check()
         if not self.enabled:
             return None
@@ -172,11 +173,11 @@ class Recorder:
         with self._lock:
             self._check()
             drain = self._drain or self._build()
-            cell = drain.ring.claim(contents) or (wait and _make_room(drain, contents))
-        return Reservation(drain.ring, cell, self._drain_if_filled) if cell else None
+            entry = drain.ring.allocate(header) or (wait and _make_room(drain, header))
+        return Reservation(drain.ring, entry, self._drain_if_filled) if entry else None
 
     def _build(self) -> Drain:
-        with torch.inference_mode(False):  # Or the ring could be written in that mode only.
+        with torch.inference_mode(False):  # An inference tensor is read-only outside that mode.
             ring = Ring(link_to(self.device, self._ring_bytes), self._ring_bytes)
         try:
             self._drain = Drain(ring, self._sinks, self._timer_seconds, self._on_failure)
@@ -189,12 +190,12 @@ class Recorder:
     def _drain_if_filled(self) -> None:
         if not self._is_gated and (drain := self._drain):
             ring = drain.ring
-            if ring.head - max(ring.tail, self._ordered_head) >= self._fill_bytes:
-                self._ordered_head = ring.head
-                drain.orders.put((ring.num_reserved, ring.link.record_event(), False, None))
+            if ring.head - max(ring.tail, self._requested_head) >= self._fill_bytes:
+                self._requested_head = ring.head
+                drain.requests.put(DrainRequest(ring.num_reserved, ring.link.record_event()))
 
 
-def _resolve(device: torch.device | str | None) -> torch.device:
+def _resolve_device(device: torch.device | str | None) -> torch.device:
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda":
         index = torch.cuda.current_device() if device.index is None else device.index
@@ -204,15 +205,15 @@ def _resolve(device: torch.device | str | None) -> torch.device:
     return torch.device("cpu")
 
 
-def _checked(shape: Sequence[int]) -> tuple[int, ...]:
+def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
     if min(size := torch.Size(shape), default=0) < 0:
         raise ValueError(f"shape {tuple(size)} has a negative extent")
     return tuple(size)
 
 
-def _make_room(drain: Drain, contents: Contents) -> Cell:
+def _make_room(drain: Drain, header: Header) -> Entry:
     drain.flush()
-    # What still does not fit is larger than the ring, or than its unwritten records have left.
-    if cell := drain.ring.claim(contents) or drain.ring.claim(contents, on_host=True):
-        return cell
+    # A record goes to the host if it exceeds the ring, or the room that unpublished records leave.
+    if entry := drain.ring.allocate(header) or drain.ring.allocate(header, on_host=True):
+        return entry
     raise RuntimeError(f"{MAX_RECORDS} records are waiting behind one that is not yet published")

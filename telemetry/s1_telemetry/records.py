@@ -1,4 +1,4 @@
-"""What sinks receive, and what a producer gets when they no longer can."""
+"""Sinks receive a `Record`, and producers get a `DrainError` once delivery has failed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    sequence: int  # From 1, in the order of reservation, which is also the order of delivery.
-    step: int  # How many times `begin_step()` had been called by then.
-    tensor: Tensor  # On the CPU, in memory of its own.
-    metadata: Any  # The very object that came with the tensor.
+    sequence: int  # Records are numbered from 1 as they are reserved, and delivered in that order.
+    step: int  # This counts the calls of `begin_step()` before the record was reserved.
+    tensor: Tensor  # The tensor is on the CPU and owns its memory, so a sink may keep it.
+    metadata: Any  # This is the object that the producer passed, not a copy.
 
 
 Sink = Callable[[Record], object]
 
 
 class DrainError(RuntimeError):
-    """The drain has stopped for good. `__cause__` is the original error, if there was one."""
+    """The drain has stopped permanently. `__cause__` is the original error, if there was one."""

@@ -1,4 +1,4 @@
-"""Records that are written later than they are reserved: by the caller, or by a graph's replay."""
+"""A record can be reserved now and written later, by the caller or by a CUDA graph's replay."""
 
 import importlib
 from collections.abc import Callable
@@ -8,39 +8,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from s1_telemetry.ring import Cell, Ring
+from s1_telemetry.ring import Entry, Ring
 
-# Kept for good. A graph may outlive its tap, and would take whatever next lay there for addresses.
+# These are never freed. A graph may outlive its tap, and would read reused memory as addresses.
 _captured_targets: dict[int, Tensor] = {}
 
 
 class Reservation:
-    """A record's memory. Write `tensor` on the current stream, publish, and then let go of both.
+    """Holds one record's memory. Write `tensor` on the current stream, and then call `publish`.
 
-    Kernels can write to `tensor.data_ptr()` also when the record has gone to the host.
+    Neither may be used after that. Kernels can write to `tensor.data_ptr()` even when the record
+    did not fit in the ring, since it is then in pinned host memory.
     """
 
-    def __init__(self, ring: Ring, cell: Cell, on_filled: Callable[[], None]) -> None:
-        self.sequence = cell.sequence
-        self.tensor = ring.tensor(cell)
-        self._mark = ring.mark(cell.sequence)
+    def __init__(self, ring: Ring, entry: Entry, on_filled: Callable[[], None]) -> None:
+        self.sequence = entry.sequence
+        self.tensor = ring.tensor(entry)
+        self._flag = ring.flag(entry.sequence)
         self._on_filled = on_filled
 
     def publish(self) -> None:
-        self._mark.fill_(self.sequence)
+        self._flag.fill_(self.sequence)
         self._on_filled()
 
     def cancel(self) -> None:
-        """In place of `publish`: the drain skips the record."""
-        self._mark.fill_(-self.sequence)
+        """Makes the drain skip this record. Call it instead of `publish`."""
+        self._flag.fill_(-self.sequence)
 
-    def _hand_to_device(self, target: Tensor) -> None:
-        _kernels().aim(target, self.tensor, self._mark, self.sequence)
+    def _arm_on_device(self, target: Tensor) -> None:
+        _kernels().arm(target, self.tensor, self._flag, self.sequence)
         self._on_filled()
 
 
 class Tap:
-    """Call it with a tensor, eagerly or in a graph. It copies only on the run after an `arm()`."""
+    """Records the tensor that it is called with, eagerly or in a graph, once after each `arm()`."""
 
     def __init__(
         self,
@@ -50,19 +51,19 @@ class Tap:
         target: Tensor,
     ) -> None:
         self._reserve, self._shape, self._dtype = reserve, shape, dtype
-        self._target = target  # What is armed on a GPU, as its kernels read it.
-        self._armed: Reservation | None = None  # The same on a CPU.
+        self._target = target  # On a GPU, the kernels read the armed record's addresses from here.
+        self._armed: Reservation | None = None  # On a CPU, this is the armed record.
 
     def arm(self, metadata: Any = None) -> None:
         """Reserves the record that the next run on the current stream will write and publish.
 
-        If no run has followed the last call, that one's record is cancelled.
+        If the tap is still armed from an earlier call, that call's record is cancelled.
         """
         if not (reservation := self._reserve(self._shape, self._dtype, metadata)):
             return
         try:
             if self._target.is_cuda:
-                reservation._hand_to_device(self._target)
+                reservation._arm_on_device(self._target)
             else:
                 if self._armed:
                     self._armed.cancel()
@@ -86,4 +87,4 @@ class Tap:
 
 
 def _kernels() -> ModuleType:
-    return importlib.import_module("s1_telemetry.tap_kernels")  # Triton exists only on Linux.
+    return importlib.import_module("s1_telemetry.tap_kernels")  # Triton is only on Linux.

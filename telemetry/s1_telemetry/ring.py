@@ -1,7 +1,7 @@
-"""The ring's memory and who holds which part of it. The producer claims; the drain thread takes.
+"""Producers allocate entries at the ring buffer's head, and the drain consumes them at its tail.
 
-A record is published when its mark holds its sequence number, which is written after its bytes.
-It is cancelled when the mark holds that number's negative.
+Each record has an int64 flag in device memory. The record is published once its flag holds its
+sequence number, which is written after its bytes, and cancelled if it holds that number's negative.
 """
 
 import itertools
@@ -18,12 +18,12 @@ from torch import Tensor
 from s1_telemetry.links import CpuLink
 from s1_telemetry.records import Record
 
-MAX_RECORDS = 1 << 14  # Reserved and not yet delivered. Each has a mark.
+MAX_RECORDS = 1 << 14  # There are this many flags, so no more records can be undelivered.
 _ALIGNMENT = 128
-_MARK_BYTES = torch.int64.itemsize
+_FLAG_BYTES = torch.int64.itemsize
 
 
-class Contents(NamedTuple):
+class Header(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     step: int
@@ -34,23 +34,23 @@ class Contents(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Cell(NamedTuple):
+class Entry(NamedTuple):
     sequence: int
-    contents: Contents
-    # Positions count on through the laps. A cell never straddles two.
+    header: Header
+    # Positions only grow, and are taken modulo the capacity. An entry never wraps around.
     start: int
     stop: int
-    on_host: Tensor | None  # Holds the bytes instead of the ring.
+    on_host: Tensor | None  # If this is set, it holds the record's bytes instead of the ring.
 
 
 def _round_up(number: int, unit: int) -> int:
     return -(-number // unit) * unit
 
 
-def _typed(data: Tensor, contents: Contents) -> Tensor:
-    if not len(data):  # Torch will not view no bytes as another type.
-        return data.new_empty(contents.shape, dtype=contents.dtype)
-    return data.view(contents.dtype).view(contents.shape)
+def _typed(data: Tensor, header: Header) -> Tensor:
+    if not len(data):  # Torch cannot view an empty tensor as another dtype.
+        return data.new_empty(header.shape, dtype=header.dtype)
+    return data.view(header.dtype).view(header.shape)
 
 
 class Ring:
@@ -58,95 +58,96 @@ class Ring:
         self.link = link
         self.capacity = _round_up(nbytes, _ALIGNMENT)
         self.num_reserved = 0
-        self.head = 0  # Where the last cell ended.
-        self._cells: deque[Cell] = deque()
+        self.head = 0  # The newest entry ends at this position.
+        self._entries: deque[Entry] = deque()
         self._lock = threading.Lock()
-        # One allocation, so that a failed build has no other to leave behind.
-        memory = link.allocate(self.capacity + MAX_RECORDS * _MARK_BYTES, torch.uint8)
-        self._data, self._mark_bytes = memory[: self.capacity], memory[self.capacity :]
-        self._marks = self._mark_bytes.view(torch.int64)
+        # Data and flags share one allocation, so running out of memory cannot leak either.
+        memory = link.allocate(self.capacity + MAX_RECORDS * _FLAG_BYTES)
+        self._data, self._flag_bytes = memory[: self.capacity], memory[self.capacity :]
+        self._flags = self._flag_bytes.view(torch.int64)
 
     @property
     def tail(self) -> int:
-        """Where the oldest undelivered cell starts."""
+        """The oldest undelivered entry starts at this position."""
         with self._lock:
-            return self._cells[0].start if self._cells else self.head
+            return self._entries[0].start if self._entries else self.head
 
-    def claim(self, contents: Contents, *, on_host: bool = False) -> Cell | None:
-        """None if there is no room. A cell on the host needs none but for its mark."""
-        host_bytes = self.link.allocate_on_host(contents.nbytes) if on_host else None
-        nbytes = 0 if on_host else contents.nbytes
+    def allocate(self, header: Header, *, on_host: bool = False) -> Entry | None:
+        """Returns None if there is no room. An entry on the host needs only a flag."""
+        host_bytes = self.link.allocate_on_host(header.nbytes) if on_host else None
+        nbytes = 0 if on_host else header.nbytes
         with self._lock:
             start = _round_up(self.head, _ALIGNMENT)
-            if not self._cells or start % self.capacity + nbytes > self.capacity:
+            if not self._entries or start % self.capacity + nbytes > self.capacity:
                 start = _round_up(start, self.capacity)
-            tail = self._cells[0].start if self._cells else start
-            if start + nbytes - tail > self.capacity or len(self._cells) == MAX_RECORDS:
+            tail = self._entries[0].start if self._entries else start
+            if start + nbytes - tail > self.capacity or len(self._entries) == MAX_RECORDS:
                 return None
-            cell = Cell(self.num_reserved + 1, contents, start, start + nbytes, host_bytes)
-            self.num_reserved, self.head = cell.sequence, cell.stop
-            self._cells.append(cell)
-        return cell
+            entry = Entry(self.num_reserved + 1, header, start, start + nbytes, host_bytes)
+            self.num_reserved, self.head = entry.sequence, entry.stop
+            self._entries.append(entry)
+        return entry
 
-    def tensor(self, cell: Cell) -> Tensor:
-        data = self._bytes(cell.start, cell.stop) if cell.on_host is None else cell.on_host
-        return _typed(data, cell.contents)
+    def tensor(self, entry: Entry) -> Tensor:
+        data = self._bytes(entry.start, entry.stop) if entry.on_host is None else entry.on_host
+        return _typed(data, entry.header)
 
-    def mark(self, sequence: int) -> Tensor:
-        return self._marks[sequence % MAX_RECORDS]
+    def flag(self, sequence: int) -> Tensor:
+        return self._flags[sequence % MAX_RECORDS]
 
-    def cancel(self, contents: Contents) -> None:
-        """Has the drain skip the cell of these very contents, if there is one."""
-        for cell in self.oldest(self.num_reserved):
-            if cell.contents is contents:
-                self.mark(cell.sequence).fill_(-cell.sequence)
+    def cancel(self, header: Header) -> None:
+        """Makes the drain skip the entry allocated for this header object, if there is one."""
+        for entry in self.pending(self.num_reserved):
+            if entry.header is header:
+                self.flag(entry.sequence).fill_(-entry.sequence)
 
-    def oldest(self, through: int) -> list[Cell]:
-        """The undelivered cells with sequence numbers up to `through`."""
+    def pending(self, through: int) -> list[Entry]:
+        """Returns the undelivered entries with sequence numbers up to `through`."""
         with self._lock:
-            return list(itertools.takewhile(lambda cell: cell.sequence <= through, self._cells))
+            return list(itertools.takewhile(lambda entry: entry.sequence <= through, self._entries))
 
-    def take(self, cells: list[Cell]) -> Iterator[Record]:
-        """Copies out and frees `cells`, which are the oldest, until it meets an unpublished one."""
-        marks = self._written_marks(cells)  # First: later cells' bytes may still be arriving.
+    def consume(self, entries: list[Entry]) -> Iterator[Record]:
+        """Copies out and frees `entries`, which must be the oldest, until one is unpublished."""
+        # Flags are read before data, because only a set flag proves that the data is complete.
+        flags = self._read_flags(entries)
         window, window_start = np.empty(0, np.uint8), 0
-        for cell, mark in zip(cells, marks, strict=False):
-            if cell.on_host is None:
-                data, filled = np.empty(cell.stop - cell.start, np.uint8), 0
+        for entry, flag in zip(entries, flags, strict=False):
+            if entry.on_host is None:
+                data, filled = np.empty(entry.stop - entry.start, np.uint8), 0
             else:
-                data, filled = cell.on_host.numpy().copy(), len(cell.on_host)
+                data, filled = entry.on_host.numpy().copy(), len(entry.on_host)
             while filled < len(data):
-                at = cell.start + filled
-                if at >= window_start + len(window):  # One read serves many small cells.
-                    window, window_start = self.link.read(self._bytes(at, cells[-1].stop)), at
-                part = window[at - window_start : cell.stop - window_start]
+                at = entry.start + filled
+                if at >= window_start + len(window):  # One read serves many small entries.
+                    window, window_start = self.link.read(self._bytes(at, entries[-1].stop)), at
+                part = window[at - window_start : entry.stop - window_start]
                 data[filled : filled + len(part)] = part
                 filled += len(part)
             with self._lock:
-                self._cells.popleft()
-            if mark > 0:
-                tensor = _typed(torch.from_numpy(data), cell.contents)
-                yield Record(cell.sequence, cell.contents.step, tensor, cell.contents.metadata)
+                self._entries.popleft()
+            if flag > 0:
+                tensor = _typed(torch.from_numpy(data), entry.header)
+                yield Record(entry.sequence, entry.header.step, tensor, entry.header.metadata)
 
     def release(self) -> None:
         """Frees the memory even if something, such as a traceback, still refers to the ring."""
-        self._cells.clear()
-        del self._data, self._marks, self._mark_bytes, self.link
+        self._entries.clear()
+        del self._data, self._flags, self._flag_bytes, self.link
 
     def _bytes(self, start: int, stop: int) -> Tensor:
-        """Cut short at the end of the lap."""
+        """Returns the bytes between two positions, cut short at the end of the buffer."""
         offset = start % self.capacity
         return self._data[offset : offset + stop - start]
 
-    def _written_marks(self, cells: list[Cell]) -> list[int]:
-        """Of the cells before the first that is neither published nor cancelled."""
-        marks: list[int] = []
-        while left := len(cells) - len(marks):
-            first = cells[len(marks)].sequence
-            offset = first % MAX_RECORDS * _MARK_BYTES
-            read = self.link.read(self._mark_bytes[offset : offset + left * _MARK_BYTES])
-            for sequence, mark in enumerate(read.view(np.int64).tolist(), first):
-                if abs(mark) != sequence:
-                    return marks
-                marks.append(mark)
-        return marks
+    def _read_flags(self, entries: list[Entry]) -> list[int]:
+        """Reads the entries' flags, and stops at the first that is not published or cancelled."""
+        flags: list[int] = []
+        while left := len(entries) - len(flags):
+            first = entries[len(flags)].sequence
+            offset = first % MAX_RECORDS * _FLAG_BYTES
+            read = self.link.read(self._flag_bytes[offset : offset + left * _FLAG_BYTES])
+            for sequence, flag in enumerate(read.view(np.int64).tolist(), first):
+                if abs(flag) != sequence:
+                    return flags
+                flags.append(flag)
+        return flags

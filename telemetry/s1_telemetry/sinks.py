@@ -1,4 +1,4 @@
-"""A sink that writes files. Any other callable that takes a record is a sink too."""
+"""This sink writes records to files. Any other callable that takes a record is a sink too."""
 
 import json
 import os
@@ -12,7 +12,7 @@ _FORMAT_VERSION = 1
 
 
 class SafetensorsSink:
-    """Writes each record to `folder` as SEQUENCE.safetensors. Its metadata must suit JSON."""
+    """Writes each record to `folder` as SEQUENCE.safetensors. Metadata must be JSON-encodable."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = Path(folder)

@@ -1,7 +1,7 @@
-"""A tap's launches. Those that a graph holds read from device memory where to write.
+"""A tap's kernels read their destination from device memory, so it can change between replays.
 
-That `target` is three int64: the record's address, its mark's, and its sequence number. The two
-addresses are zero while the tap is not armed.
+That `target` holds three int64 values: the record's address, its flag's address, and its sequence
+number. Both addresses are zero while the tap is not armed.
 """
 
 import torch
@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 _BLOCK = 4096
-_MAX_PROGRAMS = 512  # Enough to fill a card, and few enough to cost nothing when unarmed.
+_MAX_PROGRAMS = 512  # This many fill a GPU, and still cost little when the tap is not armed.
 
 
 @triton.jit
@@ -26,32 +26,32 @@ def _copy(source: tl.tensor, target: tl.tensor, nbytes: int, BLOCK: tl.constexpr
 
 @triton.jit
 def _publish(target: tl.tensor) -> None:
-    mark, sequence = tl.load(target + 1), tl.load(target + 2)
+    flag, sequence = tl.load(target + 1), tl.load(target + 2)
     tl.debug_barrier()  # Every thread has read the target before any clears it.
-    if mark != 0:
-        tl.store(mark.to(tl.pointer_type(tl.int64)), sequence)
+    if flag != 0:
+        tl.store(flag.to(tl.pointer_type(tl.int64)), sequence)
         tl.store(target + tl.arange(0, 2), 0)
 
 
-@triton.jit(do_not_specialize=["record", "mark", "sequence"])
-def _aim(target: tl.tensor, record: tl.int64, mark: tl.int64, sequence: tl.int64) -> None:
-    unused_mark, unused_sequence = tl.load(target + 1), tl.load(target + 2)
+@triton.jit(do_not_specialize=["record", "flag", "sequence"])
+def _arm(target: tl.tensor, record: tl.int64, flag: tl.int64, sequence: tl.int64) -> None:
+    old_flag, old_sequence = tl.load(target + 1), tl.load(target + 2)
     tl.debug_barrier()
-    if unused_mark != 0:
-        tl.store(unused_mark.to(tl.pointer_type(tl.int64)), -unused_sequence)
+    if old_flag != 0:
+        tl.store(old_flag.to(tl.pointer_type(tl.int64)), -old_sequence)
     tl.store(target, record)
-    tl.store(target + 1, mark)
+    tl.store(target + 1, flag)
     tl.store(target + 2, sequence)
 
 
-def aim(target: Tensor, record: Tensor, mark: Tensor, sequence: int) -> None:
+def arm(target: Tensor, record: Tensor, flag: Tensor, sequence: int) -> None:
     """Arms the tap, and cancels the record that it was armed with, if any."""
     with torch.cuda.device_of(target):
-        _aim[(1,)](target, record.data_ptr(), mark.data_ptr(), sequence, num_warps=1)
+        _arm[(1,)](target, record.data_ptr(), flag.data_ptr(), sequence, num_warps=1)
 
 
 def copy_and_publish(tensor: Tensor, target: Tensor) -> None:
-    """Does nothing unless the tap is armed, and leaves it unarmed."""
+    """Copies `tensor` to the armed record, if there is one, publishes it, and disarms the tap."""
     with torch.cuda.device_of(tensor):
         if nbytes := tensor.nbytes:
             flat = (

@@ -14,7 +14,7 @@ KERNEL_FILES = [*ROOT.glob("kernels/s1_kernels/gpu/*.py"), *ROOT.glob("telemetry
 
 
 def test_no_kernel_is_autotuned():
-    """Timing would pick the order of its sums, so two starts could give different bits."""
+    """Autotuning picks the order of sums by timing, so two starts could give different answers."""
     assert KERNEL_FILES
     tuned = [p.name for p in KERNEL_FILES if re.search(r"\bautotune\b", p.read_text())]
     assert tuned == []

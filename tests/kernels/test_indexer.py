@@ -1,6 +1,6 @@
-"""The public operators against plain PyTorch in fp64, as twins and as kernels.
+"""Compares the public operators with plain PyTorch in fp64, as twins and as kernels.
 
-Kernels run on the card if there is one, else in Triton's interpreter, which has no bf16.
+Kernels run on the GPU if there is one, or else in Triton's interpreter, which has no bf16.
 """
 
 import importlib
@@ -22,11 +22,11 @@ from s1_kernels import (
     top_k_pages,
 )
 
-ON_CARD = torch.cuda.is_available()
+ON_GPU = torch.cuda.is_available()
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 NAN, INF, GUARD = math.nan, math.inf, 77
-MARGIN = 64  # Guard values on either side of an output.
-LENGTHS = [3, 0, 1, 7, 0]  # Of sequences.
+MARGIN = 64  # This many guard values lie on either side of an output.
+LENGTHS = [3, 0, 1, 7, 0]  # These are the sequences' lengths.
 REDUCERS = {
     "mean": lambda x, axis: x.mean(axis),
     "max": lambda x, axis: x.max(axis).values,
@@ -37,34 +37,34 @@ REDUCERS = {
 
 
 @pytest.fixture(params=["twin", "kernel"])
-def way(request, monkeypatch):
+def backend(request, monkeypatch):
     """Makes the tensors of a test, and with them its calls, go to the twins or to the kernels."""
     torch.manual_seed(0)
-    if request.param == "kernel" and not ON_CARD:
+    if request.param == "kernel" and not ON_GPU:
         pytest.importorskip("triton")
         kernels = importlib.import_module("s1_kernels.gpu")
         for name in s1_kernels.__all__:
             monkeypatch.setattr(ops, name, getattr(kernels, name))
-    with torch.device("cuda" if request.param == "kernel" and ON_CARD else "cpu"):
+    with torch.device("cuda" if request.param == "kernel" and ON_GPU else "cpu"):
         yield request.param
 
 
 @pytest.fixture(params=["float32", "float16", "bfloat16"])
-def dtype(request, way):
-    if (way, request.param, ON_CARD) == ("kernel", "bfloat16", False):
+def dtype(request, backend):
+    if (backend, request.param, ON_GPU) == ("kernel", "bfloat16", False):
         pytest.skip("needs a CUDA card")
     return getattr(torch, request.param)
 
 
 class Guarded:
-    """A tensor amid guard values, itself filled with them."""
+    """Holds a tensor that is filled with guard values and surrounded by them."""
 
     def __init__(self, *shape, dtype):
         self._memory = torch.full((math.prod(shape) + 2 * MARGIN,), GUARD, dtype=dtype)
         self.tensor = self._memory[MARGIN:-MARGIN].view(shape)
 
     def assert_holds(self, expected, written):
-        """`expected` in the entries `written`, within tolerance, and guards everywhere else."""
+        """Asserts that the entries `written` are near `expected`, and all others are guards."""
         ours, rest = self.tensor[written].double(), self._memory.clone()
         assert ours.shape == expected.shape
         assert (ours - expected).norm() <= TOLERANCE[self.tensor.dtype] * expected.norm()
@@ -77,19 +77,19 @@ def ints(values):
 
 
 def ragged(lengths=LENGTHS):
-    """Offsets, the entries that they cover, and a capacity with spare entries at both ends."""
+    """Returns offsets, the entries they cover, and a capacity with spare entries at both ends."""
     offsets = list(itertools.accumulate(lengths, initial=2))
     return ints(offsets), slice(offsets[0], offsets[-1]), offsets[-1] + 3
 
 
 def poisoned(capacity, used, *tile, dtype):
-    """Random in the entries `used`. Anything read from the others shows as NaN."""
+    """Returns random values in the entries `used`, and NaN in those that must not be read."""
     x = torch.full((capacity, *tile), NAN, dtype=dtype)
     x[used] = torch.randn(x[used].shape).to(dtype)
     return x
 
 
-def check_products(dtype, group, keys, dim, lengths=LENGTHS):
+def check_matmuls(dtype, group, keys, dim, lengths=LENGTHS):
     offsets, used, capacity = ragged(lengths)
     indices = torch.randperm(capacity + 4)[:capacity].int()
     pool = poisoned(capacity + 4, indices[used], keys, dim, dtype=dtype)
@@ -109,23 +109,23 @@ def check_products(dtype, group, keys, dim, lengths=LENGTHS):
 
 @pytest.mark.parametrize("dim", [64, 72, 128, 256])
 @pytest.mark.parametrize("group", [1, 2, 3, 4, 5, 6, 7, 8, 12, 16])
-def test_products(dtype, group, dim):
-    check_products(dtype, group, 5, dim, [2, 0, 1])
+def test_matmuls(dtype, group, dim):
+    check_matmuls(dtype, group, 5, dim, [2, 0, 1])
 
 
 @pytest.mark.parametrize(
     ("group", "keys", "dim"), [(1, 1, 1), (3, 1, 64), (4, 64, 24), (70, 3, 7), (5, 100, 300)]
 )
-def test_products_at_any_extent(dtype, group, keys, dim):
-    check_products(dtype, group, keys, dim)
+def test_matmuls_at_any_extent(dtype, group, keys, dim):
+    check_matmuls(dtype, group, keys, dim)
 
 
 @pytest.mark.parametrize("lengths", [[], [0, 0], [1], [0, 0, 0, 0, 0, 0, 90]])
-def test_products_of_empty_and_uneven_sequences(way, lengths):
-    check_products(torch.float32, 3, 3, 20, lengths)
+def test_matmuls_of_empty_and_uneven_sequences(backend, lengths):
+    check_matmuls(torch.float32, 3, 3, 20, lengths)
 
 
-def test_products_read_views_and_write_another_dtype(dtype):
+def test_matmuls_read_views_and_write_another_dtype(dtype):
     queries = torch.randn(3, 2, 40).to(dtype).transpose(0, 1)[..., 8:32]
     pool = torch.randn(6, 2, 5, 30).to(dtype)[:, 1, :, 3:27]
     indices, out = torch.tensor([5, 0, 2]), Guarded(3, 5, 3, dtype=torch.float32)
@@ -160,9 +160,9 @@ def test_reductions(dtype, reduction, axis, tile):
         out.assert_holds(REDUCERS[reduction](x[used].double(), axis), used)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # From the interpreter's numpy.
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's numpy warns.
 @pytest.mark.parametrize("reduction", REDUCERS)
-def test_reductions_treat_nan_and_infinity_as_pytorch_does(way, reduction):
+def test_reductions_treat_nan_and_infinity_as_pytorch_does(backend, reduction):
     x = torch.tensor([[1, NAN, 2], [INF, 1, 2], [-INF] * 3, [INF] * 3, [NAN] * 3])[:, None]
     expected = REDUCERS[reduction](x, 2)
     torch.testing.assert_close(reduce_rr(x, ints([0, 5]), 2, reduction), expected, equal_nan=True)
@@ -182,7 +182,7 @@ def test_softmax(dtype, tile, first, last):
 
 
 @pytest.mark.parametrize("scale", [1, -0.5])
-def test_softmax_of_a_long_sequence_with_large_and_masked_scores(way, scale):
+def test_softmax_of_a_long_sequence_with_large_and_masked_scores(backend, scale):
     x = Guarded(3000, 1, 3, dtype=torch.float32)
     x.tensor.copy_(torch.randn(3000, 1, 3).mul(8).round() / 4 + 1000)
     x.tensor[:600] = x.tensor[::7] = -INF * scale
@@ -194,7 +194,7 @@ def test_softmax_of_a_long_sequence_with_large_and_masked_scores(way, scale):
 @pytest.mark.parametrize(("keys", "dim"), [(64, 64), (64, 72), (7, 128), (40, 256), (1, 3)])
 @pytest.mark.parametrize("reduction", ["mean", "max", "min"])
 def test_page_summaries(dtype, reduction, keys, dim):
-    lengths = {4: keys, 0: 1, 6: (keys + 1) // 2}  # By page.
+    lengths = {4: keys, 0: 1, 6: (keys + 1) // 2}  # The keys are page numbers.
     pages = torch.full((8, keys, dim), NAN, dtype=dtype)
     for page, length in lengths.items():
         size = 1 + torch.rand(length, dim)
@@ -234,12 +234,12 @@ def test_top_k(dtype, budget, first, last):
         assert (memory[[0, -1]] == GUARD).all()
 
 
-def test_a_tie_goes_to_the_earlier_page(way):
+def test_a_tie_goes_to_the_earlier_page(backend):
     scores, indices = torch.tensor([1.0, 2, 1, 1, 2, 0]), torch.tensor([9, 8, 7, 6, 5, 4])
     assert top_k_pages(scores, indices, ints([0, 6]), 4).tolist() == [[9, 8, 7, 5]]
 
 
-def test_nothing_to_do(way):
+def test_nothing_to_do(backend):
     none, offsets = torch.empty(0, 2, 3), ints([0, 0])
     assert mm_bpr(torch.ones(1, 4, 3), none, ints([]), offsets).shape == (0, 2, 4)
     assert reduce_rr(none, offsets, 1, "max").shape == (0, 3)
@@ -251,7 +251,7 @@ def test_nothing_to_do(way):
 
 def test_a_kernel_stays_inside_its_tensors_whatever_the_device_holds():
     kernels = pytest.importorskip("s1_kernels.gpu")
-    with torch.device("cuda" if ON_CARD else "cpu"):
+    with torch.device("cuda" if ON_GPU else "cpu"):
         pages, out = torch.ones(2, 1, 4), Guarded(3, 1, 1, dtype=torch.float32)
         kernels.mm_bpr(pages[:1], pages, ints([1, 1 << 30, -1]), ints([-9, 99]), out.tensor)
         assert out.tensor.isnan().flatten().tolist() == [False, True, True]
@@ -263,7 +263,7 @@ def test_a_kernel_stays_inside_its_tensors_whatever_the_device_holds():
 
 
 def choose_pages(queries, keys, indices, lengths, offsets):
-    """Every operator, one after another."""
+    """Runs every operator, one after another."""
     means = summarize_pages(keys, indices, lengths, "mean")[:, None]
     scores = softmax_inplace_r(mm_bpr(queries, means, indices, offsets), offsets, reserved_last=1)
     best = reduce_rr(scores, offsets, 2, "max")[:, 0]

@@ -1,4 +1,4 @@
-"""What the public operators refuse, and what importing them costs."""
+"""The public operators refuse bad arguments by name, and load torch only when first used."""
 
 import subprocess
 import sys

@@ -1,21 +1,22 @@
-"""Each Triton kernel against its twin: on the card if there is one, else in the interpreter."""
+"""Compares each Triton kernel with its twin, on a GPU if there is one, or in the interpreter."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from s1_engine.scheduler.segments import Segment
+from s1_kernels import ops as dispatcher
 from s1_kernels import twins
 from support.kernels import (
     DEVICE,
     HALF,
     NAN,
-    ON_CARD,
+    ON_GPU,
     PAGES,
     SLOTS,
     each_dtype,
     each_implementation,
     gpu,
+    segment,
     steps,
 )
 
@@ -32,7 +33,7 @@ def randn(*shape, dtype=torch.float32):
 
 
 def strided(rows, *shape, dtype):
-    """As a part of a wider projection, whose other columns must not be read."""
+    """Returns a view into a wider projection, whose other columns are NaN and must not be read."""
     width = torch.Size(shape).numel()
     wide = torch.full((rows, width + 32), NAN, dtype=dtype, device=DEVICE)
     wide[:, 16:-16] = randn(rows, width)
@@ -51,12 +52,12 @@ def assert_near(ours, expected, dtype):
     assert error <= TOLERANCE[dtype]
 
 
-def family_tree():
-    """Two steps: a preamble and a state; then questions and another state with its own."""
-    preamble = Segment([0] * 70)
-    short, state = Segment([0] * 2, preamble), Segment([0] * 65, preamble)
-    questions = [Segment([0] * n, short, is_question=True) for n in (1, 64)]
-    return [preamble, short, *questions, state, Segment([0] * 3, state, is_question=True)]
+def segment_tree(question_lengths=(1, 64)):
+    """Fills two steps: a preamble and a state, then its questions and a second state with one."""
+    preamble = segment(70)
+    short, state = segment(2, preamble), segment(65, preamble)
+    questions = [segment(n, short, is_leaf=True) for n in question_lengths]
+    return [preamble, short, *questions, state, segment(3, state, is_leaf=True)]
 
 
 def without_padding(tensor, rows):
@@ -106,22 +107,22 @@ def test_swiglu(dtype, width):
 
 @each_dtype
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_pinned_linear_gives_a_row_the_same_bits_in_any_batch(dtype, has_bias):
+def test_pinned_linear_is_batch_invariant(dtype, has_bias):
     x, weight = strided(200, 88, dtype=dtype), randn(150, 88, dtype=dtype)
     bias = randn(150, dtype=dtype) if has_bias else None
     out = gpu.pinned_linear(x, weight, bias)
     assert_near(out, twins.pinned_linear(x, weight, bias), dtype)
-    first = 140 if ON_CARD else 128  # The interpreter's own product varies with a row's place.
+    first = 140 if ON_GPU else 128  # The interpreter's matmul varies with a row's position.
     assert torch.equal(gpu.pinned_linear(x[first:], weight, bias), out[first:])
 
 
 @pytest.fixture
 def hopper(monkeypatch):
-    """The interpreter then takes Hopper's tiles and its copy engine's descriptors."""
-    if not ON_CARD:
-        for module in (gpu.attention, gpu.products, gpu.tiles):
+    """Makes the interpreter use Hopper's tiles and TMA descriptors."""
+    if not ON_GPU:
+        for module in (gpu.attention, gpu.matmul, gpu.tiles):
             monkeypatch.setattr(module, "IS_HOPPER", True)
-        monkeypatch.setattr(gpu.products, "count_processors", lambda device: 3)
+        monkeypatch.setattr(gpu.matmul, "count_sms", lambda device: 3)
 
 
 @pytest.mark.parametrize("is_gated", [False, True])
@@ -130,6 +131,15 @@ def test_fitted_linear(hopper, rows, columns, is_gated):
     x, weight = strided(rows, 136, dtype=HALF), randn(columns, 136, dtype=HALF) / 8
     inputs = x, weight, None, is_gated
     assert_near(gpu.fitted_linear(*inputs), twins.fitted_linear(*inputs), HALF)
+
+
+def test_the_cross_check_accepts_a_right_kernel_and_returns_its_result(hopper):
+    weight = randn(96, 136, dtype=HALF) / 8
+    for rows, is_gated in ((256, False), (64, False), (64, True)):
+        inputs = randn(rows, 136, dtype=HALF), weight, None, is_gated
+        with dispatcher.cross_checking(gpu):
+            out = dispatcher.fitted_linear(*inputs)
+        assert torch.equal(out, gpu.fitted_linear(*inputs))
 
 
 @pytest.mark.gpu
@@ -166,7 +176,7 @@ def attend(ops, qkv, gate, pages, tables, last_queries=None):
 )
 def test_paged_attention(dtype, group, kv_heads, dim, gated):
     ours, theirs = ([pool(PAGES, kv_heads, 64, dim, dtype=dtype) for _ in "kv"] for _ in "12")
-    for tables, rows, padded in steps(family_tree()):
+    for tables, rows, padded in steps(segment_tree()):
         q, gate, k, v = (
             without_padding(strided(padded, heads, dim, dtype=dtype), rows)
             for heads in (group * kv_heads, group * kv_heads, kv_heads, kv_heads)
@@ -186,12 +196,13 @@ def test_paged_attention(dtype, group, kv_heads, dim, gated):
 
 @each_dtype
 @pytest.mark.parametrize(("key_dim", "value_channels"), [(24, 100), (128, 256)])
-def test_causal_conv(dtype, key_dim, value_channels, monkeypatch):
-    monkeypatch.setattr(gpu.conv, "_CHUNKS_AT_ONCE", 2)
+def test_causal_conv(dtype, key_dim, value_channels):
+    # A launch has programs for eight chunks, so they reach the second state only by looping.
+    segments = segment_tree(question_lengths=(1, 64, 2, 3, 4, 5, 6, 7))
     channels = 4 * key_dim + value_channels
     weight = randn(4, channels)
     ours, theirs = (pool(SLOTS, 3, channels, dtype=dtype) for _ in "12")
-    for tables, rows, padded in steps(family_tree()):
+    for tables, rows, padded in steps(segments):
         x = without_padding(strided(padded, channels, dtype=dtype), rows)
         expected = twins.causal_conv(x, weight, theirs, tables, 2, key_dim)
         out = gpu.causal_conv(x, weight, ours, tables, 2, key_dim)
@@ -213,7 +224,7 @@ def delta_parameters(heads):
 def test_delta_rule(dtype, shape):
     parameters = delta_parameters(shape[1])
     ours, theirs = (pool(SLOTS, shape[1], shape[3], shape[2]) for _ in "12")
-    for tables, rows, padded in steps(family_tree()):
+    for tables, rows, padded in steps(segment_tree()):
         inputs = [without_padding(x, rows) for x in delta_inputs(padded, *shape, dtype)]
         expected = twins.delta_rule(*inputs, *parameters, theirs, tables)
         assert_near(
@@ -222,19 +233,19 @@ def test_delta_rule(dtype, shape):
         assert_near(ours.nan_to_num(), theirs.nan_to_num(), dtype)
 
 
-def test_the_copy_engine_stays_inside_its_tiles(hopper):
+def test_tma_stays_inside_its_tiles(hopper):
     test_full_attention(HALF, 65, 72)
     test_paged_attention(HALF, 2, 1, 40, True)
     test_delta_rule(HALF, (1, 2, 24, 40))
 
 
-def test_scans_keep_their_bits_in_turn_and_side_by_side():
+def test_serial_and_parallel_scans_are_bit_equal():
     """A small step scans both waves in one launch; in a large one, a program takes several."""
     inputs, parameters = delta_inputs(256, 1, 1, 32, 32, HALF), delta_parameters(1)
 
     def scan(num_questions):
-        state = Segment([0] * 25)
-        questions = [Segment([0] * 9, state, is_question=True) for _ in range(num_questions)]
+        state = segment(25)
+        questions = [segment(9, state, is_leaf=True) for _ in range(num_questions)]
         [(tables, rows, padded)] = steps([state, *questions])
         arguments = *(x[:padded] for x in inputs), *parameters, pool(SLOTS, 1, 32, 32), tables
         out = gpu.delta_rule(*arguments)[:rows]
@@ -257,7 +268,7 @@ def serial_delta_rule(q, k, v, gates, decay_rate, decay_bias):
 
 
 def assert_chunked_equals_serial(ops, *inputs):
-    [(tables, _, _)] = steps([Segment([0] * 128)])
+    [(tables, _, _)] = steps([segment(128)])
     out = ops.delta_rule(*inputs, pool(SLOTS, 2, 128, 128), tables)
     assert_near(out, serial_delta_rule(*inputs), out.dtype)
 
@@ -276,31 +287,31 @@ def test_chunked_delta_rule_equals_the_serial_recurrence(ops, dtype, steep):
 
 @each_implementation
 def test_delta_rule_is_stable_when_one_key_repeats(ops):
-    """As on a blank screen. Inverting by a power series would lose every digit here."""
+    """A blank screen repeats its keys. Inverting by a power series would lose every digit."""
     _, k, v, gates = delta_inputs(128, 2, 2, 128, 128, torch.float32)
     k[:], gates[:, 0] = k[0].clone(), 2
     assert_chunked_equals_serial(ops, k, k, v, gates, *delta_parameters(2))
 
 
 def run_mixers(max_rows, first_page=0, first_slot=1):
-    """One 200-token segment through the three stateful operators, cut into steps of `max_rows`."""
+    """Runs a 200-token segment through the three stateful operators, in steps of `max_rows`."""
     torch.manual_seed(0)
     x, qkv = randn(256, 512, dtype=HALF), [randn(256, h, 256, dtype=HALF) for h in (4, 1, 1)]
     inputs, parameters = delta_inputs(256, 1, 2, 128, 128, HALF), delta_parameters(2)
     weight = randn(4, 512)
     # Only the entries in use are ever touched, so huge pools cost little on a CPU.
     pages = [x.new_empty(first_page + 4, 1, 64, 256) for _ in "kv"]
-    tails, states = (
+    conv_state, states = (
         x.new_empty(first_slot + 2, 3, 512),
         weight.new_empty(first_slot + 2, 2, 128, 128),
     )
-    tails[0] = states[0] = 0
+    conv_state[0] = states[0] = 0
     free = range(first_page, first_page + 4), range(first_slot, first_slot + 2)
     outs, start = [], 0
-    for tables, rows, padded in steps([Segment([0] * 200)], max_rows, *free):
+    for tables, rows, padded in steps([segment(200)], max_rows, *free):
         own = slice(start, start + padded)
         results = (
-            gpu.causal_conv(x[own], weight, tails, tables, 1, 128),
+            gpu.causal_conv(x[own], weight, conv_state, tables, 1, 128),
             gpu.delta_rule(*(i[own] for i in inputs), *parameters, states, tables),
             attend(gpu, [part[own] for part in qkv], None, pages, tables),
         )
@@ -309,7 +320,7 @@ def run_mixers(max_rows, first_page=0, first_slot=1):
     return torch.cat(outs)
 
 
-def test_a_segment_cut_on_the_page_grid_keeps_its_bits():
+def test_chunked_prefill_at_page_boundaries_is_bit_equal_to_one_step():
     assert torch.equal(run_mixers(64), run_mixers(256))
 
 
@@ -321,14 +332,14 @@ def test_pool_offsets_past_two_to_the_31():
 def test_row_offsets_past_two_to_the_31():
     x = torch.empty(9, 2**28, dtype=HALF, device=DEVICE)[:, :128]
     x[:] = randn(9, 128)
-    [(tables, _, _)] = steps([Segment([0] * 9)])
-    weight, turns, parameters = randn(4, 128), randn(9, 2, 16), delta_parameters(2)
+    [(tables, _, _)] = steps([segment(9)])
+    weight, cos_sin, parameters = randn(4, 128), randn(9, 2, 16), delta_parameters(2)
     length = torch.tensor([9], dtype=torch.int32, device=DEVICE)
 
     def results(x):
         heads, gates = x.unflatten(1, (2, 64)), x[:, :4].unflatten(1, (2, 2))
         pages = [pool(PAGES, 2, 64, 64, dtype=HALF) for _ in "kv"]
-        yield gpu.rotate(heads, turns, None, 0.0)
+        yield gpu.rotate(heads, cos_sin, None, 0.0)
         yield gpu.gated_norm(heads, heads, weight[0, :64], 1e-6)
         yield gpu.pinned_linear(x, weight.to(HALF), None)
         yield gpu.causal_conv(x, weight, pool(SLOTS, 3, 128, dtype=HALF), tables, 1, 32)
@@ -338,11 +349,11 @@ def test_row_offsets_past_two_to_the_31():
         yield attend(gpu, [heads] * 3, heads, pages, tables)
         yield gpu.full_attention(heads, *[heads.contiguous()] * 2, length)
 
-    x /= 8  # Near unit length, as the delta rule's keys must be.
+    x /= 8  # The delta rule's keys must be near unit length.
     assert all(map(torch.equal, results(x), results(x.contiguous())))
 
 
 @pytest.mark.gpu
-def test_a_hundred_launches_give_the_same_bits():
+def test_a_hundred_launches_are_bit_equal():
     first = run_mixers(256)
     assert all(torch.equal(run_mixers(256), first) for _ in range(100))

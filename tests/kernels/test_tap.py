@@ -1,4 +1,4 @@
-"""The tap inside `add_norm`, as a kernel and as its twin."""
+"""Tests the tap inside `add_norm`, as a kernel and as its twin."""
 
 import functools
 
@@ -21,8 +21,8 @@ def test_a_tap_writes_what_is_asked_of_it_and_changes_nothing(ops, dtype, width,
     residual[3, 1:4], residual[1, -1] = torch.tensor([NAN, float("inf"), -float("inf")]), -50
     order = step_rows or list(range(5))
     summed = torch.empty_like(residual)
-    summed[order] = residual + update  # By row of the step.
-    chosen = [3], [2, 3], [0, 3], [], [1], [1, 4]  # The first reader's sets, then the second's.
+    summed[order] = residual + update  # This is indexed by row of the step.
+    chosen = [3], [2, 3], [0, 3], [], [1], [1, 4]  # Each of two readers has three sets.
     places = torch.full((5, PLACE_FIELDS), NO_PLACE).int()
     for index, rows in enumerate(chosen):
         reader, row_set = divmod(index, ROW_SETS)

@@ -1,4 +1,4 @@
-"""Compiles every kernel for one architecture without a card. Prints each one's shared memory."""
+"""Compiles every kernel for one architecture without a GPU, and prints each one's shared memory."""
 
 import importlib
 import json
@@ -11,12 +11,12 @@ from triton.backends.compiler import GPUTarget
 from s1_kernels.tables import ROW_SETS, SITE_FIELDS, Chunk, Scan, StepTables, Tap
 from s1_telemetry import tap_kernels
 
-# Attention heads, KV heads and head size; DeltaNet value heads; width; vision head size.
+# These are the last six arguments of `launch_all`.
 SHAPES = {"4B": (16, 4, 256, 32, 2560, 64), "27B": (24, 4, 256, 48, 5120, 72)}
 SHAPES["SmolVLM"] = (9, 3, 64, 16, 576, 64)
 
 
-class CardlessDriver:
+class CompileOnlyDriver:
     def __init__(self, capability):
         self._target = GPUTarget("cuda", capability, 32)
 
@@ -66,7 +66,7 @@ def launch_all(gpu, dtype, heads, kv_heads, dim, value_heads, width, vision_dim)
     for rows in (None, ints(64)):
         tap = Tap(addresses, ints(64, ROW_SETS), rows)
         gpu.add_norm(x, fp32(64, width), fp32(width), None, 1e-6, x, fp32(64), tap)
-    tap_kernels.aim(addresses, x, addresses, 1)
+    tap_kernels.arm(addresses, x, addresses, 1)
     tap_kernels.copy_and_publish(x, addresses)
     gpu.swiglu(x)
     gpu.pinned_linear(x, own(width, width), None)
@@ -86,9 +86,9 @@ def launch_all(gpu, dtype, heads, kv_heads, dim, value_heads, width, vision_dim)
 
 
 def compile_all(capability):
-    triton.runtime.driver.set_active(CardlessDriver(capability))
+    triton.runtime.driver.set_active(CompileOnlyDriver(capability))
     gpu = importlib.import_module("s1_kernels.gpu")  # Its import asks the driver for the target.
-    gpu.products.count_processors = lambda device: 132
+    gpu.matmul.count_sms = lambda device: 132
     run, shared = triton.JITFunction.run, {}
 
     def compile_only(kernel, *args, warmup, **options):

@@ -1,4 +1,4 @@
-"""What the kernels' tests share. They run on the card if there is one, else in the interpreter."""
+"""Helpers for the kernels' tests, which run on a GPU if there is one, or in the interpreter."""
 
 import pytest
 import torch
@@ -7,15 +7,16 @@ from s1_engine.runner.packing import pack
 from s1_engine.runner.staging import to_device
 from s1_engine.scheduler import shapes
 from s1_engine.scheduler.cache_manager import CacheManager
+from s1_engine.scheduler.segments import Segment
 from s1_engine.scheduler.step_builder import steps_for
 from s1_kernels import twins
 from s1_kernels.tables import StepTables
 
 gpu = pytest.importorskip("s1_kernels.gpu")
 
-ON_CARD = torch.cuda.is_available()
-DEVICE = "cuda" if ON_CARD else "cpu"
-HALF = torch.bfloat16 if ON_CARD else torch.float16  # The interpreter gets bf16 wrong.
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+HALF = torch.bfloat16 if ON_GPU else torch.float16  # The interpreter gets bf16 wrong.
 PAGES, SLOTS = 24, 8
 NAN = float("nan")
 
@@ -23,8 +24,13 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=["fp32"
 each_implementation = pytest.mark.parametrize("ops", [twins, gpu], ids=["twin", "kernel"])
 
 
+def segment(length, parent=None, is_leaf=False):
+    """Makes a segment of dummy tokens. Nothing continues from a leaf, so it saves no state."""
+    return Segment([0] * length, parent, is_question=is_leaf)
+
+
 def steps(segments, max_rows=512, pages=range(PAGES), slots=range(1, SLOTS)):
-    """For each step: its tables, its real rows, and its padded rows."""
+    """Yields each step's tables, its number of real rows, and that number after padding."""
     for step in steps_for(segments, CacheManager(pages, slots), max_rows):
         rows = sum(piece.length for piece in step)
         padded = shapes.step_bucket(rows, len(step))

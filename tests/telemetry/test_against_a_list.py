@@ -1,4 +1,4 @@
-"""Random emits, grants, forced flushes and wraparounds: every record once, whole, in order."""
+"""Under random emits, grants, flushes and wraparounds, records arrive once, whole and in order."""
 
 import random
 import time
@@ -15,29 +15,29 @@ DTYPES = (torch.uint8, torch.int16, torch.float32, torch.int64)
 
 
 def run_at_random(seed, device, policy, num_records, monkeypatch):
-    """Gives how often a record wrapped around, went to the host, and was flushed early."""
+    """Counts how often a record wrapped around, went to the host, and was flushed early."""
     draw, values = random.Random(seed), torch.Generator().manual_seed(seed)
     monkeypatch.setattr(ring, "MAX_RECORDS", draw.choice([23, 1024]))
-    monkeypatch.setattr(links, "_STAGING_BYTES", 1000)
+    # Like a GPU's staging buffer, this makes the drain read the ring in parts.
     monkeypatch.setattr(links.CpuLink, "read", lambda _, memory: memory[:1000].numpy().copy())
     counts = dict.fromkeys(["wrapped", "on host", "early"], 0)
-    claim = ring.Ring.claim
+    allocate = ring.Ring.allocate
 
-    def counting_claim(self, contents, **where):
+    def counting_allocate(self, header, **where):
         tail = self.tail
-        if cell := claim(self, contents, **where):
-            is_behind = cell.start // RING_BYTES > tail // RING_BYTES and self.tail < cell.start
+        if entry := allocate(self, header, **where):
+            is_behind = entry.start // RING_BYTES > tail // RING_BYTES and self.tail < entry.start
             counts["wrapped"] += is_behind
-            counts["on host"] += cell.on_host is not None
-        return cell
+            counts["on host"] += entry.on_host is not None
+        return entry
 
-    monkeypatch.setattr(ring.Ring, "claim", counting_claim)
+    monkeypatch.setattr(ring.Ring, "allocate", counting_allocate)
 
     expected, seen, unwritten = [], [], []
     granted = steps = 0
 
     def sink(record):
-        time.sleep(0 if record.sequence % 4 else 1e-4)  # Lets the producer get ahead.
+        time.sleep(0 if record.sequence % 4 else 1e-4)  # This lets the producer get ahead.
         seen.append(record)
 
     def write_all():
@@ -106,5 +106,5 @@ def test_a_recorder_behaves_like_a_list(seed, policy, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("policy", ["step_gated", "autonomous"])
-def test_10_000_records_on_a_card(policy, monkeypatch):
+def test_10_000_records_on_a_gpu(policy, monkeypatch):
     assert all(run_at_random(0, "cuda", policy, 10_000, monkeypatch).values())

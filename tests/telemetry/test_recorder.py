@@ -1,4 +1,4 @@
-"""The recorder's rules, on a CPU and on a card."""
+"""The recorder keeps its documented rules, on a CPU and on a GPU."""
 
 import gc
 import json
@@ -24,7 +24,7 @@ def seen():
 
 @pytest.fixture
 def gated(seen, device):
-    """Its ring holds eight records of `emit`'s default size."""
+    """This recorder's ring holds eight records of `emit`'s default size."""
     options = {"ring_bytes": 1024, "device": device, "flush_seconds": 0.001, "flush_fill": 0.01}
     with Recorder(seen.append, drain_policy="step_gated", **options) as recorder:
         yield recorder
@@ -32,7 +32,7 @@ def gated(seen, device):
 
 @pytest.fixture
 def events(monkeypatch):
-    """Every event that a recorder records. The test says when each has happened."""
+    """Lists every event that a recorder records. The test decides when each one happens."""
     recorded = []
 
     class HeldEvent(threading.Event):
@@ -216,6 +216,15 @@ def test_a_record_larger_than_the_ring_keeps_its_place(gated, seen):
     assert len(seen[1].tensor) == 100_000 and gated.held_bytes == 1024
 
 
+def test_a_record_larger_than_the_staging_buffer_arrives_whole(seen, device):
+    """A GPU's ring is read through 16 MiB of pinned memory, which this record fills twice over."""
+    tensors = [torch.arange(size, dtype=torch.int32) for size in (5, 9 << 20, 7)]
+    with Recorder(seen.append, drain_policy="step_gated", device=device) as recorder:
+        for tensor in tensors:
+            recorder.emit(tensor.to(device))
+    assert all(torch.equal(r.tensor, tensor) for r, tensor in zip(seen, tensors, strict=True))
+
+
 def test_unwritten_reservations_may_exceed_the_ring(gated, seen):
     reservations = [gated.reserve([200], torch.int32, number) for number in range(3)]
     assert reservations[1].tensor.device.type == "cpu"
@@ -262,7 +271,7 @@ def test_a_granted_record_that_is_unpublished_fails_the_drain(seen, device):
     assert numbers(seen) == [1]
 
 
-def test_a_mark_from_an_earlier_lap_publishes_nothing(seen, device, monkeypatch):
+def test_a_flag_left_by_an_earlier_record_publishes_nothing(seen, device, monkeypatch):
     monkeypatch.setattr(ring, "MAX_RECORDS", 2)
     with pytest.raises(DrainError, match="record 3"), Recorder(seen.append, device=device) as r:
         emit(r, 1, 2)
@@ -305,7 +314,7 @@ def test_a_failing_close_does_not_hide_the_error_that_led_to_it():
 
 @pytest.fixture
 def allocations(monkeypatch):
-    """The rings' memories that are still alive."""
+    """Gives a function that counts the rings whose memory is still alive."""
     storages = []
     for link in (links.CpuLink, links.CudaLink):
 

@@ -1,15 +1,15 @@
-"""The chunked gated delta rule with carried state.
+"""The chunked gated delta rule, which continues from a saved recurrent state.
 
-Whatever does not need the state is done first, for all chunks at once: two PAGE x PAGE matrices
-for each chunk and head. The scan then visits a segment's chunks in order, with the state in
-registers. With d the decay from the chunk's start:
+The work that does not need the state runs first, for all chunks in parallel. It gives two PAGE x
+PAGE matrices, `solve` and `mix`, for each chunk and head. The scan then visits a segment's chunks
+in order, with the state in registers. With d the decay since the chunk's start, it computes:
 
     writes = solve @ (v - d * (k @ state))
     out    = d * scale * (q @ state) + mix @ writes
     state  = d[-1] * state + k.T @ (d[-1] / d * writes)
 
-The scan works on the transposes, so that each product's left operand is already in registers. The
-other way round, Triton 3.6's assembler miscompiles it for Hopper at several tile sizes.
+The scan works on the transposes, so that each matmul's left operand is already in registers.
+Triton 3.6's assembler miscompiles the untransposed form for Hopper at several tile sizes.
 """
 
 import torch
@@ -17,7 +17,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from s1_kernels import tables as layout
 from s1_kernels.gpu.common import (
     IS_HOPPER,
     LOG2_E,
@@ -29,29 +28,31 @@ from s1_kernels.gpu.common import (
     padded,
     sigmoid,
 )
-from s1_kernels.gpu.overlap import await_inputs, prefetch, stand_down
+from s1_kernels.gpu.pdl import pdl_skip, pdl_wait, prefetch
 from s1_kernels.gpu.tiles import load_tile, store_tile, tiles
-from s1_kernels.tables import StepTables
+from s1_kernels.tables import Scan, StepTables
 
-_SCAN_FIELDS = tl.constexpr(len(layout.Scan._fields))
-_SCANS_AT_ONCE = 8  # Enough to fill a card. Most of a table is unused, and needs no programs.
-_SCANS_IN_TURN = 4  # So few are done sooner one after another than with a launch for each wave.
+_SCAN_FIELDS = tl.constexpr(len(Scan._fields))
+# This many scans fill a GPU. Programs loop over the rest, so unused entries cost no programs.
+_SCANS_AT_ONCE = 8
+# Up to this many scans finish sooner in one serial launch than with a launch for each wave.
+_MAX_SERIAL_SCANS = 4
 _HALF_STAGES = 3 if IS_HOPPER else 2
-_DOUBLINGS = tl.constexpr(layout.PAGE.bit_length() - 1)
+_DOUBLINGS = tl.constexpr(PAGE.value.bit_length() - 1)
 
 
 @triton.jit
 def _invert_unit_lower(below: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
-    """The inverse of I + `below`, which is strictly lower triangular, by products alone.
+    """Inverts I + `below`, where `below` is strictly lower triangular, using only matmuls.
 
-    With the diagonal blocks of one size inverted in X, those of twice the size lack only a corner
-    each, which is that part of -X `below` X. Unlike a power series, this has no large terms that
-    cancel.
+    If X inverts the diagonal blocks of one size, a block of twice that size lacks only its lower
+    left corner, which is that part of -X `below` X. Unlike a power series, this has no large terms
+    that cancel.
     """
     i, j = tl.arange(0, PAGE)[:, None], tl.arange(0, PAGE)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where(i >> 1 == j >> 1, -below, 0.0))
     negated = (-below).to(OPERAND)
-    # Unrolled, the masks are constants. But fp32 products are long, and slow to compile.
+    # Unrolling makes the masks constants, but unrolled fp32 matmuls take too long to compile.
     UNROLL: tl.constexpr = 1 if OPERAND.is_fp32() else _DOUBLINGS - 1
     for level in tl.range(1, _DOUBLINGS, loop_unroll_factor=UNROLL):
         blocks = inverse.to(OPERAND)
@@ -84,10 +85,10 @@ def _prepare_chunks(
     head, chunk = tl.program_id(0), tl.program_id(1)
     first_row, length = chunk_rows(chunks, chunk)
     if length == 0:
-        stand_down()
+        pdl_skip()
         return
     rate, bias = tl.load(decay_rate + head), tl.load(decay_bias + head)
-    await_inputs()
+    pdl_wait()
     tokens = tl.arange(0, PAGE)
     real = tokens < length
     gate = gates + (first_row + tokens) * gates_stride + head
@@ -102,25 +103,25 @@ def _prepare_chunks(
 
     # Rows past the end neither decay nor write, so the last row's totals are the chunk's.
     beta = tl.where(real, sigmoid(b), 0.0)
-    # 1 + small loses small's low bits; the ratio puts them back, as log1p would.
+    # Adding 1 drops the low bits of `small`, and the ratio corrects for that, as log1p would.
     small = tl.exp(-tl.abs(a))
     kept = (1.0 + small) - 1.0
     log1p = tl.where(kept == 0.0, small, tl.log(1.0 + small) * small / tl.maximum(kept, 1e-30))
     softplus = tl.maximum(a, 0.0) + log1p
-    total = tl.cumsum(tl.where(real, -rate * LOG2_E * softplus, 0.0), 0)  # log2(d)
-    between = tl.exp2(tl.where(i >= j, total[:, None] - total[None, :], float("-inf")))
+    total = tl.cumsum(tl.where(real, -rate * LOG2_E * softplus, 0.0), 0)  # This is log2(d).
+    decays = tl.exp2(tl.where(i >= j, total[:, None] - total[None, :], float("-inf")))
 
     tile = (chunk.to(tl.int64) * HEADS + head) * PAGE
     tl.store(log_decays + tile + tokens, total)
     cells = i * PAGE + j
-    tl.store(mixes + tile * PAGE + cells, dot(queries, tl.trans(keys)) * between * scale)
-    below = tl.where(i > j, dot(keys, tl.trans(keys)) * between * beta[:, None], 0.0)
+    tl.store(mixes + tile * PAGE + cells, dot(queries, tl.trans(keys)) * decays * scale)
+    below = tl.where(i > j, dot(keys, tl.trans(keys)) * decays * beta[:, None], 0.0)
     tl.store(solves + tile * PAGE + cells, _invert_unit_lower(below, OPERAND) * beta[None, :])
 
 
 @triton.jit
 def _read_scan(scans: tl.tensor, index: tl.tensor, num_scans: int) -> tuple[tl.tensor, ...]:
-    """A `Scan`, which is empty past the table's end. Its slots are in 64 bits."""
+    """Loads the fields of a `Scan`, with int64 slots. Past the table's end they are all zero."""
     entry, exists = scans + index * _SCAN_FIELDS, index < num_scans
     return (
         tl.load(entry, exists, 0),
@@ -152,18 +153,18 @@ def _scan_chunks(
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> None:
-    """With several waves to scan, one program must take all the scans of its head's values."""
+    """If `num_waves` > 1, the grid's last axis must be 1, so that parents run before children."""
     SLOT: tl.constexpr = HEADS * VALUE_DIM * KEY_DIM
     first_value, head, index = tl.program_id(0) * BLOCK_V, tl.program_id(1), tl.program_id(2)
     first_row, length, first_chunk, from_slot, to_slot = _read_scan(scans, index, num_scans)
     if length == 0:
-        stand_down()
+        pdl_skip()
         return
     states += (head * VALUE_DIM + first_value) * KEY_DIM
     i, j = tl.arange(0, BLOCK_V)[:, None], tl.arange(0, BLOCK_K)[None, :]
     cells, in_state = i * KEY_DIM + j, (i < VALUE_DIM - first_value) & (j < KEY_DIM)
     prefetch(states + from_slot * SLOT, (VALUE_DIM - first_value) * KEY_DIM, BLOCK_V * BLOCK_K)
-    await_inputs()
+    pdl_wait()
 
     state = tl.load(states + from_slot * SLOT + cells, in_state, 0.0)
     while length > 0:
@@ -212,10 +213,10 @@ def delta_rule(
     _, heads, value_dim, key_dim = states.shape
     group = heads // k.shape[1]
     num_chunks, scale = len(tables.chunks), key_dim**-0.5
-    solves = v.new_empty(num_chunks * heads, layout.PAGE, layout.PAGE)
+    solves = v.new_empty(num_chunks * heads, PAGE.value, PAGE.value)
     mixes = torch.empty_like(solves)
-    log_decays = states.new_empty(num_chunks, heads, layout.PAGE)
-    # No entry of the inverse exceeds 1, so fp16 is safe for it, and eight times finer than bf16.
+    log_decays = states.new_empty(num_chunks, heads, PAGE.value)
+    # No entry of the inverse exceeds 1, so fp16 is safe, and it is eight times finer than bf16.
     operand = tl.float32 if v.dtype == torch.float32 else tl.float16
     block_v, warps, stages = (16, 8, 1) if v.dtype == torch.float32 else (64, 4, _HALF_STAGES)
     _prepare_chunks[heads, num_chunks](
@@ -226,14 +227,14 @@ def delta_rule(
         launch_pdl=IS_HOPPER,
     )
     out = v.new_empty(v.shape)
-    by_key, by_value = (layout.PAGE, 1, padded(key_dim)), (layout.PAGE, 1, block_v)
+    by_key, by_value = (PAGE.value, 1, padded(key_dim)), (PAGE.value, 1, block_v)
     inputs = [tiles(x, by_key, ragged=True) for x in (q, k)]
     values, outputs = (tiles(x, by_value, ragged=True) for x in (v, out))
-    squares = [tiles(square, (1, layout.PAGE, layout.PAGE)) for square in (solves, mixes)]
+    squares = [tiles(square, (1, PAGE.value, PAGE.value)) for square in (solves, mixes)]
     num_waves, num_scans, _ = tables.scans.shape
-    in_turn = num_scans <= _SCANS_IN_TURN
-    at_once = 1 if in_turn else min(num_scans, _SCANS_AT_ONCE)
-    for waves in tables.scans.split(num_waves if in_turn else 1):
+    is_serial = num_scans <= _MAX_SERIAL_SCANS
+    at_once = 1 if is_serial else min(num_scans, _SCANS_AT_ONCE)
+    for waves in tables.scans.split(num_waves if is_serial else 1):
         _scan_chunks[cdiv(value_dim, block_v), heads, at_once](
             *(*inputs, values, *squares, log_decays, states, outputs),
             *(waves, num_scans, len(waves), scale),

@@ -1,11 +1,11 @@
-"""What attention needs of each chunk beforehand: its page written, and its mean query."""
+"""Before attention, these write each chunk to the KV cache and average its queries for scoring."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from s1_kernels.gpu.common import IS_HOPPER, PAGE, PATH_FIELDS, cdiv, chunk_path, chunk_rows, padded
-from s1_kernels.gpu.overlap import await_inputs, stand_down
+from s1_kernels.gpu.pdl import pdl_skip, pdl_wait
 from s1_kernels.tables import StepTables
 
 _STORE_ROWS = 16
@@ -28,11 +28,11 @@ def _store_pages(
     chunk, head = tl.program_id(0), tl.program_id(1)
     first_row, length = chunk_rows(chunks, chunk)
     if length == 0:
-        stand_down()
+        pdl_skip()
         return
     path, pages_before = chunk_path(chunks, chunk, paths)
     page = tl.load(path + pages_before * PATH_FIELDS).to(tl.int64)
-    await_inputs()
+    pdl_wait()
     tokens = tl.program_id(2) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     channels = tl.arange(0, BLOCK_D)[None, :]
     real = (tokens < length) & (channels < DIM)

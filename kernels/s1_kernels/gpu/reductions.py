@@ -1,7 +1,7 @@
 """The indexer's reductions: within a tile, over a page's keys, and a softmax over a sequence.
 
-Only a range is padded to a power of two. Loads and stores are masked, padding takes the reduction's
-identity, and strides and a mean's divisor keep the real extent.
+Only block sizes are padded to a power of two. Loads and stores are masked, padding takes the
+reduction's identity, and strides and a mean's divisor use the real extent.
 """
 
 import triton
@@ -11,11 +11,11 @@ from torch import Tensor
 from s1_kernels.gpu.common import cdiv, entries_between, next_power_of_2
 from s1_kernels.twins.indexer import Reduction
 
-_TILE = 2048  # Elements that a program of four warps takes at once.
+_TILE = 2048  # A program of four warps handles this many elements at once.
 
 
 @triton.jit
-def _fold(
+def _reduce_strided(
     firsts: tl.tensor,
     is_real: tl.tensor,
     count: tl.tensor,
@@ -23,7 +23,7 @@ def _fold(
     REDUCTION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """For each pointer of `firsts`, reduces the `count` values that lie STRIDE apart from it."""
+    """For each pointer of `firsts`, reduces `count` values that start there, STRIDE apart."""
     IS_EXTREME: tl.constexpr = REDUCTION == "max" or REDUCTION == "min"
     SIGN: tl.constexpr = -1.0 if REDUCTION == "min" else 1.0
     acc = tl.full((firsts.shape[0], BLOCK), float("-inf") if IS_EXTREME else 0.0, tl.float32)
@@ -55,28 +55,28 @@ def _reduce(
     num_sequences: int,
     KEPT: tl.constexpr,
     KEPT_STRIDE: tl.constexpr,
-    FOLDED: tl.constexpr,
-    FOLDED_STRIDE: tl.constexpr,
+    REDUCED: tl.constexpr,
+    REDUCED_STRIDE: tl.constexpr,
     REDUCTION: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
-    BLOCK_FOLDED: tl.constexpr,
+    BLOCK_REDUCED: tl.constexpr,
 ) -> None:
     start, end = entries_between(offsets, 0, num_sequences, num_entries)
     outputs = tl.program_id(0).to(tl.int64) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     entries = outputs // KEPT
     is_real = (entries >= start) & (entries < end)
-    firsts = x + entries * (KEPT * FOLDED) + outputs % KEPT * KEPT_STRIDE
-    result = _fold(firsts, is_real, FOLDED, FOLDED_STRIDE, REDUCTION, BLOCK_FOLDED)
+    firsts = x + entries * (KEPT * REDUCED) + outputs % KEPT * KEPT_STRIDE
+    result = _reduce_strided(firsts, is_real, REDUCED, REDUCED_STRIDE, REDUCTION, BLOCK_REDUCED)
     tl.store(out + outputs, result, is_real)
 
 
 def reduce_rr(x: Tensor, offsets: Tensor, axis: int, reduction: Reduction, out: Tensor) -> Tensor:
     _, height, width = x.shape
-    kept, folded = ((width, 1), (height, width)) if axis == 1 else ((height, width), (width, 1))
-    block = min(next_power_of_2(folded[0]), 16 if axis == 1 else 256)
+    kept, reduced = ((width, 1), (height, width)) if axis == 1 else ((height, width), (width, 1))
+    block = min(next_power_of_2(reduced[0]), 16 if axis == 1 else 256)
     _reduce[(cdiv(out.numel(), _TILE // block),)](
         *(x, offsets, out, len(x), len(offsets) - 1),
-        *(*kept, *folded, reduction, _TILE // block, block),
+        *(*kept, *reduced, reduction, _TILE // block, block),
     )
     return out
 
@@ -103,7 +103,7 @@ def _summarize(
         return
     channels = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     firsts = pages + page * PAGE_STRIDE + channels
-    summary = _fold(firsts, channels < DIM, length, KEY_STRIDE, REDUCTION, BLOCK_K)
+    summary = _reduce_strided(firsts, channels < DIM, length, KEY_STRIDE, REDUCTION, BLOCK_K)
     tl.store(out + page * out_stride + channels, summary, channels < DIM)
 
 
@@ -138,7 +138,7 @@ def _softmax(
     entries = tl.arange(0, BLOCK_S)[:, None].to(tl.int64)
     columns = tl.program_id(1) * BLOCK_W + tl.arange(0, BLOCK_W)[None, :]
 
-    # Each lane keeps a running softmax of its own, so the loop needs no exchange between threads.
+    # Each thread keeps its own online softmax, so the loop needs no exchange between threads.
     peaks = tl.full((BLOCK_S, BLOCK_W), float("-inf"), tl.float32)
     totals = tl.zeros((BLOCK_S, BLOCK_W), tl.float32)
     for block in range(start, end, BLOCK_S):
@@ -154,9 +154,9 @@ def _softmax(
     tl.debug_barrier()  # Every read of the first pass comes before any write.
     for block in range(start, end, BLOCK_S):
         inside = (block + entries < end) & (columns < WIDTH)
-        places = x + (block + entries) * WIDTH + columns
-        scores = tl.where(inside, tl.load(places, inside, 0.0).to(tl.float32) * scale, peak)
-        tl.store(places, tl.exp(scores - peak) / total, inside)
+        pointers = x + (block + entries) * WIDTH + columns
+        scores = tl.where(inside, tl.load(pointers, inside, 0.0).to(tl.float32) * scale, peak)
+        tl.store(pointers, tl.exp(scores - peak) / total, inside)
 
 
 def softmax_inplace_r(x: Tensor, offsets: Tensor, scale: float, first: int, last: int) -> Tensor:

@@ -1,15 +1,15 @@
-"""Fused norms, rotary and gates. A program handles one row, or a part of one."""
+"""Fused norms, rotary embeddings and gates. A program handles one row, or a part of one."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from s1_kernels.gpu.common import IS_HOPPER, cdiv, padded, silu
-from s1_kernels.gpu.overlap import await_inputs, prefetch
+from s1_kernels.gpu.pdl import pdl_wait, prefetch
 from s1_kernels.gpu.tap import tap_row
 from s1_kernels.tables import Tap
 
-_TILE = 1024  # Elements that a program of four warps takes.
+_TILE = 1024  # A program of four warps handles this many elements.
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def _add_norm(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    # Four columns to a thread in every dtype, so that no value has to change threads.
+    # Each thread takes four columns in every dtype, so no value has to move between threads.
     columns = tl.max_contiguous(tl.arange(0, BLOCK), 4)
     inside = columns < WIDTH
     offsets = row * WIDTH + columns
@@ -36,9 +36,9 @@ def _add_norm(
     if bias is not None:
         shifts = tl.load(bias + columns, inside, 0.0)
     prefetch(residual + row * WIDTH, WIDTH, BLOCK)
-    await_inputs()
+    pdl_wait()
     if site is not None:
-        is_watched = tl.load(site) != 0  # Up here, it arrives while the row does.
+        is_watched = tl.load(site) != 0  # Loading this early hides its latency behind the row's.
     x = tl.load(residual + offsets, inside, 0.0) + tl.load(update + offsets, inside, 0.0)
     tl.store(residual + offsets, x, inside)
     if bias is not None:
@@ -50,9 +50,9 @@ def _add_norm(
     tl.store(out + offsets, normed, inside)
     if variances is not None:
         tl.store(variances + row, variance)
-    if site is not None:  # noqa: SIM102 (the outer test is settled when compiling)
+    if site is not None:  # noqa: SIM102 (Only the outer test is resolved at compile time.)
         if is_watched:
-            # The tap reads the row back, so that it leaves the code above as it is without one.
+            # The tap reloads the row, so the code above compiles the same with or without a tap.
             tl.debug_barrier()
             step_row = row if step_rows is None else tl.load(step_rows + row)
             tap_row(residual + row * WIDTH, step_row, site, places, update.dtype, WIDTH, BLOCK)
@@ -70,7 +70,7 @@ def add_norm(
 ) -> None:
     rows, width = residual.shape
     block = padded(width)
-    # No more threads than columns: two that held the same column would race on `residual`.
+    # Threads must not outnumber columns, because two with one column would race on `residual`.
     warps = min(8, max(1, block // 256))
     tables = (tap.site, tap.places, tap.rows) if tap else (None, None, None)
     _add_norm[(rows,)](
@@ -84,14 +84,14 @@ def add_norm(
 def _head_tile(
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's channels [1, BLOCK_D], its offsets in a row [BLOCK_H, BLOCK_D], their mask."""
+    """Returns this program's channels [1, BLOCK_D], and its offsets and mask [BLOCK_H, BLOCK_D]."""
     heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     channels = tl.arange(0, BLOCK_D)[None, :]
     return channels, heads * DIM + channels, (heads < HEADS) & (channels < DIM)
 
 
 def _head_tiling(x: Tensor) -> tuple[tuple[int, int], tuple[int, ...]]:
-    """The grid for `x` [rows, heads, dim], and the arguments of `_head_tile`."""
+    """Returns the grid for `x` [rows, heads, dim], and the arguments of `_head_tile`."""
     rows, heads, dim = x.shape
     block_d = padded(dim)
     block_h = max(1, _TILE // block_d)
@@ -115,7 +115,7 @@ def _gated_norm(
     row = tl.program_id(0).to(tl.int64)
     channels, offsets, inside = _head_tile(HEADS, DIM, BLOCK_H, BLOCK_D)
     scales = tl.load(weight + channels, inside, 0.0)
-    await_inputs()
+    pdl_wait()
     heads = tl.load(x + row * x_stride + offsets, inside, 0.0).to(tl.float32)
     gates = tl.load(gate + row * gate_stride + offsets, inside, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(heads * heads, 1) / DIM + eps)[:, None]
@@ -134,14 +134,14 @@ def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 @triton.jit
 def _partners(own: tl.tensor, low: tl.tensor, high: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
-    """For each channel, the one it turns with. Two shifted loads vectorise; a gather would not."""
+    """Loads each channel's RoPE partner. Two shifted loads vectorize, where a gather would not."""
     return (tl.load(own + PAIRS, low, 0.0) + tl.load(own - PAIRS, high, 0.0)).to(tl.float32)
 
 
 @triton.jit
 def _rotate(
     x: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     x_stride: int,
@@ -154,13 +154,13 @@ def _rotate(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     channels, offsets, inside = _head_tile(HEADS, DIM, BLOCK_H, BLOCK_D)
-    # With `inside` in every mask, all loads have one shape and so one layout.
+    # With `inside` in every mask, all loads have one shape and so one register layout.
     low = inside & (channels < PAIRS)
     high = inside & (channels >= PAIRS) & (channels < 2 * PAIRS)
     if weight is not None:
         own_scales = tl.load(weight + offsets, inside, 0.0)
         partner_scales = _partners(weight + offsets, low, high, PAIRS)
-    await_inputs()
+    pdl_wait()
     source = x + row * x_stride + offsets
     own = tl.load(source, inside, 0.0).to(tl.float32)
     partner = _partners(source, low, high, PAIRS)
@@ -168,17 +168,17 @@ def _rotate(
         scale = tl.rsqrt(tl.sum(own * own, 1) / DIM + eps)[:, None]
         own *= scale * own_scales
         partner *= scale * partner_scales
-    turn = turns + row * 2 * PAIRS + channels
-    cos = tl.where(high, tl.load(turn - PAIRS, high, 0.0), tl.load(turn, low, 1.0))
-    sin = tl.load(turn, high, 0.0) - tl.load(turn + PAIRS, low, 0.0)
+    angle = cos_sin + row * 2 * PAIRS + channels
+    cos = tl.where(high, tl.load(angle - PAIRS, high, 0.0), tl.load(angle, low, 1.0))
+    sin = tl.load(angle, high, 0.0) - tl.load(angle + PAIRS, low, 0.0)
     tl.store(out + row * HEADS * DIM + offsets, own * cos + partner * sin, inside)
 
 
-def rotate(x: Tensor, turns: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+def rotate(x: Tensor, cos_sin: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     out = x.new_empty(x.shape)
     grid, tile = _head_tiling(x)
     _rotate[grid](
-        x, turns, weight, out, x.stride(0), eps, turns.shape[-1], *tile, launch_pdl=IS_HOPPER
+        x, cos_sin, weight, out, x.stride(0), eps, cos_sin.shape[-1], *tile, launch_pdl=IS_HOPPER
     )
     return out
 
@@ -189,7 +189,7 @@ def _swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.c
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     source = gate_up + row * 2 * WIDTH + columns
-    await_inputs()
+    pdl_wait()
     gate = tl.load(source, inside, 0.0).to(tl.float32)
     up = tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, silu(gate) * up, inside)

@@ -1,18 +1,13 @@
-"""The indexer's three products, as one kernel. It is bound by reading the keys."""
+"""One kernel computes the indexer's three matmuls. It is bound by reading the keys."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from s1_kernels.gpu.common import Tiling, cdiv, dot, entries_between, padded
+from s1_kernels.gpu.common import cdiv, dot, entries_between, padded
 
-_MAX_GRID = 65_535  # Along a grid's second axis.
-
-
-def _tiling(pages: Tensor) -> Tiling:
-    """Keys by channels."""
-    return Tiling(64, 32, 4, 2) if pages.dtype == torch.float32 else Tiling(64, 128, 4, 2)
+_MAX_GRID = 65_535  # CUDA allows this many programs along a grid's second axis.
 
 
 @triton.jit(do_not_specialize=["num_entries", "num_sequences", "num_pages", "group"])
@@ -78,17 +73,17 @@ def _launch(
     (num_tiles, group, dim), (num_entries, keys, _) = queries.shape, out.shape
     if not num_tiles or not num_entries:
         return out
-    tile = _tiling(pages)
-    block_k = min(tile.rows, padded(keys)) if tile_per_entry else tile.rows
+    block_k = min(64, padded(keys)) if tile_per_entry else 64
+    block_d = min(32 if pages.dtype == torch.float32 else 128, padded(dim))
     block_g = min(64, padded(group))
-    # As many programs for each tile as an average one has blocks. A longer one's programs loop.
+    # Each query tile gets a program for each block of an average sequence. Longer sequences loop.
     splits = min(_MAX_GRID, cdiv(num_entries * keys, num_tiles * block_k))
     _scores[num_tiles, splits, cdiv(group, block_g)](
         *(queries, pages, indices, offsets, out, num_entries, len(offsets) - 1, len(pages), group),
         *(*queries.stride()[:2], *pages.stride()[:2], keys, dim, tile_per_entry),
-        *(block_k, block_g, min(tile.columns, padded(dim))),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        *(block_k, block_g, block_d),
+        num_warps=4,
+        num_stages=2,
     )
     return out
 

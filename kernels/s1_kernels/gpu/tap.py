@@ -1,4 +1,4 @@
-"""The tap, as a part of the kernel that finishes a layer, so that it costs no launch of its own."""
+"""The tap is inlined into `add_norm`, which ends each layer, so it needs no launch of its own."""
 
 import triton
 import triton.language as tl
@@ -23,10 +23,11 @@ def tap_row(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    # A part of the row at a time: registers spent here are taken from unwatched launches too.
+    # The row is copied in parts, because registers used here are lost to unwatched launches too.
     PART: tl.constexpr = BLOCK // 16
     own_places = places + row * _PLACE_FIELDS
-    reader = tl.maximum(tl.load(own_places + _ROW_SETS), 0)  # Any will do for a row of no set.
+    # A row that is in no set has no reader and writes nothing, so any valid index serves for it.
+    reader = tl.maximum(tl.load(own_places + _ROW_SETS), 0)
     for row_set in range(_ROW_SETS):
         place = tl.load(own_places + row_set).to(tl.int64)
         outputs = site + 1 + (reader * _ROW_SETS + row_set) * _OUTPUTS

@@ -1,4 +1,4 @@
-"""Attention: causal over a page table for the decoder, unmasked for the vision tower."""
+"""Attention is causal over a paged KV cache in the decoder, and unmasked in the vision tower."""
 
 import torch
 import torch.nn.functional as F
@@ -31,7 +31,7 @@ def paged_attention(
     tables: StepTables,
     last_queries: Tensor | None = None,
 ) -> Tensor:
-    """Each row of `q` [rows, heads, dim] attends to its prompt's keys, up to and with its own.
+    """Each row of `q` [rows, heads, dim] attends to its prompt's keys, up to and including its own.
 
     Query heads share KV heads in groups of any size. The result is multiplied by sigmoid(gate).
     `last_queries` [chunks, heads, dim] receives each chunk's last row of `q`.
@@ -52,10 +52,10 @@ def paged_attention(
 
 
 def mean_queries(q: Tensor, chunks: Tensor, kv_heads: int, by_sign: bool) -> Tensor:
-    """The mean of each chunk's rows of `q` [rows, heads, dim]: [KV heads, chunks, group, dim].
+    """Averages each chunk's rows of `q` [rows, heads, dim] into [KV heads, chunks, group, dim].
 
-    `by_sign` gives two means side by side, of the positive and of the negative parts. No chunk may
-    be empty.
+    With `by_sign`, the means of the positive and the negative parts are concatenated on the last
+    axis. No chunk may be empty.
     """
     rows = torch.cat([q.clamp(min=0), q.clamp(max=0)], dim=2) if by_sign else q
     spans = (rows.narrow(0, c.first_row, c.length) for c in map(Chunk._make, chunks.tolist()))

@@ -1,4 +1,4 @@
-"""Gated DeltaNet's two stateful operators: the short convolution and the delta rule."""
+"""Gated DeltaNet has two stateful operators: the short convolution and the delta rule."""
 
 import torch
 import torch.nn.functional as F
@@ -11,23 +11,23 @@ L2_EPS = 1e-6
 
 
 def causal_conv(
-    x: Tensor, weight: Tensor, tails: Tensor, tables: StepTables, key_heads: int, key_dim: int
+    x: Tensor, weight: Tensor, conv_state: Tensor, tables: StepTables, key_heads: int, key_dim: int
 ) -> Tensor:
-    """Convolves `x` [rows, channels] over time with `weight` [CONV_TAPS, channels], then silu.
+    """Convolves `x` [rows, channels] with `weight` [CONV_TAPS, channels], and applies silu.
 
-    The channels are queries, keys and values. Each query and key head leaves with unit length.
-    `tails` [slots, CONV_HISTORY, channels] holds the last inputs of segments that are continued.
+    The channels are queries, keys and values. Each query and key head is then L2-normalized.
+    `conv_state` [slots, CONV_HISTORY, channels] holds the inputs that children continue from.
     """
     out = x.new_zeros(x.shape, dtype=torch.float32)
-    saved = tails.flatten(0, 1)
+    saved = conv_state.flatten(0, 1)
     for chunk in used_chunks(tables):
         rows = slice(chunk.first_row, chunk.first_row + chunk.length)
         history = [x[row] if row >= 0 else saved[-1 - row] for row in chunk[-CONV_HISTORY:]]
         window = torch.cat([torch.stack(history), x[rows]])
-        for tap in range(CONV_TAPS):
-            out[rows] += window[tap : tap + chunk.length] * weight[tap]
+        for offset in range(CONV_TAPS):
+            out[rows] += window[offset : offset + chunk.length] * weight[offset]
         if chunk.save_slot != NO_SLOT:
-            tails[chunk.save_slot] = window[-CONV_HISTORY:]
+            conv_state[chunk.save_slot] = window[-CONV_HISTORY:]
     out = F.silu(out)
     heads = out[:, : 2 * key_heads * key_dim].unflatten(1, (-1, key_dim))
     heads *= torch.rsqrt(heads.square().sum(-1, keepdim=True) + L2_EPS)
@@ -44,10 +44,10 @@ def delta_rule(
     states: Tensor,
     tables: StepTables,
 ) -> Tensor:
-    """The gated delta rule, from each scan's `from_slot` of `states` [slots, heads, value, key].
+    """Runs the gated delta rule from each scan's slot of `states` [slots, heads, value, key].
 
-    `q` and `k` are [rows, key heads, key], of unit length; `v` and the result [rows, heads, value];
-    `gates` [rows, 2, heads] holds b and a. For each token and head, with S the fp32 state:
+    `q` and `k` are [rows, key heads, key] and L2-normalized. `v` and the result are [rows, heads,
+    value]. `gates` [rows, 2, heads] holds b and a. Each token updates the fp32 recurrent state S:
 
         S *= exp(-decay_rate * softplus(a + decay_bias))
         S += outer(k, sigmoid(b) * (v - k S))
@@ -66,26 +66,26 @@ def delta_rule(
         end = scan.first_row + scan.length
         for start in range(scan.first_row, end, PAGE):
             rows = slice(start, min(start + PAGE, end))
-            read, state = _advance(state, *(x[rows].transpose(0, 1) for x in inputs))
+            read, state = _run_chunk(state, *(x[rows].transpose(0, 1) for x in inputs))
             out[rows] = read.transpose(0, 1)
         if scan.to_slot != NO_SLOT:
             states[scan.to_slot] = state.mT
     return out
 
 
-def _advance(
+def _run_chunk(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """One chunk, with inputs as [heads, tokens, ...]. Gives its outputs and the state after it."""
+    """Runs one chunk of inputs [heads, tokens, ...]. Returns its outputs and the state after it."""
     total = log_decay.cumsum(1)
-    # Always the exponential of a difference that is not positive: exp(-total) would overflow.
-    between = (total - total.mT).tril().exp().tril()
+    # Only differences that are not positive are exponentiated, because exp(-total) would overflow.
+    decays = (total - total.mT).tril().exp().tril()
     writes = torch.linalg.solve_triangular(
-        beta * between * (k @ k.mT),
+        beta * decays * (k @ k.mT),
         beta * (v - total.exp() * (k @ state)),
         upper=False,
         unitriangular=True,
     )
-    read = total.exp() * (q @ state) + (between * (q @ k.mT)) @ writes
+    read = total.exp() * (q @ state) + (decays * (q @ k.mT)) @ writes
     last = total[:, -1:]
     return read, last.exp() * state + k.mT @ ((last - total).exp() * writes)

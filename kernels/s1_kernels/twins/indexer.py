@@ -1,4 +1,4 @@
-"""The indexer's operators. `s1_kernels.indexer` documents them, and checks their arguments."""
+"""The twins of the indexer's operators, which `s1_kernels.indexer` documents and checks."""
 
 import itertools
 from collections.abc import Callable

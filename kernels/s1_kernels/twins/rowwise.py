@@ -1,4 +1,4 @@
-"""Norms, rotary and gates: operators that treat each row by itself."""
+"""Norms, rotary embeddings and gates, all of which treat each row independently."""
 
 import torch
 import torch.nn.functional as F
@@ -20,8 +20,8 @@ def add_norm(
 ) -> None:
     """Adds `update` to the fp32 `residual` [rows, width] in place, and norms the sum into `out`.
 
-    With a bias it is a layer norm, without one an RMS norm. `variances` [rows] receives the mean
-    square that each row was divided by. `tap` sees the sum, and rounds it to `update`'s dtype.
+    With a bias it is a layer norm, and without one an RMS norm. `variances` [rows] receives each
+    row's mean square. `tap` copies rows of the sum, and its rounded output has `update`'s dtype.
     """
     residual += update
     centred = residual if bias is None else residual - residual.mean(-1, keepdim=True)
@@ -40,22 +40,22 @@ def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (normed * F.silu(gate.float())).to(x.dtype)
 
 
-def rotate(x: Tensor, turns: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    """Applies rotary positions to `x` [rows, heads, dim], after an RMS norm if there is a `weight`.
+def rotate(x: Tensor, cos_sin: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """Applies RoPE to `x` [rows, heads, dim], after an RMS norm if `weight` [heads, dim] is given.
 
-    `weight` is [heads, dim]. `turns` [rows, 2, pairs] holds cosines and sines: channel i turns with
-    channel pairs + i, and channels from 2 * pairs on stay as they are.
+    `cos_sin` is [rows, 2, pairs]. Channel i rotates with channel pairs + i, as in GPT-NeoX, and the
+    channels from 2 * pairs on are left as they are.
     """
     heads = x.float()
     if weight is not None:
         heads = F.rms_norm(heads, x.shape[-1:], eps=eps) * weight
-    cos, sin = turns[:, None].unbind(2)
-    pairs = turns.shape[-1]
+    cos, sin = cos_sin[:, None].unbind(2)
+    pairs = cos_sin.shape[-1]
     low, high, rest = heads.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(x.dtype)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
-    """silu(gate) * up, where the two are the halves of `gate_up` [rows, 2 * width]."""
+    """Returns silu(gate) * up, where gate and up are the halves of `gate_up` [rows, 2 * width]."""
     gate, up = gate_up.float().chunk(2, dim=-1)
-    return (F.silu(gate) * up).to(gate_up.dtype)
+    return F.silu(gate).mul_(up).to(gate_up.dtype)

@@ -1,4 +1,4 @@
-"""What a tap does with the rows that it sees. Like its kernel, it writes to bare addresses."""
+"""The tap copies chosen rows of a layer's output. Like its kernel, it writes to raw addresses."""
 
 import ctypes
 
@@ -9,7 +9,7 @@ from s1_kernels.tables import NO_PLACE, READERS, ROW_SETS, Tap, TapOutputs
 
 
 def tap_rows(x: Tensor, tap: Tap, dtype: torch.dtype) -> None:
-    """Gives each row of the fp32 `x` to every output of every set that has a place for it."""
+    """Writes each row of the fp32 `x` to the outputs of every set that includes it."""
     table = tap.places[: len(x)] if tap.rows is None else tap.places[tap.rows]
     *by_set, readers = table.T
     outputs = tap.site[1:].view(READERS, ROW_SETS, -1)
@@ -17,10 +17,10 @@ def tap_rows(x: Tensor, tap: Tap, dtype: torch.dtype) -> None:
         for reader in readers[places != NO_PLACE].unique():
             is_chosen = (places != NO_PLACE) & (readers == reader)
             addresses = TapOutputs(*outputs[reader, row_set].tolist())
-            _tap(x[is_chosen], places[is_chosen], addresses, dtype)
+            _write_outputs(x[is_chosen], places[is_chosen], addresses, dtype)
 
 
-def _tap(rows: Tensor, places: Tensor, outputs: TapOutputs, dtype: torch.dtype) -> None:
+def _write_outputs(rows: Tensor, places: Tensor, outputs: TapOutputs, dtype: torch.dtype) -> None:
     if outputs.rounded:
         _write(outputs.rounded, places, rows.to(dtype))
     if outputs.exact:
