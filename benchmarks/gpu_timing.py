@@ -1,4 +1,4 @@
-"""What the benchmarks of kernels share: random inputs, and times from CUDA events."""
+"""The kernel benchmarks share these helpers for random inputs and for timing with CUDA events."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ def randn(*shape: int) -> torch.Tensor:
 
 
 def medians_ms(calls: dict[object, Callable[[], object]], rounds: int) -> dict[object, float]:
-    """The calls take turns, so that a drifting clock affects all alike."""
+    """Times the calls in interleaved rounds, so that a drifting GPU clock affects all alike."""
     samples: dict[object, list[float]] = {name: [] for name in calls}
     for _ in range(1 + rounds):
         for name, call in calls.items():
@@ -27,7 +27,7 @@ def medians_ms(calls: dict[object, Callable[[], object]], rounds: int) -> dict[o
 
 
 def graphed(launches: Sequence[Callable[[], object]]) -> Callable[[], None]:
-    """All in one graph, so that the host's time to launch is left out. Gives its replay."""
+    """Captures the launches in one CUDA graph, to leave out host overhead. Returns its replay."""
     launches[0]()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

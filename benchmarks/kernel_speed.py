@@ -1,7 +1,7 @@
-"""Each mixing kernel beside its best peer, on a GPU at the 4B's shape in bf16.
+"""Times the attention and DeltaNet kernels against their best peers, at the 4B's shape in bf16.
 
-It needs no weights. The delta rule's peer is flash-linear-attention (pip install fla-core), whose
-first call autotunes for about a minute. Attention's is the fastest of PyTorch's backends.
+It needs a GPU but no weights. The delta rule's peer is flash-linear-attention (pip install
+fla-core), whose first call autotunes for about a minute. Attention's is PyTorch's fastest backend.
 """
 
 import functools
@@ -26,16 +26,16 @@ BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTEN
 HAS_FLA = importlib.util.find_spec("fla") is not None
 LAUNCHES, ROUNDS = 8, 15
 
-Launch = Callable[[], Tensor]  # Gives [rows, heads, dim].
+Launch = Callable[[], Tensor]  # A launch returns [rows, heads, dim].
 
 
-class Contest(NamedTuple):
+class Comparison(NamedTuple):
     ours: Launch
     peers: dict[str, Launch]
 
 
 def one_segment(rows: int) -> StepTables:
-    """A step of whole pages, which continues from slot 0 to slot 1."""
+    """Builds the tables for one segment of whole pages, which continues from slot 0 to slot 1."""
     pages = range(rows // PAGE)
     chunks = [Chunk(page * PAGE, PAGE, 0, page, NO_SLOT, 0, 0, 0) for page in pages]
     scans = [[Scan(0, rows, 0, 0, 1)], *[[Scan(0, 0, 0, 0, 0)]] * (WAVES - 1)]
@@ -43,7 +43,7 @@ def one_segment(rows: int) -> StepTables:
     return StepTables(*(torch.tensor(table, dtype=torch.int32, device=DEVICE) for table in tables))
 
 
-def delta_rule(rows: int) -> Contest:
+def delta_rule(rows: int) -> Comparison:
     q, k = F.normalize(randn(2, rows, KEY_HEADS, DELTA_DIM), dim=-1)
     v, gates = randn(rows, VALUE_HEADS, DELTA_DIM), randn(rows, 2, VALUE_HEADS)
     rate, bias = (
@@ -53,17 +53,17 @@ def delta_rule(rows: int) -> Contest:
     states = randn(2, VALUE_HEADS, DELTA_DIM, DELTA_DIM).float()
     ours = functools.partial(ops.delta_rule, q, k, v, gates, rate, bias, states, one_segment(rows))
     if not HAS_FLA:
-        return Contest(ours, {})
+        return Comparison(ours, {})
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    # The peer is handed its gates ready-made; ours works them out in the time that it is given.
+    # The peer gets precomputed gates, whereas our kernel's time includes computing them.
     inputs = q, k, v, -rate * F.softplus(gates[:, 1] + bias), gates[:, 0].sigmoid()
     batch, state = [x[None] for x in inputs], states[:1].mT.contiguous()
 
     def peer() -> Tensor:
         return chunk_gated_delta_rule(*batch, initial_state=state, output_final_state=True)[0][0]
 
-    return Contest(ours, {"fla": peer})
+    return Comparison(ours, {"fla": peer})
 
 
 def sdpa_peers(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> dict[str, Launch]:
@@ -77,30 +77,30 @@ def sdpa_peers(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> dict[str, La
     return {name: functools.partial(attend, backend) for name, backend in BACKENDS.items()}
 
 
-def paged_attention(rows: int) -> Contest:
+def paged_attention(rows: int) -> Comparison:
     q, (k, v) = randn(rows, HEADS, DIM), randn(2, rows, KV_HEADS, DIM)
     pools = (x.unflatten(0, (-1, PAGE)).transpose(1, 2).contiguous() for x in (k, v))
     ours = functools.partial(ops.paged_attention, q, None, *pools, one_segment(rows))
-    return Contest(ours, sdpa_peers(q, k, v, is_causal=True))
+    return Comparison(ours, sdpa_peers(q, k, v, is_causal=True))
 
 
-def full_attention(rows: int) -> Contest:
+def full_attention(rows: int) -> Comparison:
     q, k, v = randn(3, rows, VISION_HEADS, VISION_DIM)
     length = torch.tensor([rows], dtype=torch.int32, device=DEVICE)
     ours = functools.partial(ops.full_attention, q, k, v, length)
-    return Contest(ours, sdpa_peers(q, k, v, is_causal=False))
+    return Comparison(ours, sdpa_peers(q, k, v, is_causal=False))
 
 
-def measure(contest: Contest) -> tuple[str, ...]:
-    launches = {"ours": contest.ours, **contest.peers}
+def measure(comparison: Comparison) -> tuple[str, ...]:
+    launches = {"ours": comparison.ours, **comparison.peers}
     replays = {name: graphed([launch] * LAUNCHES) for name, launch in launches.items()}
     micros = {name: 1000 * ms / LAUNCHES for name, ms in medians_ms(replays, ROUNDS).items()}
     ours = micros.pop("ours")
     if not micros:
         return f"{ours:.1f}", "none", "", "", ""
     best = min(micros, key=micros.__getitem__)
-    expected = contest.peers[best]().float()
-    gap = (contest.ours() - expected).norm() / expected.norm()
+    expected = comparison.peers[best]().float()
+    gap = (comparison.ours() - expected).norm() / expected.norm()
     return f"{ours:.1f}", best, f"{micros[best]:.1f}", f"{ours / micros[best]:.2f}", f"{gap:.1e}"
 
 

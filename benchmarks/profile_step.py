@@ -30,7 +30,7 @@ from s1_server.cli.terminal import print_table
 CALLS = 5
 OTHER = "the rest"
 GROUPS = {  # By what their kernels' names hold.
-    "products": ("linear", "nvjet", "gemm", "cutlass", "swiglu"),
+    "matmuls": ("linear", "nvjet", "gemm", "cutlass", "swiglu"),
     "DeltaNet": ("conv", "_chunks", "gated_norm"),
     "attention": ("attention", "rotate", "store_pages"),
     "norms": ("add_norm",),
