@@ -1,13 +1,13 @@
 """Latency and throughput as clients are added, and a short request's beside a 64K-token one.
 
-Takes the model flags of `s1 serve`: python benchmarks/latency_under_load.py --plot load.png
+Takes the settings of `s1 serve`: python benchmarks/latency_under_load.py --plot load.png
 
 Each client sends a new screen as soon as it has its answer. gRPC gives them one connection.
 """
 
-import argparse
 import asyncio
 import itertools
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,8 +19,10 @@ from matplotlib.figure import Figure
 
 from s1.v1.decision_pb2 import PredictRequest
 from s1_client import AsyncClient, Client
+from s1_engine import Settings
 from s1_server import cases
-from s1_server.cli import flags
+from s1_server.cli.command import run_command
+from s1_server.cli.flags import SettingsFlags
 from s1_server.cli.process import server_process
 from s1_server.cli.terminal import print_table
 
@@ -97,7 +99,7 @@ async def beside_long(address: str, short: Iterator[PredictRequest], long: Predi
     )
 
 
-def plot(curves: dict[str, list[Point]], title: str, path: Path) -> None:
+def draw_curves(curves: dict[str, list[Point]], title: str, path: Path) -> None:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     for axes, (name, points) in zip(figure.subplots(1, len(curves)), curves.items(), strict=True):
         _, rates, medians, p99s = zip(*points, strict=True)
@@ -113,28 +115,32 @@ def plot(curves: dict[str, list[Point]], title: str, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=flags.positive_float, default=5, help="for each point")
-    parser.add_argument("--plot", type=Path, metavar="FILE")
-    flags.add_model_flags(parser)
-    parsed, bundled = parser.parse_args(), cases.load()
+def main(
+    *, seconds: float = 5, plot: Path | None = None, settings: SettingsFlags = Settings()
+) -> None:
+    """Measure latency and throughput as clients are added.
+
+    Args:
+        seconds: How long each point is measured.
+        plot: Draw the curves in this file.
+    """
+    bundled = cases.load()
     requests = {
         name: itertools.cycle([cases.variant(bundled[name], number) for number in range(count)])
         for name, count in SCREENS.items()
     }
-    with server_process(flags.settings_from(parsed)) as address, Client(address) as client:
+    with server_process(settings) as address, Client(address) as client:
         info, curves = client.server_info(), {}
         for name, own in requests.items():
-            curves[name] = [asyncio.run(measure(address, own, n, parsed.seconds)) for n in CLIENTS]
+            curves[name] = [asyncio.run(measure(address, own, n, seconds)) for n in CLIENTS]
             rows = ([str(p.clients), *(f"{value:.1f}" for value in p[1:])] for p in curves[name])
             print_table([f"{name}: clients", "requests a second", "median ms", "p99 ms"], rows)
         long = tree_of(client, info.limits.max_prompt_tokens)
         asyncio.run(beside_long(address, requests["text-139"], long))
-    if parsed.plot:
+    if plot:
         weights = ", random weights" if info.random_weights else ""
-        plot(curves, f"{info.device_name}, {info.dtype}{weights}", parsed.plot)
+        draw_curves(curves, f"{info.device_name}, {info.dtype}{weights}", plot)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(run_command(main, sys.argv))

@@ -1,16 +1,17 @@
 """Twelve prompt lengths in rotation with room for eight layouts, beside eager.
 
-Takes the model flags of `s1 serve`. Captures happen while serving, and count in the mean.
+Takes the settings of `s1 serve`. Captures happen while serving, and count in the mean.
 """
 
-import argparse
 import dataclasses
+import sys
 import time
 
 from s1_client import Client, Option, Question
 from s1_engine import Settings
 from s1_server import LocalServer
-from s1_server.cli import flags
+from s1_server.cli.command import run_command
+from s1_server.cli.flags import SettingsFlags
 
 ROUNDS = 20
 QUESTIONS = [Question(id="q", options=[Option(id="Open"), Option(id="Wait")])]
@@ -31,13 +32,11 @@ def measure(name: str, settings: Settings) -> None:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    flags.add_model_flags(parser)
-    settings = dataclasses.replace(flags.settings_from(parser.parse_args()), modality="text")
+def main(*, settings: SettingsFlags = Settings()) -> None:
+    settings = dataclasses.replace(settings, modality="text")
     measure("eager", dataclasses.replace(settings, graph=False))
     measure("room for 8", dataclasses.replace(settings, graph_max_shapes=8))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(run_command(main, sys.argv))

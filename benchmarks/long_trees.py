@@ -1,19 +1,25 @@
 """Predict on long trees, at a client: dense, and with one page in eight kept by each scorer.
 
-Takes the model flags of `s1 serve`: python benchmarks/long_trees.py --random-weights
+Takes the settings of `s1 serve`: python benchmarks/long_trees.py --random-weights
 """
 
-import argparse
+import dataclasses
 import itertools
 import statistics
+import sys
 import time
 from collections import defaultdict
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from s1.v1.decision_pb2 import PredictRequest
 from s1_client import Client
+from s1_engine import Settings
 from s1_kernels.tables import PAGE
 from s1_server import cases
-from s1_server.cli import flags
+from s1_server.cli.command import run_command
+from s1_server.cli.flags import SettingsFlags
 from s1_server.cli.process import server_process
 from s1_server.cli.terminal import print_table
 
@@ -30,16 +36,20 @@ def tree_of(client: Client, tokens: int) -> PredictRequest:
     return PredictRequest(text=text, questions=case.questions)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    lengths = [8192, 16_384, 32_768, 65_536]
-    parser.add_argument("--tokens", type=flags.positive_int, nargs="+", default=lengths)
-    flags.add_model_flags(parser)
-    parser.set_defaults(modality="text")
-    parsed = parser.parse_args()
+def main(
+    *,
+    lengths: Annotated[tuple[int, ...], Parameter("--tokens", consume_multiple=1)] = (
+        8192,
+        16_384,
+        32_768,
+        65_536,
+    ),
+    settings: SettingsFlags = Settings(),
+) -> None:
+    settings = dataclasses.replace(settings, modality=settings.modality or "text")
     rows, numbers = [], itertools.count()
-    with server_process(flags.settings_from(parsed)) as address, Client(address) as client:
-        for tokens in parsed.tokens:
+    with server_process(settings) as address, Client(address) as client:
+        for tokens in lengths:
             case, budget = tree_of(client, tokens), tokens // PAGE // ONE_PAGE_IN
             ways = {
                 "dense": {},
@@ -63,4 +73,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(run_command(main, sys.argv))

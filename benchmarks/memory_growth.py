@@ -1,11 +1,10 @@
 """A server's peak memory over idle, for a usual job and for one ten times its size. Linux only.
 
-Takes the model flags of `s1 serve`: python benchmarks/memory_growth.py --random-weights
+Takes the settings of `s1 serve`: python benchmarks/memory_growth.py --random-weights
 
 The server runs in this process, and the client in another.
 """
 
-import argparse
 import asyncio
 import contextlib
 import ctypes
@@ -13,6 +12,7 @@ import gc
 import io
 import multiprocessing
 import re
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,8 +21,10 @@ from bad_requests import questions
 from PIL import Image
 
 from s1_client import AsyncClient
+from s1_engine import Settings
 from s1_server import LocalServer, cases
-from s1_server.cli import flags
+from s1_server.cli.command import run_command
+from s1_server.cli.flags import SettingsFlags
 from s1_server.cli.terminal import print_table
 
 USUAL = {
@@ -88,12 +90,10 @@ def resident_mib(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def main() -> None:
+def main(*, settings: SettingsFlags = Settings()) -> None:
     import torch  # Not in the client's process.
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    flags.add_model_flags(parser)
-    settings, libc = flags.settings_from(parser.parse_args()), ctypes.CDLL(None)
+    libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 1 << 16)  # Or a job would reuse what the last one had freed.
 
     def peaks(name: str, size: int) -> tuple[float, float]:
@@ -117,4 +117,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(run_command(main, sys.argv))

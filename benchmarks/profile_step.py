@@ -1,19 +1,20 @@
 """Where the GPU's time goes in a request, and how far that is from its matrix products alone.
 
-Takes the model flags of `s1 serve`: python benchmarks/profile_step.py --case text-712
+Takes the settings of `s1 serve`: python benchmarks/profile_step.py --case text-712
 
 Kernels overlap, so each is charged from the end of the one before it to its own end. The floor is
 cuBLASLt on every product of the model, under a graph, at the rows that the request computed.
 """
 
-import argparse
 import functools
 import gc
+import sys
 from collections import Counter
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from cyclopts import Parameter
 from gpu_timing import graphed, medians_ms
 from torch.profiler import ProfilerActivity, profile
 
@@ -24,7 +25,8 @@ from s1_engine.loading.checkpoint import open_checkpoint, pick_device
 from s1_engine.loading.model import Model, load_model
 from s1_engine.models.layers import Linear
 from s1_server import LocalServer, cases
-from s1_server.cli import flags
+from s1_server.cli.command import run_command
+from s1_server.cli.flags import SettingsFlags
 from s1_server.cli.terminal import print_table
 
 CALLS = 5
@@ -102,20 +104,25 @@ def report(settings: Settings, profiles: dict[str, Profile]) -> None:
     print_table(["case", "rows", *GROUPS, OTHER, "all", "floor", "ratio"], rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--case", action="append", required=True, choices=cases.load())
-    parser.add_argument("--kernels", action="store_true", help="also list each case's largest")
-    flags.add_model_flags(parser)
-    parsed = parser.parse_args()
-    settings = flags.settings_from(parsed)
+def main(
+    *,
+    case: Annotated[list[str], Parameter(choices=list(cases.load()))],
+    kernels: bool = False,
+    settings: SettingsFlags = Settings(),
+) -> None:
+    """Profile the GPU's time in a request.
+
+    Args:
+        case: A case to profile. It may be repeated.
+        kernels: Also list each case's slowest kernels.
+    """
     with LocalServer(settings) as server, Client(server.address) as client:
-        profiles = {name: profiled(client, cases.load()[name]) for name in parsed.case}
+        profiles = {name: profiled(client, cases.load()[name]) for name in case}
     gc.collect()
-    for name, (_, ms_by_kernel) in profiles.items() if parsed.kernels else ():
+    for name, (_, ms_by_kernel) in profiles.items() if kernels else ():
         print_table((name, "ms"), ((k, f"{ms:.3f}") for k, ms in ms_by_kernel.most_common(20)))
     report(settings, profiles)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(run_command(main, sys.argv))

@@ -1,17 +1,19 @@
 """How long a request past each limit waits for its refusal, sending included.
 
-Takes the model flags of `s1 serve`: python benchmarks/refusal_times.py --random-weights
+Takes the settings of `s1 serve`: python benchmarks/refusal_times.py --random-weights
 """
 
-import argparse
 import statistics
+import sys
 import time
 
 import grpc
 from bad_requests import PREDICT, over_limits
 
 from s1_client import Client
-from s1_server.cli import flags
+from s1_engine import Settings
+from s1_server.cli.command import run_command
+from s1_server.cli.flags import SettingsFlags
 from s1_server.cli.process import server_process
 from s1_server.cli.terminal import print_table
 
@@ -27,11 +29,9 @@ def refusal_ms(predict: grpc.UnaryUnaryMultiCallable, data: bytes, limit: str) -
     return 1000 * elapsed
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    flags.add_model_flags(parser)
+def main(*, settings: SettingsFlags = Settings()) -> None:
     with (
-        server_process(flags.settings_from(parser.parse_args())) as address,
+        server_process(settings) as address,
         Client(address) as client,
         grpc.insecure_channel(address) as channel,
     ):
@@ -44,4 +44,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(run_command(main, sys.argv))

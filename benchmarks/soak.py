@@ -1,24 +1,25 @@
 """Overloads a server with good, bad, cancelled and expired calls, and checks that it holds.
 
-Takes most flags of `s1 serve`: python benchmarks/soak.py --random-weights --requests 60000
+Takes the settings of `s1 serve`: python benchmarks/soak.py --random-weights --requests 60000
 
 It starts its own server, on loopback. It learns each request's answer alone, measures how many the
 server answers a second, and then sends good calls at twice that rate, with the others on top, while
 subscribers come, go and stall. It exits 1 unless every check holds.
 """
 
-import argparse
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import random
 import statistics
 import subprocess
 import sys
 import time
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import psutil
+from cyclopts import Parameter
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from soak_calls import KEPT, SHARES, Caller, connect
@@ -26,7 +27,9 @@ from soak_subscribers import Audience
 
 from s1.v1.decision_pb2 import GetServerInfoRequest
 from s1.v1.decision_pb2_grpc import DecisionServiceStub
-from s1_server.cli import flags
+from s1_engine import Settings
+from s1_server.cli.command import run_command
+from s1_server.cli.flags import PositiveInt
 from s1_server.cli.process import started_server
 from s1_server.cli.terminal import print_table
 
@@ -196,10 +199,12 @@ def _of_resources(samples: list[Sample]) -> list[Check]:
     ]
 
 
-async def soak(address: str, server: subprocess.Popen[str], parsed: argparse.Namespace) -> bool:
-    run = Soak(address, server, parsed.requests)
+async def soak(
+    address: str, server: subprocess.Popen[str], requests: int, max_seconds: float
+) -> bool:
+    run = Soak(address, server, requests)
     task = asyncio.create_task(run.run())
-    if not (await asyncio.wait([task], timeout=parsed.max_seconds))[0]:
+    if not (await asyncio.wait([task], timeout=max_seconds))[0]:
         print(f"Not done within --max-seconds: {run.num_sent} calls sent, {len(run.calls)} open.")
         return False
     checks = task.result()
@@ -208,25 +213,29 @@ async def soak(address: str, server: subprocess.Popen[str], parsed: argparse.Nam
     return all(check.holds for check in checks)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=flags.positive_int, default=20_000)
-    parser.add_argument(
-        "--max-seconds", type=flags.positive_float, default=1800, help="once loaded"
-    )
-    flags.add_model_flags(parser)
-    flags.add_cache_flag(parser)
-    flags.add_graph_flags(parser, with_mode=True)
-    flags.add_telemetry_flags(parser)
-    flags.add_limit_flags(parser)
-    parser.set_defaults(telemetry_queue_mib=2)  # So that a stall soon overflows it.
-    parsed = parser.parse_args()
-    with started_server(flags.settings_from(parsed)) as (address, server):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SoakSettings(Settings):
+    telemetry_queue_mib: int = 2  # A stalled subscriber soon overflows this.
+
+
+def main(
+    *,
+    requests: PositiveInt = 20_000,
+    max_seconds: float = 1800,
+    settings: Annotated[SoakSettings, Parameter(name="*", group="Settings")] = SoakSettings(),
+) -> int:
+    """Overload a server, and exit 1 unless every check holds.
+
+    Args:
+        requests: How many calls to send.
+        max_seconds: Give up this long after the server has loaded.
+    """
+    with started_server(settings) as (address, server):
         try:
-            return 0 if asyncio.run(soak(address, server, parsed)) else 1
+            return 0 if asyncio.run(soak(address, server, requests, max_seconds)) else 1
         finally:
             server.kill()  # One that hangs would not heed SIGTERM.
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command(main, sys.argv))

@@ -1,21 +1,26 @@
 """How often sparse attention gives dense attention's answer, and how far the probabilities move.
 
-Takes the model flags of `s1 serve`.
+Takes the settings of `s1 serve`.
 Each tree is a table of orders with form fields scattered through it. A question asks for one
 field's value, so its answer lies on one page.
 """
 
-import argparse
+import dataclasses
 import itertools
 import random
 import statistics
+import sys
 from collections import defaultdict
+from typing import Annotated
 
+from cyclopts import Parameter
 from tqdm import trange
 
 from s1_client import Answer, Client, Option, Question
+from s1_engine import Settings
 from s1_server import LocalServer
-from s1_server.cli import flags
+from s1_server.cli.command import run_command
+from s1_server.cli.flags import PositiveInt, SettingsFlags
 from s1_server.cli.terminal import print_table
 
 FIELDS = {
@@ -65,25 +70,29 @@ def moved(a: Answer, b: Answer) -> float:
     return max(abs(a.probabilities[option] - b.probabilities[option]) for option in a.probabilities)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trees", type=flags.positive_int, default=5)
-    parser.add_argument("--orders", type=flags.positive_int, default=125, help="rows in a tree")
-    parser.add_argument("--budgets", type=flags.positive_int, nargs="+", default=[8, 16, 32])
-    flags.add_model_flags(parser)
-    parser.set_defaults(modality="text")
-    parsed = parser.parse_args()
+def main(
+    *,
+    trees: PositiveInt = 5,
+    orders: PositiveInt = 125,
+    budgets: Annotated[tuple[int, ...], Parameter(consume_multiple=1)] = (8, 16, 32),
+    settings: SettingsFlags = Settings(),
+) -> None:
+    """Compare sparse attention's answers with dense attention's.
 
+    Args:
+        orders: The rows in a tree.
+    """
+    settings = dataclasses.replace(settings, modality=settings.modality or "text")
     answers: dict[tuple[str, str], list[Answer]] = defaultdict(list)
     right, tokens = [], []
-    with LocalServer(flags.settings_from(parsed)) as server, Client(server.address) as client:
-        for seed in trange(parsed.trees, unit=" trees"):
-            text, without_fields, questions, values = make_screen(seed, parsed.orders)
+    with LocalServer(settings) as server, Client(server.address) as client:
+        for seed in trange(trees, unit=" trees"):
+            text, without_fields, questions, values = make_screen(seed, orders)
             dense = client.predict(questions, text=text)
             right += values
             tokens.append(dense.usage.prompt_tokens // len(questions))
             answers["dense", ""] += dense.answers
-            for is_dense, budget, scorer in itertools.product(BOTH, parsed.budgets, SCORERS):
+            for is_dense, budget, scorer in itertools.product(BOTH, budgets, SCORERS):
                 sparsity = {"page_budget": budget, "page_scorer": scorer}
                 sparse = client.predict(questions, text=text, dense_questions=is_dense, **sparsity)
                 answers[scorer + ", dense questions" * is_dense, str(budget)] += sparse.answers
@@ -105,4 +114,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(run_command(main, sys.argv))

@@ -1,26 +1,29 @@
 """What telemetry adds to a request's latency at the client, against --no-telemetry.
 
-Takes the model flags of `s1 serve`. Servers with and without telemetry run side by side, and the
+Takes the settings of `s1 serve`. Servers with and without telemetry run side by side, and the
 conditions take turns in a new order each round. A turn is a burst of back-to-back calls, so work
 that one call leaves behind falls on the next call of the same condition.
 """
 
-import argparse
 import contextlib
 import dataclasses
 import multiprocessing
 import random
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Annotated
 
 import numpy as np
+from cyclopts import Parameter
 
 from s1_client import Client, RecordKind
 from s1_engine import Settings
 from s1_server import cases
-from s1_server.cli import flags
+from s1_server.cli.command import run_command
+from s1_server.cli.flags import PositiveInt, SettingsFlags
 from s1_server.cli.process import server_process
 from s1_server.cli.terminal import print_table
 from s1_server.translation import to_request
@@ -64,28 +67,27 @@ def under(
         yield
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--case", default="640x480-8-distinct", choices=cases.load())
-    parser.add_argument("--rounds", type=flags.positive_int, default=60)
-    parser.add_argument(
-        "--pairs",
-        type=flags.positive_int,
-        default=1,
-        help="of servers. Two alike can differ by more than telemetry costs; more even that out",
-    )
-    parser.add_argument(
-        "--telemetry-queue-mib",
-        type=flags.positive_int,
-        default=Settings.telemetry_queue_mib,
-        help="a small one overflows within each burst that nobody reads",
-    )
-    parser.add_argument("--maps", action="store_true", help="watch attention maps and decisions")
-    flags.add_model_flags(parser)
-    parsed = parser.parse_args()
-    case, kinds = cases.load()[parsed.case], MAP_KINDS if parsed.maps else KINDS
-    on = dataclasses.replace(flags.settings_from(parsed), modality=to_request(case).modality)
-    all_settings = [dataclasses.replace(on, telemetry=False), on] * parsed.pairs
+def main(
+    *,
+    case_name: Annotated[
+        str, Parameter("--case", choices=list(cases.load()))
+    ] = "640x480-8-distinct",
+    rounds: PositiveInt = 60,
+    pairs: PositiveInt = 1,
+    maps: bool = False,
+    settings: SettingsFlags = Settings(),
+) -> None:
+    """Measure what telemetry adds to a request's latency.
+
+    A small --telemetry-queue-mib overflows within each burst that nobody reads.
+
+    Args:
+        pairs: Pairs of servers. Two alike can differ by more than telemetry costs.
+        maps: Watch attention maps and decisions.
+    """
+    case, kinds = cases.load()[case_name], MAP_KINDS if maps else KINDS
+    on = dataclasses.replace(settings, modality=to_request(case).modality)
+    all_settings = [dataclasses.replace(on, telemetry=False), on] * pairs
     screens = [cases.variant(case, number) for number in range(WARM_UP_CALLS + TIMED_CALLS)]
 
     # By condition, then by round: the burst's latencies, and its milliseconds in the model.
@@ -99,9 +101,9 @@ def main() -> None:
             client.predict(case.questions, image=case.image, text=case.text)
             assert client.server_info().telemetry.ring_bytes == 0
         draw = random.Random(0)
-        for number in range(parsed.pairs + parsed.rounds):
+        for number in range(pairs + rounds):
             for condition in draw.sample([OFF, UNWATCHED, STREAMING, STALLED], 4):
-                server = number % parsed.pairs * 2 + (condition != OFF)
+                server = number % pairs * 2 + (condition != OFF)
                 client, samples = clients[server], []
                 with under(condition, kinds, addresses[server], client, pool):
                     for screen in screens:
@@ -111,13 +113,13 @@ def main() -> None:
                         )
                         ms = 1000 * (time.perf_counter() - started)
                         samples.append((ms, reply.timing.model_ms))
-                if number >= parsed.pairs:  # Each server's first round warms it up.
+                if number >= pairs:  # Each server's first round warms it up.
                     bursts[condition].append(samples[WARM_UP_CALLS:])
         info = clients[-1].server_info()
-    print(f"{parsed.case}, {', '.join(info.models.values())}, {info.dtype}, {info.device_name}")
+    print(f"{case_name}, {', '.join(info.models.values())}, {info.dtype}, {info.device_name}")
     report(
         {name: np.array(bursts[name]) for name in (OFF, UNWATCHED, STREAMING, STALLED)},
-        parsed.pairs,
+        pairs,
     )
 
 
@@ -146,4 +148,4 @@ def report(bursts: dict[str, np.ndarray], pairs: int) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(run_command(main, sys.argv))

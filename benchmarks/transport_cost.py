@@ -1,12 +1,11 @@
 """What HTTP, and replicas, add to a call over gRPC to a single server.
 
-Takes the model flags of `s1 serve`: python benchmarks/transport_cost.py --random-weights
+Takes the settings of `s1 serve`: python benchmarks/transport_cost.py --random-weights
 
 The ways take turns call by call, each with a new screen. A call's time includes the client's
 encoding and decoding. Replicas share the single server's card, so this shows no scaling.
 """
 
-import argparse
 import asyncio
 import base64
 import contextlib
@@ -15,6 +14,7 @@ import http.client
 import itertools
 import json
 import random
+import sys
 import time
 from collections.abc import Callable
 
@@ -23,8 +23,10 @@ from latency_under_load import measure
 
 from s1.v1.decision_pb2 import PredictRequest
 from s1_client import Client
+from s1_engine import Settings
 from s1_server import cases
-from s1_server.cli import flags
+from s1_server.cli.command import run_command
+from s1_server.cli.flags import PositiveInt, SettingsFlags
 from s1_server.cli.process import started_server
 from s1_server.cli.terminal import print_table
 
@@ -77,12 +79,13 @@ def compare(name: str, case: PredictRequest, ways: dict[str, Ask]) -> None:
     print_table([name, "median ms", "p99 ms", "over gRPC"], rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicas", type=flags.positive_int, help="also time this many")
-    flags.add_model_flags(parser)
-    parsed, bundled = parser.parse_args(), cases.load()
-    settings = flags.settings_from(parsed)
+def main(*, replicas: PositiveInt | None = None, settings: SettingsFlags = Settings()) -> None:
+    """Measure what HTTP and replicas add to a call.
+
+    Args:
+        replicas: Also time this many replicas.
+    """
+    bundled = cases.load()
     with contextlib.ExitStack() as stack:
         address, process = stack.enter_context(started_server(settings, "--http-port=0"))
         assert process.stdout
@@ -93,9 +96,9 @@ def main() -> None:
             "gRPC": functools.partial(over_grpc, client),
             "HTTP": functools.partial(over_http, connection, info.models["text"]),
         }
-        if parsed.replicas:
-            share = [] if info.device == "cpu" else [f"--gpus-per-replica={1 / parsed.replicas}"]
-            fleet = started_server(settings, f"--replicas={parsed.replicas}", *share)
+        if replicas:
+            share = [] if info.device == "cpu" else [f"--gpus-per-replica={1 / replicas}"]
+            fleet = started_server(settings, f"--replicas={replicas}", *share)
             addresses["replicas"], _ = stack.enter_context(fleet)
             front = stack.enter_context(Client(addresses["replicas"]))
             ways["gRPC to replicas"] = functools.partial(over_grpc, front)
@@ -109,4 +112,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(run_command(main, sys.argv))

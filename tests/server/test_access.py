@@ -234,7 +234,7 @@ def started(monkeypatch, capsys):
             seen.append(access)
 
         with monkeypatch.context() as patch:
-            patch.setattr("s1_server.cli.serve._serve", serve)
+            patch.setattr("s1_server.cli.serve.serve_until_stopped", serve)
             patch.setattr("signal.signal", lambda *_: None)
             for name, value in environment.items():
                 patch.setenv(name, value)

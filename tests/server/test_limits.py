@@ -27,6 +27,7 @@ from support.samples import QUESTIONS, ROOT, SHARED, needs_shared, png, question
 from support.waiting import PATIENCE, until
 
 ONE = [question("", "a", id="q")]
+DEPENDENT_DEFAULTS = {"max_options": 26, "max_step_seconds": 3600}
 SMALL = Limits(
     max_message_bytes=100_000,
     max_sent_pixels=10_000,
@@ -71,7 +72,7 @@ def test_server_info_and_the_docs_list_every_limit(client, strict):
     defaults, page = client.server_info().limits, (ROOT / "docs/operations.md").read_text()
     for name, value in vars(SMALL).items():
         assert getattr(strict.server_info().limits, name) == value
-        assert getattr(defaults, name) == (getattr(Limits, name) or 3600)
+        assert getattr(defaults, name) == (getattr(Limits, name) or DEPENDENT_DEFAULTS[name])
         [row] = re.findall(rf"^\| `--{name.replace('_', '-')}` \|(.*?)\|", page, re.M)
         assert f"{int(getattr(defaults, name)):,}" in row
 
@@ -158,7 +159,6 @@ def test_limits_can_be_raised(tmp_path):
 @pytest.mark.parametrize(
     "change",
     [
-        {"max_options": 27},
         {"max_message_bytes": 1 << 31},
         {"max_questions": 0},
         {"max_step_seconds": 0.0},
@@ -168,6 +168,11 @@ def test_limits_can_be_raised(tmp_path):
 def test_a_limit_that_cannot_work_is_named(change):
     with pytest.raises(LoadError, match=f"{next(iter(change))} must be"):
         Settings(**change)
+
+
+def test_max_options_cannot_exceed_the_formats_limit(tiny):
+    with pytest.raises(LoadError, match="max_options must be"), serve(tiny, max_options=27):
+        pass
 
 
 def test_a_refusal_that_is_about_no_limit_has_the_detail_too(client):

@@ -1,9 +1,13 @@
-"""What the engine is told at start-up, and the limits that it holds requests to."""
+"""The engine's start-up settings, and the limits that it enforces on requests.
+
+Each field is also a flag of `s1 serve` and an `S1_` environment variable, and its docstring is the
+flag's help. An integer is at least 1, unless its metadata gives another "min".
+"""
 
 import math
-from dataclasses import dataclass
+from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args, get_origin
 
 from s1_engine.core.errors import LoadError
 
@@ -12,75 +16,100 @@ DType = Literal["float32", "bfloat16"]
 GraphMode = Literal["whole", "segmented"]
 
 MODALITIES: tuple[Modality, ...] = get_args(Modality)
-LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
-_LEAST = {"cache_mib": 0}
-_MOST = {
-    "max_options": len(LETTERS),
-    "max_message_bytes": 2**31 - 1,  # gRPC's own.
-    "max_sent_pixels": 178_956_970,  # Pillow's own.
-}
+
+
+class BelowMinimum(LoadError):
+    """An integer setting is too small. The command line reports this as a usage error."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """These choose what to load, and on which device."""
+
+    model: str | Path = "cua-s1"
+    """cua-s1, smolvlm (a small model for trying the server), a hub id or a folder."""
+    adapter: str | Path | None = None
+    """A hub id or folder that holds one LoRA adapter, or text/ and multimodal/."""
+    format: str | None = None
+    """The decision format, such as cua or smolvlm. By default, the one the checkpoint names."""
+    random_weights: bool = False
+    """Draw seeded weights from the configuration files. The answers then mean nothing."""
+    modality: Modality | None = None
+    """Load and serve only this kind of screen. By default, both."""
+    device: str | None = None
+    """cpu, cuda or cuda:N. By default, a GPU if there is one."""
+    dtype: DType | None = None
+    """By default, bfloat16 on a GPU and float32 on a CPU."""
+    max_pixels: int = 2_097_152
+    """Scale larger images down to this area."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Each has the same name as a flag, in `GetServerInfo` and in refusals."""
+    """A limit has the same name as a flag, in `GetServerInfo` and in error messages."""
 
-    max_message_bytes: int = 32 << 20
-    max_sent_pixels: int = 64_000_000
+    max_message_bytes: int = field(default=32 << 20, metadata={"max": 2**31 - 1})  # gRPC's bound.
+    """The size of one request."""
+    max_sent_pixels: int = field(default=64_000_000, metadata={"max": 178_956_970})  # Pillow's.
+    """The area of an image before it is scaled down."""
     max_text_bytes: int = 1 << 20
+    """The size of all text in a request."""
     max_expanded_text_bytes: int = 4 << 20
+    """The size of text, app and task_family, summed over the prompts that do not share them."""
     max_prompt_tokens: int = 65_536
+    """The length of one question's prompt."""
     max_request_tokens: int = 1 << 20
+    """The tokens that one request would compute with an empty cache."""
     max_questions: int = 256
-    max_options: int = len(LETTERS)
-    max_capture_bytes: int = 4 << 20  # What a gRPC client accepts by default.
+    """The questions in a request."""
+    max_options: int | None = None
+    """The options in a question. By default, the most that the decision format allows."""
+    max_capture_bytes: int = 4 << 20  # A gRPC client accepts no more by default.
+    """The size of a response that carries a capture."""
     max_queued_requests: int = 256
+    """The requests that are accepted and not yet answered."""
     max_queued_bytes: int = 1 << 30
+    """The total size of the queued requests."""
     max_subscribers: int = 64
-    max_step_seconds: float | None = None  # None depends on the device.
+    """The open streams of telemetry records."""
+    max_step_seconds: float | None = None
+    """Exit if a step takes longer than this. By default, 60 on a GPU and 3600 on a CPU."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Limits):
-    """One field for each model, cache, graph, telemetry and limit flag of `s1 serve`."""
+class GraphBounds:
+    """These bound the cache of CUDA graphs."""
 
-    model: str | Path = "cua-s1"
-    adapter: str | Path | None = None
-    format: str | None = None  # None takes the one that the checkpoint names.
-    random_weights: bool = False
-    modality: Modality | None = None  # None serves both.
-    device: str | None = None  # None takes a GPU if there is one.
-    dtype: DType | None = None  # None is bfloat16 on a GPU and float32 on a CPU.
-    max_pixels: int = 2_097_152
-    cache_mib: int = 2048
-    graph: bool = True
-    graph_mode: GraphMode = "whole"
     graph_max_shapes: int = 64
+    """The most CUDA graph layouts to keep."""
     graph_max_memory_mib: int = 1024
+    """The size of the memory pool that all graphs share."""
     graph_max_tokens: int = 2048
+    """Run steps of more tokens than this eagerly."""
     graph_min_uses: int = 2
+    """Capture a layout while serving once it has this many recent uses."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(GraphBounds, Limits, ModelSettings):
+    """Everything that configures an engine. A bad value raises `LoadError`."""
+
+    graph: bool = True
+    """Use CUDA graphs on a GPU."""
+    graph_mode: GraphMode = "whole"
+    """Capture a whole step, or leave its attention layers eager."""
+    cache_mib: int = field(default=2048, metadata={"min": 0})
+    """Device memory for caching screens between requests. 0 caches none."""
     telemetry: bool = True
+    """Serve StreamRecords and requests' captures."""
     telemetry_ring_mib: int = 256
+    """Device memory for records on their way to the host."""
     telemetry_queue_mib: int = 256
+    """Host memory for each subscriber's unread records."""
 
     def __post_init__(self) -> None:
-        for name, choices in (
-            ("modality", (None, *MODALITIES)),
-            ("dtype", (None, *get_args(DType))),
-            ("graph_mode", get_args(GraphMode)),
-        ):
-            if getattr(self, name) not in choices:
-                listed = " or ".join(filter(None, choices))
-                raise LoadError(f"{name} must be {listed}, not {getattr(self, name)!r}")
-        for name, value in vars(self).items():
-            if value == "":  # An unset shell variable must not pass for "no adapter".
-                raise LoadError(f"{name} is empty")
-            if type(value) is int and value < (least := _LEAST.get(name, 1)):
-                raise LoadError(f"{name} must be at least {least}, not {value}")
-            if type(value) is int and value > (most := _MOST.get(name, 2**63 - 1)):
-                raise LoadError(f"{name} must be at most {most}, not {value}")
-        if self.max_step_seconds is not None and not 0 < self.max_step_seconds < math.inf:
-            raise LoadError(f"max_step_seconds must be positive, not {self.max_step_seconds}")
+        for setting in fields(self):
+            _check(setting, getattr(self, setting.name))
 
     @property
     def modalities(self) -> tuple[Modality, ...]:
@@ -89,6 +118,22 @@ class Settings(Limits):
 
 @dataclass(frozen=True, kw_only=True)
 class ServedLimits(Limits):
-    """The limits as they hold for a loaded model on its device."""
+    """The limits in effect once the model is loaded on its device."""
 
-    min_page_budget: int  # Depends on the length of the preambles.
+    max_options: int = field()
+    min_page_budget: int  # This depends on the length of the preambles.
+
+
+def _check(setting: Field[Any], value: object) -> None:
+    name, types = setting.name, (setting.type, *get_args(setting.type))
+    choices = [choice for t in types if get_origin(t) is Literal for choice in get_args(t)]
+    if choices and value not in (setting.default, *choices):
+        raise LoadError(f"{name} must be {' or '.join(choices)}, not {value!r}")
+    if value == "":  # An unset shell variable must not pass for "no adapter".
+        raise LoadError(f"{name} is empty")
+    if float in types and isinstance(value, int | float) and not 0 < value < math.inf:
+        raise LoadError(f"{name} must be positive, not {value}")
+    if type(value) is int and value < (minimum := setting.metadata.get("min", 1)):
+        raise BelowMinimum(f"{name} must be at least {minimum}, not {value}")
+    if type(value) is int and value > (maximum := setting.metadata.get("max", 2**63 - 1)):
+        raise LoadError(f"{name} must be at most {maximum}, not {value}")

@@ -5,10 +5,10 @@ from typing import Any
 
 from s1_engine.core.errors import InvalidRequest, OverLimit
 from s1_engine.core.messages import Option, Question, Request
-from s1_engine.core.settings import Limits, Modality, ServedLimits
+from s1_engine.core.settings import Modality, ServedLimits
 
 
-def check_counts(questions: Sequence[Any], limits: Limits) -> None:
+def check_counts(questions: Sequence[Any], limits: ServedLimits) -> None:
     """Takes questions in any form that has `options`, so a transport can call it first."""
     _check_count("questions", questions, "max_questions", limits.max_questions)
     for index, question in enumerate(questions):

@@ -8,9 +8,10 @@ import json
 from typing import Protocol
 
 from s1_engine.core.messages import Option, Question, Request
-from s1_engine.core.settings import LETTERS, Modality
+from s1_engine.core.settings import Modality
 from s1_engine.inputs.tokenizer import Control, Parts
 
+LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 _START = Control("<|im_start|>")
 _END = Control("<|im_end|>")
 _to_json = json.JSONEncoder(ensure_ascii=False).encode

@@ -66,6 +66,10 @@ class Runtime:
         self.max_step_seconds = settings.max_step_seconds or _MAX_STEP_SECONDS[self._device.type]
         given = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Limits)}
         given |= {"max_prompt_tokens": longest, "max_step_seconds": self.max_step_seconds}
+        most = len(letter_ids)
+        given["max_options"] = settings.max_options or most
+        if given["max_options"] > most:
+            raise LoadError(f"max_options must be at most {most}, not {settings.max_options}")
         self.limits = ServedLimits(**given, min_page_budget=min_page_budget(preambles.values()))
         self.jobs = Preprocessor(family, tokenizer, preambles, self.limits, workers, decoders)
         try:

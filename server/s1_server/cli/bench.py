@@ -1,6 +1,5 @@
-"""Time the bundled cases from a client, in each graph mode, beside Transformers + PEFT."""
+"""`s1 bench` measures latency on the bundled cases."""
 
-import argparse
 import functools
 import gc
 import importlib.metadata
@@ -9,33 +8,36 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import grpc
 import numpy as np
-from google.protobuf.json_format import MessageToDict
+from cyclopts import Parameter
 
 from s1.v1 import decision_pb2 as pb
 from s1_client import Client
-from s1_engine.core.settings import Settings
+from s1_engine.core.settings import GraphBounds, ModelSettings, Settings
 from s1_server import cases
-from s1_server.cli import flags
+from s1_server.cli.flags import GraphFlags, ModelFlags, PositiveInt
+from s1_server.cli.graph_modes import graph_modes
 from s1_server.cli.process import server_process
-from s1_server.cli.terminal import CommandError, print_table, printable
+from s1_server.cli.terminal import CommandError, as_json, print_table, printable
 from s1_server.translation import to_request
 
 _WARM_UP_CALLS = 2
 _ONE_AT_A_TIME, _BATCHED = "transformers", "transformers batched"
 _PACKAGES = ("s1serve", "torch", "triton", "transformers", "peft", "grpcio", "pillow")
-_screen_numbers = itertools.count()  # One for all cases, since several have the same screenshot.
+_screen_numbers = itertools.count()  # All cases share it, since several have the same screenshot.
 
 
 class Case(NamedTuple):
+    """`vary` returns a numbered variant of the request, which the server has not seen."""
+
     request: pb.PredictRequest
-    renew: Callable[[pb.PredictRequest, int], pb.PredictRequest] = cases.variant
+    vary: Callable[[pb.PredictRequest, int], pb.PredictRequest] = cases.variant
 
 
 Cases = dict[str, Case]
@@ -43,75 +45,69 @@ Cases = dict[str, Case]
 
 @dataclass
 class Results:
-    """What --save writes."""
+    """--save writes this as JSON."""
 
     format_version: int = 1
     versions: dict[str, str] = field(default_factory=dict)
-    servers: dict[str, dict[str, Any]] = field(default_factory=dict)  # By mode.
-    # By case, then by mode or baseline: one entry a call, with at least "ms".
+    servers: dict[str, dict[str, Any]] = field(default_factory=dict)  # The keys are modes.
+    # The keys are cases, and then modes or baselines. Each call has a sample, with at least "ms".
     samples: dict[str, dict[str, list[dict[str, Any]]]] = field(default_factory=dict)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--case", action="append", help="only this case; may be repeated")
-    parser.add_argument(
-        "--mode",
-        action="append",
-        choices=list(flags.in_each_mode(Settings(), has_graphs=True)),
-        help="only this mode; may be repeated",
-    )
-    for flag, kind, default, what in (
-        ("--runs", flags.positive_int, 30, "server"),
-        ("--baseline-runs", flags.int32, 5, "Transformers"),
-    ):
-        parser.add_argument(
-            flag,
-            type=kind,
-            default=default,
-            metavar="N",
-            help=f"timed {what} calls for each case (default: %(default)s)",
-        )
-    parser.add_argument("--save", type=Path, metavar="FILE", help="write every sample as JSON")
-    flags.add_model_flags(parser)
-    flags.add_graph_flags(parser, with_mode=False)
+def run(
+    *,
+    model: ModelFlags = ModelSettings(),
+    graph_bounds: GraphFlags = GraphBounds(),
+    case: list[str] | None = None,
+    mode: Annotated[list[str] | None, Parameter(choices=graph_modes(Settings(), True))] = None,
+    runs: PositiveInt = 30,
+    baseline_runs: int = 5,
+    save: Path | None = None,
+) -> None:
+    """Time the bundled cases from a client, in each graph mode, beside Transformers + PEFT.
 
-
-def run(parsed: argparse.Namespace) -> int:
+    Args:
+        case: Time only this case. It may be repeated.
+        mode: Time only this mode. It may be repeated.
+        runs: The timed calls to the server for each case.
+        baseline_runs: The timed calls to Transformers for each case.
+        save: Write every sample to this JSON file.
+    """
     import torch
 
     from s1_engine.loading.checkpoint import pick_device
 
-    settings = flags.settings_from(parsed)
-    chosen = _choose(parsed.case, settings)
-    if parsed.save:
-        parsed.save.touch()  # Fail now rather than after the measuring.
+    settings = Settings(**vars(model), **vars(graph_bounds))
+    chosen = _select_cases(case, settings)
+    if save:
+        save.touch()  # Fail now rather than after the measuring.
     device, _ = pick_device(settings)
     on_gpu = device.type == "cuda"
-    modes = flags.in_each_mode(settings, on_gpu)
-    if missing := set(parsed.mode or ()) - modes.keys():
+    modes = graph_modes(settings, on_gpu)
+    if missing := set(mode or ()) - modes.keys():
         raise CommandError(f"--mode {min(missing)} needs a GPU")
 
     def free_bytes() -> int:
         return torch.cuda.mem_get_info(device)[0] if on_gpu else 0
 
-    results = Results(versions=dict(_versions()), samples={name: {} for name in chosen})
+    versions = {p: d.version for p in _PACKAGES for d in importlib.metadata.distributions(name=p)}
+    results = Results(versions=versions, samples={name: {} for name in chosen})
     try:
-        for mode in (mode for mode in modes if mode in (parsed.mode or modes)):
+        for name in (name for name in modes if name in (mode or modes)):
             free_before = free_bytes()
-            with server_process(modes[mode]) as address, Client(address) as client:
-                _time_server(client, mode, chosen, parsed.runs, results)
+            with server_process(modes[name]) as address, Client(address) as client:
+                _time_server(client, name, chosen, runs, results)
                 info = _as_dict(client.server_info())
-                results.servers[mode] = info | {"card_memory_bytes": free_before - free_bytes()}
-        if parsed.baseline_runs:
-            _time_baselines(settings, chosen, parsed.baseline_runs, results)
+                results.servers[name] = info | {"card_memory_bytes": free_before - free_bytes()}
+        if baseline_runs:
+            _time_baselines(settings, chosen, baseline_runs, results)
     finally:
-        if parsed.save and results.servers:
-            parsed.save.write_text(json.dumps(asdict(results), indent=1))
+        if save and results.servers:
+            save.write_text(json.dumps(asdict(results), indent=1))
     _report(results)
-    return 0
 
 
-def _choose(names: list[str] | None, settings: Settings) -> Cases:
+def _select_cases(names: list[str] | None, settings: Settings) -> Cases:
     every = {name: Case(request) for name, request in cases.load().items()}
     every["1280x800-seen"] = Case(every["1280x800-1"].request, cases.new_question)
     served = {
@@ -125,24 +121,16 @@ def _choose(names: list[str] | None, settings: Settings) -> Cases:
     return {name: served[name] for name in names or served}
 
 
-def _versions() -> Iterator[tuple[str, str]]:
-    for package in _PACKAGES:
-        for distribution in importlib.metadata.distributions(name=package):
-            yield package, distribution.version
-
-
 def _as_dict(message: pb.GetServerInfoResponse | pb.PredictResponse) -> dict[str, Any]:
-    return MessageToDict(
-        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
-    )
+    return json.loads(as_json(message, indent=None))
 
 
-def _timed(
+def _time_calls(
     call: Callable[[pb.PredictRequest], Any], case: Case, runs: int
 ) -> list[tuple[float, Any]]:
-    """Each call gets a request of its own, made beforehand, and returns once it has its answers."""
+    """Returns the milliseconds and the result of each call. Building the requests is not timed."""
     requests = [
-        case.renew(case.request, next(_screen_numbers)) for _ in range(_WARM_UP_CALLS + runs)
+        case.vary(case.request, next(_screen_numbers)) for _ in range(_WARM_UP_CALLS + runs)
     ]
     samples = []
     for request in requests:
@@ -159,11 +147,11 @@ def _time_server(client: Client, mode: str, chosen: Cases, runs: int, results: R
     for name, case in chosen.items():
         _progress(f"{mode}: {name}")
         try:
-            samples = [(ms, _as_dict(response)) for ms, response in _timed(call, case, runs)]
+            samples = [(ms, _as_dict(response)) for ms, response in _time_calls(call, case, runs)]
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
                 raise
-            _progress(f"skipped: {error.details()}")  # Too long for this model.
+            _progress(f"skipped: {error.details()}")  # The case is too long for this model.
             continue
         results.samples[name][mode] = [
             {
@@ -192,17 +180,19 @@ def _time_baselines(settings: Settings, chosen: Cases, runs: int, results: Resul
         if not names:
             continue
         reference = Reference(checkpoint, modality, *pick_device(settings))
-        ways = {_ONE_AT_A_TIME: reference.one_at_a_time, _BATCHED: reference.batched}
+        baselines = {_ONE_AT_A_TIME: reference.one_at_a_time, _BATCHED: reference.batched}
         for name in names:
-            for way in ways:
-                _progress(f"{way}: {name}")
-                call = functools.partial(lambda f, request: f(to_request(request)), ways[way])
+            for baseline in baselines:
+                _progress(f"{baseline}: {name}")
+                call = functools.partial(
+                    lambda f, request: f(to_request(request)), baselines[baseline]
+                )
                 try:
-                    samples = _timed(call, chosen[name], runs)
-                    results.samples[name][way] = [{"ms": ms} for ms, _ in samples]
+                    samples = _time_calls(call, chosen[name], runs)
+                    results.samples[name][baseline] = [{"ms": ms} for ms, _ in samples]
                 except torch.OutOfMemoryError:
                     _progress("skipped: out of memory")
-        del reference, ways, call
+        del reference, baselines, call
         gc.collect()
 
 
@@ -224,12 +214,12 @@ def _report(results: Results) -> None:
         speed_up = f"{medians[_ONE_AT_A_TIME] / medians[last_mode]:.1f}x" if has_both else "-"
         rows.append([name, *cells, speed_up])
     print_table(["case", *columns, "speed-up"], rows)
-    _report_parts(results, last_mode)
+    _report_breakdown(results, last_mode)
     if results.servers.keys() != {"eager"}:
         _report_start_up(results)
 
 
-def _report_parts(results: Results, mode: str) -> None:
+def _report_breakdown(results: Results, mode: str) -> None:
     print(f"Where the median call's time goes in {mode}, and the slowest call in a hundred.")
     rows = []
     for name, by_column in results.samples.items():

@@ -1,10 +1,11 @@
-"""Show answers about a screenshot forming layer by layer in SmolVLM, a small model."""
+"""`s1 demo` serves a small model in process, and asks it about a bundled screenshot."""
 
-import argparse
+from typing import Annotated
 
 from s1_client import Client, Option, Question
 from s1_engine.core.settings import Settings
 from s1_server import cases
+from s1_server.cli.flags import FROM_ENV
 from s1_server.cli.terminal import print_answers
 from s1_server.local import LocalServer
 
@@ -16,16 +17,17 @@ _QUESTIONS = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+def run(*, device: Annotated[str | None, FROM_ENV] = None) -> None:
+    """Show answers about a screenshot forming layer by layer in SmolVLM, a small model.
 
-
-def run(parsed: argparse.Namespace) -> int:
+    Args:
+        device: cpu, cuda or cuda:N. By default, a GPU if there is one.
+    """
     questions = [
         Question(id=goal, goal=goal, options=[Option(id=label) for label in labels])
         for goal, labels in _QUESTIONS.items()
     ]
-    settings = Settings(model="smolvlm", modality="image", device=parsed.device, cache_mib=0)
+    settings = Settings(model="smolvlm", modality="image", device=device, cache_mib=0)
     with LocalServer(settings) as server, Client(server.address) as client:
         response = client.predict(questions, image=_SCREENSHOT, capture={"kinds": ["logit_lens"]})
         num_layers = len(client.server_info().layer_types)
@@ -33,4 +35,3 @@ def run(parsed: argparse.Namespace) -> int:
     print(f"Left to right, each option's probability after each of the {num_layers} layers:\n")
     print_answers(questions, response)
     print("SmolVLM is for trying the server. `s1 serve` runs Cua-S1, which is trained to act.")
-    return 0

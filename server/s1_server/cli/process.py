@@ -1,4 +1,4 @@
-"""`s1 serve` in a process of its own, so that a client's work does not share its interpreter."""
+"""Starts `s1 serve` in a child process, so that a benchmark's client does not share its GIL."""
 
 import contextlib
 import os
@@ -7,28 +7,26 @@ import sys
 from collections.abc import Iterator
 
 from s1_engine.core.settings import Settings
-from s1_server.cli.flags import flags_for
+from s1_server.cli.flags import ENV_PREFIX, flags_for
 from s1_server.cli.serve import READY_PREFIX
 from s1_server.cli.terminal import CommandError
-from s1_server.cli.token_lists import PREDICT_VARIABLE, WATCH_VARIABLE
 
 
 @contextlib.contextmanager
 def server_process(settings: Settings) -> Iterator[str]:
-    """Gives the server's address once it is SERVING."""
+    """Yields the server's address once it is serving."""
     with started_server(settings) as (address, _):
         yield address
 
 
 @contextlib.contextmanager
 def started_server(settings: Settings, *flags: str) -> Iterator[tuple[str, subprocess.Popen[str]]]:
-    """The same, with its process. It is on loopback, and wants no token."""
-    own = {k: v for k, v in os.environ.items() if k not in (PREDICT_VARIABLE, WATCH_VARIABLE)}
+    """Yields the server's address and its process. The server sees no `S1_` variable."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
     # -P keeps the working directory off the import path, as the `s1` script does.
-    command = [sys.executable, "-P", "-m", "s1_server", "serve", "--port=0", *flags_for(settings)]
-    with subprocess.Popen(
-        [*command, *flags], stdout=subprocess.PIPE, text=True, env=own
-    ) as process:
+    command = [sys.executable, "-P", "-m", "s1_server", "serve", "--port=0"]
+    command += [*flags_for(settings), *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
         assert process.stdout
         try:
             ready = next((line for line in process.stdout if line.startswith(READY_PREFIX)), None)

@@ -1,8 +1,8 @@
-"""Serve a model over gRPC and HTTP, on one device or on replicas."""
+"""`s1 serve` checks its flags, starts the server, and stops it on a signal or a failure."""
 
-import argparse
 import asyncio
 import contextlib
+import functools
 import gc
 import ipaddress
 import logging
@@ -10,99 +10,139 @@ import os
 import signal
 import socket
 import sys
+import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
+from cyclopts import Parameter
+
+from s1_engine.core.settings import Settings
 from s1_server import heap
 from s1_server.access import Access
 from s1_server.backends import Backend, LocalEngine
-from s1_server.cli import flags, replica_flags
+from s1_server.cli.files import read_tokens
+from s1_server.cli.flags import FROM_ENV, PositiveInt, SettingsFlags
 from s1_server.cli.terminal import STOP_SIGNALS, CommandError, printable
-from s1_server.cli.token_lists import PREDICT_VARIABLE, WATCH_VARIABLE, read_tokens
 from s1_server.server import serving
 
 logger = logging.getLogger(__name__)
 
 READY_PREFIX = "Serving on "
-_LINGER_SECONDS = 2  # After a failure, so that those who poll health can see it.
+_LINGER_SECONDS = 2  # A failed server stays up this long, so that health checks can see it.
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
-    parser.add_argument(
-        "--port", type=int, default=50051, help="0 takes a free one (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--http-port", type=int, help="also serve /v1/systemone, /health and /metrics on this one"
-    )
-    group = parser.add_argument_group("access")
-    for flag, meaning in (
-        ("--tls-cert", "serve TLS with this certificate chain, in PEM"),
-        ("--tls-key", "its key"),
-        ("--tls-client-ca", "let in only clients with a certificate from these authorities"),
-        ("--predict-token-file", f"tokens that may predict (default: ${PREDICT_VARIABLE}, if set)"),
-        ("--watch-token-file", f"tokens that may watch (default: ${WATCH_VARIABLE}, if set)"),
-    ):
-        group.add_argument(flag, type=Path, metavar="FILE", help=meaning)
-    group.add_argument(
-        "--insecure",
-        action="store_true",
-        help="allow a host beyond loopback with neither TLS nor tokens",
-    )
-    replica_flags.add_flags(parser)
-    flags.add_model_flags(parser)
-    flags.add_cache_flag(parser)
-    flags.add_graph_flags(parser, with_mode=True)
-    flags.add_telemetry_flags(parser)
-    flags.add_limit_flags(parser)
+@dataclass(frozen=True, kw_only=True)
+class ServerFlags:
+    host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs TLS, tokens or --insecure."""
+    port: int = 50051
+    """The gRPC port. 0 takes a free one."""
+    http_port: int | None = None
+    """Also serve /v1/systemone, /health and /metrics on this port."""
+    tls_cert: Path | None = None
+    """Serve TLS with this PEM certificate chain."""
+    tls_key: Path | None = None
+    """The private key of --tls-cert."""
+    tls_client_ca: Path | None = None
+    """Accept only clients with a certificate from these authorities."""
+    predict_token_file: Path | None = None
+    """The tokens that may predict. By default, those in $S1_PREDICT_TOKENS if that is set."""
+    watch_token_file: Path | None = None
+    """The tokens that may watch. By default, those in $S1_WATCH_TOKENS if that is set."""
+    insecure: bool = False
+    """Allow a host beyond loopback with neither TLS nor tokens."""
+    replicas: PositiveInt | None = None
+    """Run this many engines on Ray Serve. This needs the ray extra."""
+    ray_address: str | None = None
+    """Join this Ray cluster, as HOST:PORT or auto. By default, start Ray on this machine."""
+    gpus_per_replica: float | None = None
+    """The share of a GPU for each replica, such as 0.5. By default, 1."""
 
 
-def run(parsed: argparse.Namespace) -> int:
-    import uvloop  # Windows lacks it, and can still run the other commands.
+def run(
+    *,
+    flags: Annotated[ServerFlags, FROM_ENV, Parameter(name="*", group="Server")] = ServerFlags(),
+    settings: SettingsFlags = Settings(),
+) -> None:
+    """Serve a model over gRPC and HTTP, on one device or on replicas."""
+    import uvloop  # Windows has no uvloop, but can run the other commands.
 
     from s1_engine.inputs.formats import by_pillow
 
-    host = _one_address(parsed.host)
-    for flag, port in (("--port", parsed.port), ("--http-port", parsed.http_port)):
+    host = _resolve_host(flags.host)
+    for flag, port in (("--port", flags.port), ("--http-port", flags.http_port)):
         if port and not 0 < port <= 65535:
             raise CommandError(f"{flag} must be from 0 to 65535, not {port}")
     access = Access(
-        tls_cert=parsed.tls_cert,
-        tls_key=parsed.tls_key,
-        tls_client_ca=parsed.tls_client_ca,
-        predict_tokens=read_tokens(parsed.predict_token_file, PREDICT_VARIABLE),
-        watch_tokens=read_tokens(parsed.watch_token_file, WATCH_VARIABLE),
+        tls_cert=flags.tls_cert,
+        tls_key=flags.tls_key,
+        tls_client_ca=flags.tls_client_ca,
+        predict_tokens=read_tokens(flags.predict_token_file, "S1_PREDICT_TOKENS"),
+        watch_tokens=read_tokens(flags.watch_token_file, "S1_WATCH_TOKENS"),
     )
-    if _is_exposed(host) and not (parsed.insecure or access.tls_cert or access.predict_tokens):
+    if _is_exposed(host) and not (flags.insecure or access.tls_cert or access.predict_tokens):
         raise CommandError(
             f"--host {host} would let other machines in unchecked; give TLS or tokens, "
             "or add --insecure"
         )
-    make_backend = replica_flags.backend_factory(parsed, flags.settings_from(parsed))
+    make_backend = _backend_factory(flags, settings)
     by_pillow.silence()
     heap.keep_trimmed()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with contextlib.suppress(asyncio.CancelledError):
-        uvloop.run(_serve(make_backend, access, host, parsed.port, parsed.http_port))
-    return 0
+        uvloop.run(serve_until_stopped(make_backend, access, host, flags.port, flags.http_port))
 
 
-async def _serve(
+def _backend_factory(flags: ServerFlags, settings: Settings) -> Callable[[], Backend]:
+    """Returns a factory, because a backend must be created on the event loop."""
+    if not flags.replicas:
+        if flags.ray_address is not None or flags.gpus_per_replica:
+            raise CommandError("--ray-address and --gpus-per-replica need --replicas")
+        return functools.partial(LocalEngine, settings)
+    if (flags.gpus_per_replica or 1) > 1:
+        raise CommandError("--gpus-per-replica is at most 1: a replica uses one card")
+    if flags.gpus_per_replica and settings.device == "cpu":
+        raise CommandError("--gpus-per-replica does not go with --device cpu")
+    if settings.device not in (None, "cpu", "cuda"):
+        raise CommandError(
+            f"--device must be cpu or cuda with --replicas, not {settings.device}: "
+            "Ray gives each its card, out of CUDA_VISIBLE_DEVICES"
+        )
+    if flags.ray_address == "" or (flags.ray_address or "").startswith("ray://"):
+        raise CommandError("--ray-address must be the head's HOST:PORT or auto, not Ray Client's")
+    try:
+        from s1_server.replicas.cluster import Placement
+        from s1_server.replicas.fleet import Fleet
+    except ModuleNotFoundError as error:
+        raise CommandError(
+            f"--replicas needs s1serve's ray extra, and {error.name} is missing; "
+            'in the checkout, pip install ".[ray]"'
+        ) from None
+    name = f"s1serve-{socket.gethostname()}-{flags.port or uuid.uuid4().hex[:8]}"
+    placement = Placement(name, flags.replicas, flags.gpus_per_replica, flags.ray_address)
+    return functools.partial(Fleet, settings, placement)
+
+
+async def serve_until_stopped(
     make_backend: Callable[[], Backend], access: Access, host: str, port: int, http_port: int | None
 ) -> None:
     loop, stop, backend = asyncio.get_running_loop(), asyncio.Event(), make_backend()
     failure = backend.availability.failure
     failure.add_done_callback(lambda _: loop.call_later(_LINGER_SECONDS, stop.set))
-    if isinstance(backend, LocalEngine):  # Its loading cannot be interrupted, nor lose anything.
+    # During start-up, a local engine cannot be interrupted and has nothing to lose, so SIGTERM
+    # just exits. Replicas must be shut down, or they would stay on their cluster.
+    if isinstance(backend, LocalEngine):
         loop.add_signal_handler(signal.SIGTERM, os._exit, 0)
-    elif task := asyncio.current_task():  # Replicas would stay on their cluster.
+    elif task := asyncio.current_task():
         _on_first_signal(task.cancel)
     async with serving(backend, access, host, port, http_port) as addresses:
         gc.collect()
-        gc.freeze()  # Or each full collection would stop all threads to walk what loading left.
+        gc.freeze()  # Otherwise each full collection would pause all threads to scan the model.
         _on_first_signal(stop.set)
         if _is_exposed(host):
-            _warn_of_gaps(access)
+            _warn_if_unprotected(access)
         http = f"\nServing HTTP on {addresses.http_url}" if addresses.http_url else ""
         print(f"{READY_PREFIX}{addresses.grpc}{http}", flush=True)
         await stop.wait()
@@ -112,7 +152,7 @@ async def _serve(
 
 
 def _on_first_signal(react: Callable[[], object]) -> None:
-    """A second one ends the process at once."""
+    """Reacts to the first SIGINT or SIGTERM. A second signal ends the process at once."""
 
     def handle() -> None:
         for number in STOP_SIGNALS:
@@ -127,15 +167,15 @@ def _is_exposed(host: str) -> bool:
     return not ipaddress.ip_address(host).is_loopback
 
 
-def _warn_of_gaps(access: Access) -> None:
+def _warn_if_unprotected(access: Access) -> None:
     if not access.tls_cert:
         logger.warning("without TLS, screens and any tokens cross the network in the clear")
     if not (access.predict_tokens or access.tls_client_ca):
         logger.warning("without tokens or mutual TLS, whoever can connect can predict and watch")
 
 
-def _one_address(host: str) -> str:
-    """Given a name, gRPC takes whichever of its addresses are free, and hides a taken port."""
+def _resolve_host(host: str) -> str:
+    """Picks one address, since gRPC would bind any free one of a name's and hide a port in use."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), None)
     except (OSError, UnicodeError) as error:

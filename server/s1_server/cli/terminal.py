@@ -1,4 +1,4 @@
-"""What the commands print. Users' text is shown as text, never as markup or control codes."""
+"""Formats the commands' output. Users' text is shown as text, never as markup or control codes."""
 
 import math
 import os
@@ -27,7 +27,11 @@ _LEVELS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
 
 
 class CommandError(Exception):
-    """Ends a command with a one-line message."""
+    """Ends a command with a one-line message and exit status 1."""
+
+
+class UsageError(Exception):
+    """Ends a command whose flags are misused, with a one-line message and exit status 2."""
 
 
 def printable(text: str) -> str:
@@ -35,14 +39,14 @@ def printable(text: str) -> str:
 
 
 def shortened(text: str, width: int) -> str:
-    """Printable, and cut in the middle, since like labels often differ only in how they end."""
+    """Escapes the text and cuts out its middle, since similar labels often differ at the end."""
     shown = printable(text if len(text) <= 2 * width else text[:width] + text[-width:])
     head = 2 * (width - 1) // 3
     return shown if len(shown) <= width else f"{shown[:head]}…{shown[head + 1 - width :]}"
 
 
-def approximation(response: PredictResponse) -> str:
-    """Empty for exact answers."""
+def sparse_warning(response: PredictResponse) -> str:
+    """Returns a warning if sparse attention was used, and otherwise an empty string."""
     sparse = response.sparse_attention
     pages = f"{sparse.page_budget} of {sparse.exact_page_budget} pages"
     return f"The answers are approximate: the budget was {pages}." if sparse.page_budget else ""
@@ -57,18 +61,18 @@ def as_json(message: Message, indent: int | None) -> str:
     )
 
 
-def abandon_stdout() -> None:
-    """Python flushes it on exit, which fails if its reader has gone, and waits if that is idle."""
+def discard_stdout() -> None:
+    """Prevents the flush at exit, which fails if the reader has gone and blocks if it is idle."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def explain_gap(gap: Gap) -> str:
+def describe_gap(gap: Gap) -> str:
     causes = (_GAP_CAUSES.get(reason, "for an unknown reason") for reason in gap.reasons)
     return f"Records were missed: {'; '.join(causes)}"
 
 
 def sparkline(fractions: Iterable[float]) -> str:
-    """One character for each number from 0 to 1, the higher the taller."""
+    """Draws each number from 0 to 1 as one character of that height."""
     levels = _LEVELS if (sys.stdout.encoding or "").lower().startswith("utf") else _ASCII_LEVELS
     top = len(levels) - 1
     return "".join(levels[round(f * top)] if math.isfinite(f) else "!" for f in fractions)
@@ -80,12 +84,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()
     if not console.is_terminal:
-        console.width = 1000  # A file has no edge to wrap at.
+        console.width = 1000  # A table that goes to a file must not wrap.
     console.print(table)
 
 
 def print_answers(questions: Sequence[Question], response: PredictResponse) -> None:
-    """Each option has a bar, or if the response holds lenses, its way through the layers."""
+    """Draws a bar for each option, or its probability by layer if the response has logit lenses."""
     lenses = [record for record in response.records if record.HasField("logit_lens")]
     for question, answer in zip(questions, response.answers, strict=True):
         by_layer = [r.logit_lens.probabilities for r in lenses if r.question_id == question.id]
@@ -103,5 +107,5 @@ def print_answers(questions: Sequence[Question], response: PredictResponse) -> N
         f"{printable(response.model)} computed {usage.computed_tokens} of "
         f"{usage.prompt_tokens} prompt tokens in {response.timing.total_ms:.1f} ms"
     )
-    if warning := approximation(response):
+    if warning := sparse_warning(response):
         print(warning)

@@ -1,18 +1,18 @@
-"""Check a model against Transformers + PEFT, and graphs against eager. Exits 1 if one differs."""
+"""`s1 verify` checks the server's accuracy and determinism on the user's weights and GPU."""
 
-import argparse
 import gc
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from s1.v1 import decision_pb2 as pb
 from s1_client import Client
-from s1_engine.core.settings import Modality, Settings
+from s1_engine.core.settings import GraphBounds, Modality, ModelSettings, Settings
 from s1_engine.formats import answers as readout
 from s1_server import cases
-from s1_server.cli import flags
+from s1_server.cli.flags import GraphFlags, ModelFlags
+from s1_server.cli.graph_modes import graph_modes
 from s1_server.cli.terminal import print_table, printable
 from s1_server.local import LocalServer
 from s1_server.translation import to_request
@@ -26,7 +26,8 @@ _SCREENS: dict[Modality, tuple[str, ...]] = {
 }
 
 Requests = dict[Modality, list[pb.PredictRequest]]
-Logits = dict[Modality, list[list[float]]]  # For each question of each request, by option.
+Rows = list[list[float]]  # [questions, options]: the logits of all requests, in order
+Logits = dict[Modality, Rows]
 
 
 class Check(NamedTuple):
@@ -36,33 +37,29 @@ class Check(NamedTuple):
     holds: bool
 
 
-class Served(NamedTuple):
-    together: Logits
-    alone: Logits  # Each question in a request of its own, computed from nothing.
-    cached: Logits  # The same, about a screen from the state cache.
+class ServedLogits(NamedTuple):
+    together: Logits  # All questions about a screen share one request.
+    alone: Logits  # Each question has its own request, which skips the cache.
+    cached: Logits  # Each question has its own request, whose screen is in the cache.
     info: pb.GetServerInfoResponse
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_model_flags(parser)
-    flags.add_graph_flags(parser, with_mode=False)
-
-
-def run(parsed: argparse.Namespace) -> int:
+def run(*, model: ModelFlags = ModelSettings(), graph_bounds: GraphFlags = GraphBounds()) -> int:
+    """Check a model against Transformers + PEFT, and graphs against eager. Exit 1 on failure."""
     from s1_engine.loading.checkpoint import pick_device
     from s1_engine.loading.libraries import quietly
     from s1_engine.loading.memory import refusing_shortage
 
-    settings = flags.settings_from(parsed)
+    settings = Settings(**vars(model), **vars(graph_bounds))
     device, dtype = pick_device(settings)
     is_fp32, on_gpu = dtype.itemsize == 4, device.type == "cuda"
     requests = _requests(settings)
     # The references go first: a server on a GPU changes the process's BLAS settings.
     with refusing_shortage(), quietly():
-        exact, *rounded = _references(settings, requests)
+        exact, *rounded = _reference_logits(settings, requests)
     served = {
-        mode: _serve(mode_settings, requests)
-        for mode, mode_settings in flags.in_each_mode(settings, on_gpu).items()
+        mode: _served_logits(mode_settings, requests)
+        for mode, mode_settings in graph_modes(settings, on_gpu).items()
     }
     eager = served.pop("eager")
 
@@ -70,21 +67,25 @@ def run(parsed: argparse.Namespace) -> int:
     for modality, ours in eager.together.items():
         if is_fp32:
             promise = f"{modality}: probabilities equal the reference's"
-            checks.append(_close(promise, ours, exact[modality], _FP32_TOLERANCE))
+            checks.append(_check_close(promise, ours, exact[modality], _FP32_TOLERANCE))
         else:
-            checks.append(_as_accurate(modality, ours, rounded[0][modality], exact[modality]))
+            checks.append(_check_rms_error(modality, ours, rounded[0][modality], exact[modality]))
     for promise, others in (
         ("a question alone equals it among others", eager.together),
         ("a screen from the cache equals it computed anew", eager.cached),
     ):
         if on_gpu:
-            checks.append(_identical(promise, _flat(eager.alone), _flat(others)))
+            checks.append(_check_identical(promise, _all_rows(eager.alone), _all_rows(others)))
         elif is_fp32:
-            checks.append(_close(promise, _flat(eager.alone), _flat(others), _CPU_REPEAT_TOLERANCE))
+            checks.append(
+                _check_close(
+                    promise, _all_rows(eager.alone), _all_rows(others), _CPU_REPEAT_TOLERANCE
+                )
+            )
     hits = eager.info.cache.hits
     checks.append(Check("the cache is used", f"{hits} hits", "at least 1", hits > 0))
     for mode, graphed in served.items():
-        checks += _graph_checks(mode, graphed, eager)
+        checks += _check_graphs(mode, graphed, eager)
 
     info = eager.info
     models = printable(" and ".join(sorted(info.models.values())))
@@ -99,7 +100,7 @@ def run(parsed: argparse.Namespace) -> int:
 
 
 def _requests(settings: Settings) -> Requests:
-    """Each screen, with eight questions that differ in length and in number of options."""
+    """Pairs each screen with eight questions that differ in length and in number of options."""
     bundled = cases.load()
     questions = bundled["640x480-8-distinct"].questions
     return {
@@ -111,8 +112,8 @@ def _requests(settings: Settings) -> Requests:
     }
 
 
-def _references(settings: Settings, requests: Requests) -> Iterator[Logits]:
-    """In fp32, and then in the served dtype if that is another. One model is loaded at a time."""
+def _reference_logits(settings: Settings, requests: Requests) -> Iterator[Logits]:
+    """Yields logits in fp32, then in the served dtype if it differs. One model loads at a time."""
     import torch
 
     from s1_engine.loading.checkpoint import open_checkpoint, pick_device
@@ -133,18 +134,14 @@ def _references(settings: Settings, requests: Requests) -> Iterator[Logits]:
         yield logits
 
 
-def _serve(settings: Settings, requests: Requests) -> Served:
+def _served_logits(settings: Settings, requests: Requests) -> ServedLogits:
     together: Logits = defaultdict(list)
     alone: Logits = defaultdict(list)
     cached: Logits = defaultdict(list)
     with LocalServer(settings) as server, Client(server.address) as client:
 
-        def ask(
-            screen: pb.PredictRequest, questions: list[pb.Question], skip_cache: bool = False
-        ) -> list[list[float]]:
-            response = client.predict(
-                questions, image=screen.image, text=screen.text, skip_cache=skip_cache
-            )
+        def ask(screen: pb.PredictRequest, questions: list[pb.Question], **options: Any) -> Rows:
+            response = client.predict(questions, image=screen.image, text=screen.text, **options)
             pairs = zip(questions, response.answers, strict=True)
             return [[answer.logits[o.id] for o in question.options] for question, answer in pairs]
 
@@ -154,36 +151,36 @@ def _serve(settings: Settings, requests: Requests) -> Served:
                 for question in request.questions:
                     alone[modality] += ask(request, [question], skip_cache=True)
                     cached[modality] += ask(request, [question])
-        return Served(together, alone, cached, client.server_info())
+        return ServedLogits(together, alone, cached, client.server_info())
 
 
-def _flat(logits: Logits) -> list[list[float]]:
+def _all_rows(logits: Logits) -> Rows:
     return [row for rows in logits.values() for row in rows]
 
 
-def _differences(ours: list[list[float]], theirs: list[list[float]]) -> list[float]:
+def _differences(ours: Rows, theirs: Rows) -> list[float]:
     rows = zip(ours, theirs, strict=True)
     return [abs(a - b) for row in rows for a, b in zip(*row, strict=True)]
 
 
-def _close(promise: str, ours: list[list[float]], theirs: list[list[float]], limit: float) -> Check:
-    gaps = _differences(*([readout.softmax(row) for row in rows] for rows in (ours, theirs)))
-    return Check(promise, f"{max(gaps):.1e} apart", f"{limit:.0e}", all(g <= limit for g in gaps))
-
-
-def _identical(promise: str, ours: list[list[float]], theirs: list[list[float]]) -> Check:
-    gaps = _differences(ours, theirs)
+def _check_close(promise: str, ours: Rows, theirs: Rows, limit: float) -> Check:
+    errors = _differences(*([readout.softmax(row) for row in rows] for rows in (ours, theirs)))
     return Check(
-        promise, f"{sum(map(bool, gaps))} of {len(gaps)} logits differ", "0", not any(gaps)
+        promise, f"{max(errors):.1e} apart", f"{limit:.0e}", all(g <= limit for g in errors)
     )
 
 
-def _as_accurate(
-    modality: str, ours: list[list[float]], theirs: list[list[float]], exact: list[list[float]]
-) -> Check:
+def _check_identical(promise: str, ours: Rows, theirs: Rows) -> Check:
+    errors = _differences(ours, theirs)
+    return Check(
+        promise, f"{sum(map(bool, errors))} of {len(errors)} logits differ", "0", not any(errors)
+    )
+
+
+def _check_rms_error(modality: str, ours: Rows, theirs: Rows, exact: Rows) -> Check:
     our_error, their_error = (
-        math.hypot(*gaps) / math.sqrt(len(gaps))
-        for gaps in (_differences(ours, exact), _differences(theirs, exact))
+        math.hypot(*errors) / math.sqrt(len(errors))
+        for errors in (_differences(ours, exact), _differences(theirs, exact))
     )
     return Check(
         f"{modality}: rms logit error against fp32",
@@ -193,11 +190,13 @@ def _as_accurate(
     )
 
 
-def _graph_checks(mode: str, graphed: Served, eager: Served) -> list[Check]:
+def _check_graphs(mode: str, graphed: ServedLogits, eager: ServedLogits) -> list[Check]:
     graphs = graphed.info.graphs
-    ours, theirs = (_flat(s.together) + _flat(s.alone) + _flat(s.cached) for s in (graphed, eager))
+    ours, theirs = (
+        _all_rows(s.together) + _all_rows(s.alone) + _all_rows(s.cached) for s in (graphed, eager)
+    )
     return [
-        _identical(f"{mode} graphs equal eager", ours, theirs),
+        _check_identical(f"{mode} graphs equal eager", ours, theirs),
         Check(
             f"{mode} graphs pass the gate and are used",
             f"{graphs.gate_failures} failures, {graphs.replays} replays",

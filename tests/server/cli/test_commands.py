@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import subprocess
 import sys
@@ -6,11 +5,8 @@ import sys
 import pytest
 
 from s1_client import Client
-from s1_engine import Settings
-from s1_engine.core.settings import Limits
 from s1_engine.loading.lora import Adapter
 from s1_server import cli
-from s1_server.cli.flags import flags_for
 from support.samples import TREE, logits, question
 
 
@@ -27,23 +23,6 @@ def s1(capsys):
 @pytest.fixture
 def model_flags(tiny):
     return "--model", tiny.model, "--adapter", tiny.adapter, "--device", "cpu"
-
-
-def test_flags_and_settings_round_trip(monkeypatch):
-    seen = []
-
-    async def serve(make_backend, access, *listening):
-        seen.append((make_backend().settings, *listening))
-
-    monkeypatch.setattr("s1_server.cli.serve._serve", serve)
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-    changed = Settings(model="m", adapter="a", random_weights=True, modality="text", graph=False)
-    changed = dataclasses.replace(changed, dtype="float32", graph_mode="segmented", max_pixels=7)
-    changed = dataclasses.replace(changed, telemetry=False, telemetry_ring_mib=3)
-    limits = {field.name: 7 for field in dataclasses.fields(Limits)}
-    changed = dataclasses.replace(changed, **limits | {"max_step_seconds": 0.5})
-    assert cli.main(["serve"]) == cli.main(["serve", *flags_for(changed)]) == 0
-    assert seen == [(each, "127.0.0.1", 50051, None) for each in (Settings(), changed)]
 
 
 def test_predict_prints_to_a_terminal_without_unicode(address, monkeypatch):

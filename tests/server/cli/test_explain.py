@@ -10,8 +10,8 @@ from PIL import Image
 
 from s1_client import Answer, to_numpy
 from s1_server import LocalServer, cli
-from s1_server.cli import pictures
-from s1_server.cli.explanations import Explanation
+from s1_server.cli.explain import figure
+from s1_server.cli.explain.explanation import Explanation
 from support.samples import TREE, encode, noise, png, question, tree
 
 ASKED = ["--goal=Go", "--option=o0", "--option=o1"]
@@ -32,8 +32,8 @@ def explain(address, capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def drawn(monkeypatch):
     """The explanation and the screen of each picture."""
-    calls, draw = [], pictures.draw
-    monkeypatch.setattr(pictures, "draw", lambda *a: calls.append(a[:2]) or draw(*a))
+    calls, draw = [], figure.draw
+    monkeypatch.setattr(figure, "draw", lambda *a: calls.append(a[:2]) or draw(*a))
     return calls
 
 
@@ -58,7 +58,7 @@ def test_the_picture_shows_the_servers_own_records(explain, client, drawn, layer
 def test_the_heat_lies_over_its_own_token(tmp_path):
     weights, screen = np.zeros((2, 4)), np.full((200, 400, 3), 255, np.uint8)
     weights[0, 3], screen[:100, 300:] = 0.5, 0  # The one black part of the screen.
-    pictures.draw(made_up({7: weights}), screen, tmp_path / "out.png")
+    figure.draw(made_up({7: weights}), screen, tmp_path / "out.png")
     red, green, blue = np.array(Image.open(tmp_path / "out.png").convert("RGB"), int).T
     is_heat_on_black = (red > 50) & (red < 90) & (green < 10) & (blue < 40)
     assert is_heat_on_black.sum() > 100 * 100

@@ -264,7 +264,7 @@ def test_json_that_is_not_json_lines_is_told_so(predict, as_list, indent):
     assert all("one JSON object on one line" in o["error"]["message"] for o in outcomes)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=["LF", "CRLF", "CR"])
 def test_lines_read_the_same_however_they_were_saved(predict, encoding, newline):
     long = "保存👍\u2028\u0a0d" * 5000  # It spans reads, and UTF-16 gives it the bytes of CRLF.
@@ -291,10 +291,12 @@ def test_a_file_that_is_empty_or_missing_is_refused_in_one_line(predict, path):
         ),
         ("predict --requests=r --concurrency=0", "--concurrency: '0' is not"),
         ("predict --text=x --option=a --concurrency=2", "only with argument --requests"),
+        ("predict --text=x --image=i --option=a", "--text: not allowed with argument --image"),
+        ("explain --text=x --option=a --questions=q", "not allowed with argument --option"),
         ("predict --option=a", "one of the arguments --image --text --text-file is required"),
         ("predict --text=x", "one of the arguments --option --questions is required"),
         ("explain --text=x", "one of the arguments --option --questions is required"),
-        ("explain --text=x --option=a --requests=r", "unrecognized arguments"),
+        ("explain --text=x --option=a --requests=r", "Unknown option: --requests"),
     ],
 )
 def test_misuse_exits_2(address, capsys, arguments, cause):

@@ -15,7 +15,6 @@ import pytest
 
 from s1_client import Client
 from s1_server import LocalServer, cli
-from s1_server.cli import verify
 from s1_server.cli.terminal import print_table
 from support.processes import drawn_on
 from support.samples import png
@@ -134,8 +133,7 @@ def test_a_piped_subscriber_prints_nothing_raw(address, tmp_path, command):
     assert process.returncode == 0 and "FORGED" in output
 
 
-def test_verify_escapes_the_models_name(settings, monkeypatch, capfd):
-    monkeypatch.setitem(verify._SCREENS, "text", ("text-139",))
+def test_verify_escapes_the_models_name(settings, capfd):
     flags = f"--model={settings.model}", f"--adapter={settings.adapter}", "--device=cpu"
     assert cli.main(["verify", *flags, "--modality=text"]) == 0
     output = "".join(capfd.readouterr())

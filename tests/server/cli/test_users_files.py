@@ -6,14 +6,14 @@ import os
 import pytest
 
 from s1_server import cli
+from s1_server.cli.files import read_text
 from s1_server.cli.terminal import CommandError
-from s1_server.cli.text_files import read_text
 from support.samples import TREE, logits, question
 
-TEXT = "Zoë 保存 👍\n\n  button\u2028\x85\x0c \n"
+TEXT = "Zoë 保存 👍\n\n  button\ufffd\u2028\x85\x0c \n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=["LF", "CRLF", "CR"])
 def test_only_the_mark_and_the_line_endings_change(tmp_path, encoding, newline):
     (tmp_path / "saved").write_text("\ufeff" + TEXT, encoding, newline=newline)
@@ -31,8 +31,12 @@ def test_only_the_mark_and_the_line_endings_change(tmp_path, encoding, newline):
             "secret".encode("utf-16-le"),
             "holds NUL bytes; if it is UTF-16, it needs a byte-order mark",
         ),
+        (
+            "secret".encode("utf-32"),
+            "holds NUL bytes; if it is UTF-16, it needs a byte-order mark",
+        ),
     ],
-    ids=["code page", "stray byte", "half a character", "lone surrogate", "no mark"],
+    ids=["code page", "stray byte", "half a character", "lone surrogate", "no mark", "UTF-32"],
 )
 def test_a_refusal_quotes_nothing_of_the_file(tmp_path, content, cause):
     (tmp_path / "token").write_bytes(content)

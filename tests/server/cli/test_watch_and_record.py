@@ -19,7 +19,7 @@ import pytest
 
 from s1_client import Client, to_numpy
 from s1_server import LocalServer, cli
-from s1_server.cli.parquet_rows import SCHEMA
+from s1_server.cli.record.schema import SCHEMA
 from support.processes import drawn_on
 from support.records import EVERYTHING, of_kind
 from support.samples import QUESTIONS, TREE, png, question, tree

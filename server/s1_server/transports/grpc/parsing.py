@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError, Message
 
 from s1.v1.decision_pb2 import PredictRequest, StreamRecordsRequest
 from s1_engine.core.errors import InvalidRequest, OverLimit
-from s1_engine.core.settings import Limits
+from s1_engine.core.settings import Limits, ServedLimits
 from s1_engine.core.validation import check_counts
 
 _Message = TypeVar("_Message", bound=Message)
@@ -25,7 +25,7 @@ _FIXED_BYTES = {1: 8, 5: 4}  # By wire type, like the next two.
 _VARINT, _DELIMITED = 0, 2
 
 
-def predict_request(data: bytes, limits: Limits) -> PredictRequest:
+def predict_request(data: bytes, limits: ServedLimits) -> PredictRequest:
     entries = limits.max_questions * (1 + limits.max_options)
     if len(data) > (most := limits.max_text_bytes + entries * _FRAMING_BYTES + _OTHER_BYTES):
         _skim(data, most, limits)

@@ -8,7 +8,7 @@ from typing import Any
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import InvalidRequest, OverLimit
 from s1_engine.core.messages import EngineInfo, Option, Question, Request
-from s1_engine.core.settings import Limits
+from s1_engine.core.settings import ServedLimits
 from s1_engine.core.validation import check_counts
 from s1_server import strict_json
 
@@ -75,7 +75,7 @@ def in_own_names(error: InvalidRequest) -> str:
     return f"{', '.join(filter(None, fields))}: {error.cause}"
 
 
-def _parse(data: bytes, limits: Limits) -> dict[str, Any]:
+def _parse(data: bytes, limits: ServedLimits) -> dict[str, Any]:
     # 32 MiB of numbers would hold up the event loop for seconds, where a string that long does not.
     most = limits.max_text_bytes + _FRAMING_BYTES * limits.max_questions * (1 + limits.max_options)
     if len(data) > _ALWAYS_PARSED_BYTES and (size := _bytes_around_strings(data, most)) > most:

@@ -1,4 +1,4 @@
-"""`s1 watch`'s live view. One thread adds records while another draws."""
+"""The live view of `s1 watch`. One thread adds records while another draws them."""
 
 import math
 import statistics
@@ -14,11 +14,11 @@ from rich.text import Text
 from s1.v1 import decision_pb2 as pb
 from s1_client import to_numpy
 from s1_client.enums import short_name
-from s1_server.cli.terminal import explain_gap, printable, sparkline
+from s1_server.cli.terminal import describe_gap, printable, sparkline
 
 _SHOWN_ANSWERS = 8
 _SHOWN_OPTIONS = 4
-_TIMED_REQUESTS = 200
+_LATENCY_WINDOW = 200
 
 
 class Dashboard:
@@ -28,11 +28,11 @@ class Dashboard:
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
         self._missed, self._last_gap = 0, ""
-        self._latencies: deque[float] = deque(maxlen=_TIMED_REQUESTS)
+        self._latencies: deque[float] = deque(maxlen=_LATENCY_WINDOW)
         self._answers: deque[tuple[pb.Record, pb.Answer]] = deque(maxlen=_SHOWN_ANSWERS)
         self._step: pb.Record | None = None
         self._non_finite: pb.Record | None = None
-        # For each kind that is about a layer, the latest question's records, by layer.
+        # This holds the latest question's per-layer records, by kind and then by layer.
         self._by_layer: dict[int, dict[int, pb.Record]] = {}
 
     def add(self, record: pb.Record) -> None:
@@ -40,7 +40,7 @@ class Dashboard:
             self._counts[short_name(pb.RecordKind, record.kind)] += 1
             if record.kind == pb.RECORD_KIND_GAP:
                 self._missed += record.gap.missed
-                self._last_gap = explain_gap(record.gap)
+                self._last_gap = describe_gap(record.gap)
             elif record.kind == pb.RECORD_KIND_STEP:
                 self._step = record
             elif record.kind == pb.RECORD_KIND_DECISION:
@@ -62,7 +62,7 @@ class Dashboard:
 
     def _add_layer(self, record: pb.Record) -> None:
         layers = self._by_layer.setdefault(record.kind, {})
-        if layers and _subject(next(iter(layers.values()))) != _subject(record):
+        if layers and _question_key(next(iter(layers.values()))) != _question_key(record):
             layers.clear()
         layers[record.layer] = record
         first = self._non_finite
@@ -75,7 +75,9 @@ class Dashboard:
         if self._last_gap:
             yield _line(f"{self._last_gap} ({self._missed:,} counted so far)", "yellow")
         if bad := self._non_finite:
-            yield _line(f"Non-finite values in layer {bad.layer} of {_name(bad)}", "bold red")
+            yield _line(
+                f"Non-finite values in layer {bad.layer} of {_question_label(bad)}", "bold red"
+            )
         if latencies := self._latencies:
             yield _line(
                 f"Latency of the last {len(latencies)}: median {statistics.median(latencies):.1f} "
@@ -90,7 +92,7 @@ class Dashboard:
             )
         for record in list(self._by_layer.get(pb.RECORD_KIND_HIDDEN_STATE, {}).values())[-1:]:
             yield _line(
-                f"Hidden state of {_name(record)}, layer {record.layer}: "
+                f"Hidden state of {_question_label(record)}, layer {record.layer}: "
                 f"{record.tensor.dtype} {list(record.tensor.shape)}"
             )
 
@@ -106,7 +108,7 @@ class Dashboard:
         yield from ("", table)
 
     def _lens(self) -> Iterator[Text]:
-        if not (records := self._in_order(pb.RECORD_KIND_LOGIT_LENS)):
+        if not (records := self._layer_records(pb.RECORD_KIND_LOGIT_LENS)):
             return
         yield from _heading("Lens", records)
         last = records[-1].logit_lens.probabilities
@@ -115,7 +117,7 @@ class Dashboard:
             yield _line(f"  {line} {last[option]:6.1%} {option}")
 
     def _norms(self) -> Iterator[Text]:
-        if not (records := self._in_order(pb.RECORD_KIND_LAYER_STATS)):
+        if not (records := self._layer_records(pb.RECORD_KIND_LAYER_STATS)):
             return
         yield from _heading("Norm", records)
         norms = [record.layer_stats.norm for record in records]
@@ -125,29 +127,29 @@ class Dashboard:
         yield _line(f"  {line} up to {max(norms):.4g}; largest value {largest:.4g}")
 
     def _attention(self) -> Iterator[Text]:
-        if not (records := self._in_order(pb.RECORD_KIND_ATTENTION_MAP)):
+        if not (records := self._layer_records(pb.RECORD_KIND_ATTENTION_MAP)):
             return
         yield from _heading("Attention", records)
         shares = [min(float(to_numpy(record.tensor).sum()), 1) for record in records]
         yield _line(f"  {sparkline(shares)} up to {max(shares):.1%} of it goes to the screen")
 
-    def _in_order(self, kind: int) -> list[pb.Record]:
+    def _layer_records(self, kind: int) -> list[pb.Record]:
         layers = self._by_layer.get(kind, {})
         return [layers[layer] for layer in sorted(layers)]
 
 
-def _subject(record: pb.Record) -> tuple[int, str, str]:
+def _question_key(record: pb.Record) -> tuple[int, str, str]:
     return record.step, record.request_id, record.question_id
 
 
-def _name(record: pb.Record) -> str:
+def _question_label(record: pb.Record) -> str:
     return f"{record.request_id[:12]}/{record.question_id[:20]}"
 
 
 def _heading(what: str, records: list[pb.Record]) -> Iterator[Text]:
     first, last = records[0], records[-1]
     yield Text()
-    yield _line(f"{what} of {_name(last)}, layers {first.layer} to {last.layer}", "bold")
+    yield _line(f"{what} of {_question_label(last)}, layers {first.layer} to {last.layer}", "bold")
 
 
 def _line(text: str, style: str = "") -> Text:

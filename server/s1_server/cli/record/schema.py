@@ -1,7 +1,7 @@
-"""The stored form of a record: one row, whose columns for the other kinds are null.
+"""Converts a record to one Parquet row, in which the columns of other kinds are null.
 
 Users keep these files, so a column never changes its name, type or meaning within a version.
-New columns go last.
+New columns go last. The comments in the schema name the kinds of record that fill each column.
 """
 
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ SCHEMA = pa.schema(
         "time": pa.timestamp("us", "UTC"),
         "kind": pa.string(),
         "request_id": pa.string(),
-        # The kinds that are about a layer.
+        # hidden_state, layer_stats, logit_lens and attention_map
         "question_id": pa.string(),
         "layer": pa.int32(),
         "token_start": pa.int32(),
@@ -81,7 +81,7 @@ SCHEMA = pa.schema(
         "page_scorer": pa.string(),
         "dense_questions": pa.bool_(),
         "exact_page_budget": pa.int32(),
-        # Every kind.
+        # every kind
         "replica": pa.string(),
     },
     metadata={"s1.format_version": str(_FORMAT_VERSION)},
@@ -89,7 +89,7 @@ SCHEMA = pa.schema(
 
 
 def to_row(record: pb.Record, run: str) -> dict[str, Any]:
-    row = _fields(record, "sequence", "step") | _body(record)
+    row = _fields(record, "sequence", "step") | _body_columns(record)
     row |= {"run": run, "time": record.unix_micros, "kind": short_name(pb.RecordKind, record.kind)}
     row |= {"request_id": record.request_id or None, "replica": record.replica or None}
     if record.HasField("layer"):
@@ -105,7 +105,7 @@ def to_row(record: pb.Record, run: str) -> dict[str, Any]:
     return row
 
 
-def _body(record: pb.Record) -> dict[str, Any]:
+def _body_columns(record: pb.Record) -> dict[str, Any]:
     match record.WhichOneof("body"):
         case "tensor":
             values = to_numpy(record.tensor)
@@ -115,7 +115,7 @@ def _body(record: pb.Record) -> dict[str, Any]:
             layer_type = short_name(pb.LayerType, stats.layer_type)
             return _fields(stats, "norm", "max_abs", "non_finite") | {"layer_type": layer_type}
         case "logit_lens":
-            return {"probabilities": _pairs(record.logit_lens.probabilities)}
+            return {"probabilities": _map_entries(record.logit_lens.probabilities)}
         case "step_report":
             report = record.step_report
             return _fields(report, "rows", "gpu_ms", "vision_ms") | {
@@ -134,14 +134,17 @@ def _body(record: pb.Record) -> dict[str, Any]:
             )
         case "gap":
             return _fields(record.gap, "missed", "first_step", "last_step") | {
-                "missed_by_kind": _pairs(record.gap.missed_by_kind),
+                "missed_by_kind": _map_entries(record.gap.missed_by_kind),
                 "reasons": [short_name(pb.GapReason, reason) for reason in record.gap.reasons],
             }
     return {}
 
 
 def _answer(answer: pb.Answer) -> dict[str, Any]:
-    maps = {"probabilities": _pairs(answer.probabilities), "logits": _pairs(answer.logits)}
+    maps = {
+        "probabilities": _map_entries(answer.probabilities),
+        "logits": _map_entries(answer.logits),
+    }
     return _fields(answer, "question_id", "choice", "confidence") | maps
 
 
@@ -149,5 +152,5 @@ def _fields(message: object, *names: str) -> dict[str, Any]:
     return {name: getattr(message, name) for name in names}
 
 
-def _pairs(mapping: Mapping[str, float]) -> list[tuple[str, float]]:
+def _map_entries(mapping: Mapping[str, float]) -> list[tuple[str, float]]:
     return sorted(mapping.items())

@@ -1,0 +1,94 @@
+"""`s1 explain` sends one request, and draws its attention maps and logit lens."""
+
+import sys
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from s1.v1 import decision_pb2 as pb
+from s1_client import Client, RecordStream
+from s1_server.cli.connection import ConnectionFlags
+from s1_server.cli.explain.explanation import CAVEAT, explain
+from s1_server.cli.flags import INT32
+from s1_server.cli.request import RequestFlags
+from s1_server.cli.terminal import CommandError, describe_gap, print_answers, printable, shortened
+
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".svg", ".pdf")
+
+
+def run(
+    *,
+    flags: RequestFlags = RequestFlags(),
+    connection: ConnectionFlags = ConnectionFlags(),
+    output: Path = Path("explanation.png"),
+    layer: Annotated[tuple[int, ...], INT32, Parameter(show_default=False)] = (),
+) -> None:
+    """Ask a running server about a screen, and draw where the model looked.
+
+    Args:
+        output: A PNG, JPEG, SVG or PDF file. With several questions, the files are numbered.
+        layer: An attention layer to average over, from 0. It may be repeated. By default, all.
+    """
+    from s1_engine.inputs import images
+    from s1_server.cli.explain import figure
+
+    request = flags.build()
+    paths = _output_paths(output, len(request.questions), flags.image)
+    with connection.connect() as client:
+        response, records = _predict_with_records(client, request, layer, flags.timeout)
+    print_answers(request.questions, response)
+    # The server has accepted the image's size, and this decodes it just as the server did.
+    pixels = images.decode(request.image, sys.maxsize) if request.image else None
+    for question, answer, path in zip(request.questions, response.answers, paths, strict=True):
+        explanation = explain(question, answer, response, records)
+        print(f"\n{printable(question.goal or question.id)}")
+        lines = explanation.top_lines(request.text) if pixels is None else []
+        for line in lines:
+            print(f"  {line.share:6.2%}  line {line.number}: {shortened(line.text, 160)}")
+        figure.draw(explanation, lines if pixels is None else pixels, path)
+        print(f"  Wrote {printable(str(path))}")
+    print(f"\n{CAVEAT}")
+
+
+def _output_paths(output: Path, num_questions: int, image: Path | None) -> list[Path]:
+    if output.suffix.lower() not in _SUFFIXES:
+        raise CommandError(f"--output {output} must end in one of {', '.join(_SUFFIXES)}")
+    if not output.parent.is_dir():
+        raise CommandError(f"--output {output}: there is no folder {output.parent}")
+    numbered = [output.with_stem(f"{output.stem}-{n + 1}") for n in range(num_questions)]
+    paths = [output] if num_questions == 1 else numbered
+    for path in paths:
+        if path.is_dir():
+            raise CommandError(f"{path} is a folder; choose another --output")
+        if image and path.exists() and path.samefile(image):
+            raise CommandError(f"{path} is the screenshot itself; choose another --output")
+    return paths
+
+
+def _predict_with_records(
+    client: Client, request: pb.PredictRequest, layers: tuple[int, ...], timeout: float | None
+) -> tuple[pb.PredictResponse, list[pb.Record]]:
+    """The records are streamed, because those of a long tree would not fit in a response."""
+    request.request_id = f"explain-{uuid.uuid4().hex}"
+    options: dict[str, Any] = {"request_id_prefix": request.request_id, "timeout": timeout}
+    with (
+        client.stream_records(["attention_map", "decision"], layers=layers, **options) as maps,
+        client.stream_records(["logit_lens", "decision"], **options) as lenses,
+    ):
+        response = client.send(request, timeout=timeout)
+        if not (records := list(_until_decision(maps))):
+            raise CommandError("the model has no attention layer")
+        return response, [*records, *_until_decision(lenses)]
+
+
+def _until_decision(stream: RecordStream) -> Iterator[pb.Record]:
+    for record in stream:
+        if record.kind == pb.RECORD_KIND_GAP:
+            raise CommandError(f"{describe_gap(record.gap)}; try fewer questions or layers")
+        if record.kind == pb.RECORD_KIND_DECISION:
+            return
+        yield record
+    raise CommandError("the server stopped before it had sent every record")

@@ -1,0 +1,77 @@
+"""Parses the lines of a file of requests."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from s1.v1.decision_pb2 import PredictRequest
+from s1_server import strict_json
+from s1_server.cli.files import check_decoded, read_lines
+from s1_server.cli.request import load_screen, request_from_json
+
+_SCREEN_KEYS = ("image", "text", "image_file", "text_file")
+_SNAKE_CASE = {field.json_name: field.name for field in PredictRequest.DESCRIPTOR.fields}
+_SNAKE_CASE |= {"imageFile": "image_file", "textFile": "text_file"}
+_BASE64 = re.compile(r"[A-Za-z0-9+/_\r\n-]*[=\r\n]*")
+_JSONL_HINT = "each request must be one JSON object on one line, as `jq -c` writes it"
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+
+
+def read(path: Path) -> Iterator[Line]:
+    """Yields the lines that are not blank, numbered from 1."""
+    for number, text in enumerate(read_lines(path), 1):
+        text = text.removeprefix("\ufeff")  # Concatenated files keep their byte-order marks.
+        if text.strip():
+            yield Line(number, text)
+
+
+def parse(line: Line) -> dict[str, Any]:
+    """Returns the line's fields by their snake_case names. As in protobuf, null sets nothing."""
+    try:
+        written = strict_json.loads(check_decoded(line.text, line.number, "the file"))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{error.msg}: column {error.colno}; {_JSONL_HINT}") from None
+    if not isinstance(written, dict):
+        kind = "a list" if isinstance(written, list) else "a single value"
+        raise ValueError(f"the line is {kind}; {_JSONL_HINT}")
+    fields: dict[str, Any] = {}
+    for key, value in written.items():
+        if (name := _SNAKE_CASE.get(key) or key) != key and name in written:
+            raise ValueError(f"{key} and {name} are the same field; give one")
+        if value is not None:
+            fields[name] = value
+    return fields
+
+
+def to_request(fields: dict[str, Any], defaults: dict[str, Any], folder: Path) -> PredictRequest:
+    """Relative paths in `image_file` and `text_file` start at `folder`."""
+    if len(screens := [key for key in _SCREEN_KEYS if fields.get(key)]) > 1:
+        raise ValueError(f"the line has {' and '.join(screens)}; give one")
+    if isinstance(image := fields.get("image"), str) and not _BASE64.fullmatch(image):
+        # Protobuf would drop the other characters, and send what is left.
+        raise ValueError("image must be plain base64; a path goes in image_file")
+    if fields.get("page_budget") in (0, "0"):  # The server refuses these two without a budget.
+        defaults = defaults | {"page_scorer": None, "dense_questions": None}
+    inline = defaults | fields
+    file_names = {field: inline.pop(f"{field}_file", "") for field in ("image", "text")}
+    request = request_from_json(inline)
+    for field, name in file_names.items():
+        if name != "":
+            load_screen(request, field, _regular_file(f"{field}_file", name, folder))
+    return request
+
+
+def _regular_file(key: str, name: object, folder: Path) -> Path:
+    if not isinstance(name, str):
+        raise ValueError(f"{key} must be a path, as a JSON string")
+    path = folder / name
+    if not path.is_file():  # A pipe might never end, or be the one that holds the other lines.
+        cause = "is not a regular file" if path.exists() else "does not exist"
+        raise ValueError(f"{key}: {path} {cause}")
+    return path

@@ -1,0 +1,36 @@
+"""`s1 watch` shows telemetry records as they arrive."""
+
+import sys
+
+from rich.live import Live
+
+from s1_server.cli.connection import ConnectionFlags
+from s1_server.cli.subscription import Subscription, SubscriptionFlags
+from s1_server.cli.terminal import as_json, discard_stdout
+from s1_server.cli.watch.dashboard import Dashboard
+
+
+def run(
+    *,
+    flags: SubscriptionFlags = SubscriptionFlags(),
+    connection: ConnectionFlags = ConnectionFlags(),
+    json: bool = False,
+) -> None:
+    """Watch a running server: a live view on a terminal, or one JSON record a line when piped.
+
+    Args:
+        json: Print JSON lines on a terminal too.
+    """
+    with connection.connect() as client, Subscription(client, flags) as records:
+        if sys.stdout.isatty() and not json:
+            dashboard = Dashboard(connection.address, client.server_info())
+            with Live(dashboard, refresh_per_second=8):
+                for record in records:
+                    dashboard.add(record)
+            return
+        print(f"Watching {connection.address}", file=sys.stderr, flush=True)
+        try:
+            for record in records:
+                print(as_json(record, indent=None), flush=True)
+        except BrokenPipeError:  # A reader such as `head` has exited, which is no failure.
+            discard_stdout()
