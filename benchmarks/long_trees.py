@@ -24,6 +24,7 @@ from s1_server.cli.process import server_process
 from s1_server.cli.terminal import print_table
 
 ONE_PAGE_IN = 8
+LENGTHS = (8192, 16_384, 32_768, 65_536)
 ROUNDS = 5  # After one that warms up.
 
 
@@ -38,12 +39,7 @@ def tree_of(client: Client, tokens: int) -> PredictRequest:
 
 def main(
     *,
-    lengths: Annotated[tuple[int, ...], Parameter("--tokens", consume_multiple=1)] = (
-        8192,
-        16_384,
-        32_768,
-        65_536,
-    ),
+    lengths: Annotated[tuple[int, ...], Parameter("--tokens", consume_multiple=1)] = LENGTHS,
     settings: SettingsFlags = Settings(),
 ) -> None:
     settings = dataclasses.replace(settings, modality=settings.modality or "text")

@@ -86,7 +86,7 @@ def main(
         maps: Watch attention maps and decisions.
     """
     case, kinds = cases.load()[case_name], MAP_KINDS if maps else KINDS
-    on = dataclasses.replace(settings, modality=to_request(case).modality)
+    on = dataclasses.replace(settings, telemetry=True, modality=to_request(case).modality)
     all_settings = [dataclasses.replace(on, telemetry=False), on] * pairs
     screens = [cases.variant(case, number) for number in range(WARM_UP_CALLS + TIMED_CALLS)]
 

@@ -48,9 +48,10 @@ class ModelSettings:
 class Limits:
     """A limit has the same name as a flag, in `GetServerInfo` and in error messages."""
 
-    max_message_bytes: int = field(default=32 << 20, metadata={"max": 2**31 - 1})  # gRPC's bound.
+    # gRPC sets the maximum of the first, and Pillow that of the second.
+    max_message_bytes: int = field(default=32 << 20, metadata={"max": 2**31 - 1})
     """The size of one request."""
-    max_sent_pixels: int = field(default=64_000_000, metadata={"max": 178_956_970})  # Pillow's.
+    max_sent_pixels: int = field(default=64_000_000, metadata={"max": 178_956_970})
     """The area of an image before it is scaled down."""
     max_text_bytes: int = 1 << 20
     """The size of all text in a request."""
