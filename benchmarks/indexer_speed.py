@@ -68,7 +68,7 @@ def time_attention() -> None:
     list(steps_for([preamble], CacheManager(range(first_pages), [1])))
     state, steps = Segment([0] * ATTENDED_TOKENS, preamble), []
     for step in steps_for([state], CacheManager(range(first_pages, num_pages), [2, 3])):
-        packed = pack(step, shapes.MAX_STEP_ROWS, False)
+        packed = pack(step, shapes.MAX_STEP_ROWS, max_reads=PAGE, spatial=False)
         steps.append((step, packed, StepTables(*to_device(packed[-3:], DEVICE))))
 
     def attend(scorer: PageScorer | None) -> None:

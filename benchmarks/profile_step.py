@@ -1,30 +1,36 @@
-"""Where the GPU's time goes in a request, and how far that is from its matrix products alone.
+"""Where the GPU's time goes in a request, and how far that is from its matrix matmuls alone.
 
-Takes the model flags of `s1 serve`: python benchmarks/profile_step.py --case text-712
+Takes the settings of `s1 serve`: python benchmarks/profile_step.py --case text-712
 
 Kernels overlap, so each is charged from the end of the one before it to its own end. The floor is
-cuBLASLt on every product of the model, under a graph, at the rows that the request computed.
+cuBLASLt on every matmul of the model, under a graph, at the rows that the request computed.
 """
 
-import argparse
 import functools
 import gc
+import sys
 from collections import Counter
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from cyclopts import Parameter
 from gpu_timing import graphed, medians_ms
 from torch.profiler import ProfilerActivity, profile
 
 from s1.v1.decision_pb2 import PredictRequest, PredictResponse
 from s1_client import Client
 from s1_engine import Settings
-from s1_engine.loading.checkpoint import open_checkpoint, pick_device
-from s1_engine.loading.model import Model, load_model
+from s1_engine.inputs.tokenizer import PlainTokenizer
+from s1_engine.loading.checkpoint import open_checkpoint
+from s1_engine.loading.device import pick_device
+from s1_engine.loading.model import load_weights
+from s1_engine.models.decoder import Decoder
 from s1_engine.models.layers import Linear
+from s1_engine.models.vision import VisionTower
 from s1_server import LocalServer, cases
-from s1_server.cli import flags
+from s1_server.cli.command import run_command
+from s1_server.cli.flags import SettingsFlags
 from s1_server.cli.terminal import print_table
 
 CALLS = 5
@@ -60,16 +66,14 @@ def profiled(client: Client, case: PredictRequest) -> Profile:
     return Profile(response, ms_by_kernel)
 
 
-def floor_ms(model: Model, response: PredictResponse) -> float:
-    has_image = response.HasField("image_seen")
-    decoder = model.decoders["image" if has_image else "text"]
-    products = [(linear, response.usage.computed_tokens) for linear in decoder.linears()]
-    if has_image and (tower := model.vision_tower):
+def floor_ms(decoder: Decoder, tower: VisionTower | None, response: PredictResponse) -> float:
+    matmuls = [(linear, response.usage.computed_tokens) for linear in decoder.linears()]
+    if tower and response.HasField("image_seen"):
         seen = response.image_seen
         patches = seen.width * seen.height * 3 // len(tower.pixel_mean)
         in_blocks = (linear for b in tower.blocks for linear in (b.qkv, b.out, b.up, b.down))
-        products += ((linear, patches) for linear in in_blocks)
-        products += ((linear, patches // tower.merge**2) for linear in tower.merger)
+        matmuls += ((linear, patches) for linear in in_blocks)
+        matmuls += ((linear, patches // tower.merge**2) for linear in tower.merger)
 
     @functools.cache
     def inputs(rows: int, width: int) -> torch.Tensor:
@@ -79,8 +83,8 @@ def floor_ms(model: Model, response: PredictResponse) -> float:
         F.linear(inputs(rows, linear.weight.shape[1]), linear.weight)
 
     def launch() -> None:
-        for product in products:
-            multiply(*product)
+        for matmul in matmuls:
+            multiply(*matmul)
 
     return medians_ms({"floor": graphed([launch])}, CALLS)["floor"]
 
@@ -90,32 +94,40 @@ def group_of(kernel: str) -> str:
 
 
 def report(settings: Settings, profiles: dict[str, Profile]) -> None:
-    model, rows = load_model(open_checkpoint(settings), [0], *pick_device(settings)), []
+    checkpoint, rows = open_checkpoint(settings), []
+    tokenizer = PlainTokenizer(checkpoint.tokenizer.backend_tokenizer)
+    decoders, tower = load_weights(checkpoint, tokenizer, *pick_device(settings))
+    decoder, *_ = decoders.values()  # They all have one shape.
     for name, (response, ms_by_kernel) in profiles.items():
         by_group = dict.fromkeys([*GROUPS, OTHER], 0.0)
         for kernel, ms in ms_by_kernel.items():
             by_group[group_of(kernel)] += ms
-        total, floor = sum(by_group.values()), floor_ms(model, response)
+        total, floor = sum(by_group.values()), floor_ms(decoder, tower, response)
         cells = (f"{value:.2f}" for value in (*by_group.values(), total, floor, total / floor))
         rows.append([name, str(response.usage.computed_tokens), *cells])
     print(f"{response.model}, {torch.cuda.get_device_name()}; milliseconds in kernels")
     print_table(["case", "rows", *GROUPS, OTHER, "all", "floor", "ratio"], rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--case", action="append", required=True, choices=cases.load())
-    parser.add_argument("--kernels", action="store_true", help="also list each case's largest")
-    flags.add_model_flags(parser)
-    parsed = parser.parse_args()
-    settings = flags.settings_from(parsed)
+def main(
+    *,
+    case: Annotated[list[str], Parameter(choices=list(cases.load()))],
+    kernels: bool = False,
+    settings: SettingsFlags = Settings(),
+) -> None:
+    """Profile the GPU's time in a request.
+
+    Args:
+        case: A case to profile. It may be repeated.
+        kernels: Also list each case's slowest kernels.
+    """
     with LocalServer(settings) as server, Client(server.address) as client:
-        profiles = {name: profiled(client, cases.load()[name]) for name in parsed.case}
+        profiles = {name: profiled(client, cases.load()[name]) for name in case}
     gc.collect()
-    for name, (_, ms_by_kernel) in profiles.items() if parsed.kernels else ():
+    for name, (_, ms_by_kernel) in profiles.items() if kernels else ():
         print_table((name, "ms"), ((k, f"{ms:.3f}") for k, ms in ms_by_kernel.most_common(20)))
     report(settings, profiles)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(run_command(main, sys.argv))

@@ -18,7 +18,7 @@ from s1_engine.core.messages import EngineInfo, Prediction, RecordKind, Request,
 from s1_engine.core.settings import Settings
 from s1_engine.core.validation import check_request
 from s1_engine.core.workers import Workers
-from s1_engine.formats.answers import answer
+from s1_engine.formats import answers
 from s1_engine.loading.memory import refusing_failures
 from s1_engine.observing import selections
 from s1_engine.observing.records import Records
@@ -106,7 +106,9 @@ class Engine:
             request_id=request.id,
             model=frontend.routes[request.modality].model_name,
             answers=[
-                answer(frontend.format, question, [output.head_outputs[each] for each in own])
+                answers.answer(
+                    frontend.format, question, [output.head_outputs[each] for each in own]
+                )
                 for question, own in zip(request.questions, job.by_question, strict=True)
             ],
             prompt_tokens=sum(each.prompt_tokens for own in job.by_question for each in own),

@@ -26,7 +26,7 @@ each_implementation = pytest.mark.parametrize("ops", [twins, gpu], ids=["twin", 
 
 def segment(length, parent=None, is_leaf=False):
     """Makes a segment of dummy tokens. Nothing continues from a leaf, so it saves no state."""
-    return Segment([0] * length, parent, is_question=is_leaf)
+    return Segment([0] * length, parent, reads=[length - 1] * is_leaf)
 
 
 def steps(segments, max_rows=512, pages=range(PAGES), slots=range(1, SLOTS)):
@@ -34,5 +34,5 @@ def steps(segments, max_rows=512, pages=range(PAGES), slots=range(1, SLOTS)):
     for step in steps_for(segments, CacheManager(pages, slots), max_rows):
         rows = sum(piece.length for piece in step)
         padded = shapes.step_bucket(rows, len(step))
-        tables = pack(step, padded, False)[-3:]
+        tables = pack(step, padded, max_reads=64, spatial=False)[-3:]
         yield StepTables(*to_device(tables, torch.device(DEVICE))), rows, padded

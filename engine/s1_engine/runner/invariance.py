@@ -10,6 +10,7 @@ from s1_engine.models.layers import Linear, Matmul
 from s1_engine.scheduler.shapes import MAX_STEP_ROWS, buckets_through
 from s1_kernels import ops
 
+_CROSS_CHECK_ROWS = 1024  # The library takes over from our narrow tilings well below this.
 _SHIFT = 37  # Rolling the rows by this much moves each to another place in its tile.
 
 
@@ -23,7 +24,7 @@ def configure_blas() -> None:
 def choose_matmuls(linears: Iterable[Linear]) -> list[str]:
     """Gives each shape of linear layer the fastest implementation that is batch invariant.
 
-    Returns the shapes that are left with the pinned kernel. Trying every bucket also compiles
+    Returns the shapes that are left with the pinned kernel. Trying the buckets also compiles
     each tiling that serving will use, and holds it against its twin.
     """
     by_shape = defaultdict(list)
@@ -41,11 +42,13 @@ def choose_matmuls(linears: Iterable[Linear]) -> list[str]:
     return pinned
 
 
-@ops.cross_checking()
 def _is_invariant(linear: Linear) -> bool:
     weight = linear.weight
     generator = torch.Generator(weight.device).manual_seed(0)
     x = weight.new_empty(MAX_STEP_ROWS, weight.shape[1]).normal_(generator=generator)
+    with ops.cross_checking():
+        for rows in buckets_through(_CROSS_CHECK_ROWS):
+            linear(x[:rows])
     shifted, expected = x.roll(_SHIFT, 0), linear(x).roll(_SHIFT, 0)
     return all(
         torch.equal(linear(shifted[:rows]), expected[:rows])
