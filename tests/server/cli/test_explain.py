@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from s1.v1 import decision_pb2 as pb
 from s1_client import Answer, to_numpy
 from s1_server import LocalServer, cli
 from s1_server.cli.explain import figure
@@ -37,9 +38,16 @@ def drawn(monkeypatch):
     return calls
 
 
-def made_up(maps, characters=()):
-    answer = Answer(probabilities={"o0": 1})
-    return Explanation("model", question("Go", "a"), answer, np.ones((3, 1)), maps, characters)
+def made_up(maps, characters=((), ())):
+    asked = question("Go", "a", id="q")
+    records = [pb.Record(question_id="q", logit_lens={"probabilities": {"o0": 1}})] * 3
+    for layer, weights in maps.items():
+        data = weights.astype("<f4").tobytes()
+        tensor = pb.Tensor(dtype="float32", shape=weights.shape, data=data)
+        spans = {"char_starts": characters[0], "char_ends": characters[1]}
+        records.append(pb.Record(question_id="q", layer=layer, tensor=tensor, **spans))
+    answer = Answer(question_id="q", probabilities={"o0": 1})
+    return Explanation(pb.PredictResponse(model="model", answers=[answer]), asked, records)
 
 
 @pytest.mark.parametrize("layers", [[], [4]], ids=["all layers", "one"])

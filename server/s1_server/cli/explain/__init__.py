@@ -11,7 +11,7 @@ from cyclopts import Parameter
 from s1.v1 import decision_pb2 as pb
 from s1_client import Client, RecordStream
 from s1_server.cli.connection import ConnectionFlags
-from s1_server.cli.explain.explanation import CAVEAT, explain
+from s1_server.cli.explain.explanation import CAVEAT, Explanation
 from s1_server.cli.flags import INT32
 from s1_server.cli.request import RequestFlags
 from s1_server.cli.terminal import CommandError, describe_gap, print_answers, printable, shortened
@@ -42,8 +42,8 @@ def run(
     print_answers(request.questions, response)
     # The server has accepted the image's size, and this decodes it just as the server did.
     pixels = images.decode(request.image, sys.maxsize) if request.image else None
-    for question, answer, path in zip(request.questions, response.answers, paths, strict=True):
-        explanation = explain(question, answer, response, records)
+    for question, path in zip(request.questions, paths, strict=True):
+        explanation = Explanation(response, question, records)
         print(f"\n{printable(question.goal or question.id)}")
         lines = explanation.top_lines(request.text) if pixels is None else []
         for line in lines:

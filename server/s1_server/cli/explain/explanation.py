@@ -19,44 +19,30 @@ class Line(NamedTuple):
     share: float  # This fraction of the answer position's attention goes to the line.
 
 
-class Explanation(NamedTuple):
-    caption: str  # This names the model, and warns if attention was sparse.
-    question: pb.Question
-    answer: pb.Answer
-    by_layer: np.ndarray  # [layers, options]: the logit lens's probabilities
-    maps: dict[int, np.ndarray]  # Each attention layer has one map.
-    char_spans: np.ndarray  # [2, tokens]: where each token starts and ends in a text screen
-
-    @property
-    def attention(self) -> np.ndarray:
-        return np.mean(list(self.maps.values()), axis=0)
+class Explanation:
+    def __init__(
+        self, response: pb.PredictResponse, question: pb.Question, records: list[pb.Record]
+    ) -> None:
+        self.caption = f"{shortened(response.model, 100)}. {sparse_warning(response)}".strip()
+        self.question = question
+        [self.answer] = (each for each in response.answers if each.question_id == question.id)
+        own = [record for record in records if record.question_id == question.id]
+        lenses = [r.logit_lens.probabilities for r in own if r.HasField("logit_lens")]
+        # This holds the logit lens's probabilities, as [layers, options].
+        self.by_layer = np.array([[lens[o.id] for o in question.options] for lens in lenses])
+        maps = [record for record in own if record.HasField("tensor")]
+        self.maps = {record.layer: to_numpy(record.tensor) for record in maps}
+        self.attention = np.mean(list(self.maps.values()), axis=0)
+        self._char_spans = maps[0].char_starts, maps[0].char_ends
 
     def top_lines(self, text: str) -> list[Line]:
         """Ranks lines by attention. A token belongs to the line of its first visible character."""
         line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
         lines, shares = text.split("\n"), np.zeros(len(line_starts))
-        for start, end, weight in zip(*self.char_spans.tolist(), self.attention, strict=True):
+        for start, end, weight in zip(*self._char_spans, self.attention, strict=True):
             if end > start:
                 anchor = end - len(text[start:end].lstrip() or text[start:end])
                 shares[np.searchsorted(line_starts, anchor, "right") - 1] += weight
         ranked = (n for n in np.argsort(-shares, kind="stable").tolist() if shares[n] > 0)
         listed = [Line(n + 1, lines[n].strip(), shares[n]) for n in ranked if lines[n].strip()]
         return listed[:TOP_LINES]
-
-
-def explain(
-    question: pb.Question, answer: pb.Answer, response: pb.PredictResponse, records: list[pb.Record]
-) -> Explanation:
-    selected = [record for record in records if record.question_id == question.id]
-    lenses = (
-        record.logit_lens.probabilities for record in selected if record.HasField("logit_lens")
-    )
-    maps = [record for record in selected if record.HasField("tensor")]
-    return Explanation(
-        f"{shortened(response.model, 100)}. {sparse_warning(response)}".strip(),
-        question,
-        answer,
-        np.array([[lens[option.id] for option in question.options] for lens in lenses]),
-        {record.layer: to_numpy(record.tensor) for record in maps},
-        np.array([maps[0].char_starts, maps[0].char_ends]),
-    )
