@@ -51,14 +51,7 @@ class Dashboard:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> list[RenderableType]:
         with self._lock:
-            return [
-                _line(self._title, "bold"),
-                *self._summary(),
-                *self._decisions(),
-                *self._lens(),
-                *self._norms(),
-                *self._attention(),
-            ]
+            return [*self._summary(), *self._decisions(), *self._layer_sections()]
 
     def _add_layer(self, record: pb.Record) -> None:
         layers = self._by_layer.setdefault(record.kind, {})
@@ -70,6 +63,7 @@ class Dashboard:
             self._non_finite = record
 
     def _summary(self) -> Iterator[Text]:
+        yield _line(self._title, "bold")
         counts = ", ".join(f"{count:,} {kind}" for kind, count in sorted(self._counts.items()))
         yield _line(f"Records: {counts}" if counts else "Waiting for a request. Ctrl-C stops.")
         if self._last_gap:
@@ -107,35 +101,38 @@ class Dashboard:
             table.add_row(*map(_line, (clock, *texts, *numbers)))
         yield from ("", table)
 
-    def _lens(self) -> Iterator[Text]:
-        if not (records := self._layer_records(pb.RECORD_KIND_LOGIT_LENS)):
-            return
-        yield from _heading("Lens", records)
-        last = records[-1].logit_lens.probabilities
-        for option in sorted(last, key=lambda option: -last[option])[:_SHOWN_OPTIONS]:
-            line = sparkline(record.logit_lens.probabilities.get(option, 0) for record in records)
-            yield _line(f"  {line} {last[option]:6.1%} {option}")
+    def _layer_sections(self) -> Iterator[Text]:
+        for kind, title, describe in (
+            (pb.RECORD_KIND_LOGIT_LENS, "Lens", _lens),
+            (pb.RECORD_KIND_LAYER_STATS, "Norm", _norms),
+            (pb.RECORD_KIND_ATTENTION_MAP, "Attention", _attention),
+        ):
+            if layers := self._by_layer.get(kind):
+                records = [layers[layer] for layer in sorted(layers)]
+                span = f"layers {min(layers)} to {max(layers)}"
+                yield Text()
+                yield _line(f"{title} of {_question_label(records[-1])}, {span}", "bold")
+                yield from map(_line, describe(records))
 
-    def _norms(self) -> Iterator[Text]:
-        if not (records := self._layer_records(pb.RECORD_KIND_LAYER_STATS)):
-            return
-        yield from _heading("Norm", records)
-        norms = [record.layer_stats.norm for record in records]
-        top = max(filter(math.isfinite, norms), default=0) or 1
-        largest = max(record.layer_stats.max_abs for record in records)
-        line = sparkline(norm / top for norm in norms)
-        yield _line(f"  {line} up to {max(norms):.4g}; largest value {largest:.4g}")
 
-    def _attention(self) -> Iterator[Text]:
-        if not (records := self._layer_records(pb.RECORD_KIND_ATTENTION_MAP)):
-            return
-        yield from _heading("Attention", records)
-        shares = [min(float(to_numpy(record.tensor).sum()), 1) for record in records]
-        yield _line(f"  {sparkline(shares)} up to {max(shares):.1%} of it goes to the screen")
+def _lens(records: list[pb.Record]) -> Iterator[str]:
+    last = records[-1].logit_lens.probabilities
+    for option in sorted(last, key=lambda option: -last[option])[:_SHOWN_OPTIONS]:
+        line = sparkline(record.logit_lens.probabilities.get(option, 0) for record in records)
+        yield f"  {line} {last[option]:6.1%} {option}"
 
-    def _layer_records(self, kind: int) -> list[pb.Record]:
-        layers = self._by_layer.get(kind, {})
-        return [layers[layer] for layer in sorted(layers)]
+
+def _norms(records: list[pb.Record]) -> Iterator[str]:
+    norms = [record.layer_stats.norm for record in records]
+    top = max(filter(math.isfinite, norms), default=0) or 1
+    largest = max(record.layer_stats.max_abs for record in records)
+    line = sparkline(norm / top for norm in norms)
+    yield f"  {line} up to {max(norms):.4g}; largest value {largest:.4g}"
+
+
+def _attention(records: list[pb.Record]) -> Iterator[str]:
+    shares = [min(float(to_numpy(record.tensor).sum()), 1) for record in records]
+    yield f"  {sparkline(shares)} up to {max(shares):.1%} of it goes to the screen"
 
 
 def _question_key(record: pb.Record) -> tuple[int, str, str]:
@@ -144,12 +141,6 @@ def _question_key(record: pb.Record) -> tuple[int, str, str]:
 
 def _question_label(record: pb.Record) -> str:
     return f"{record.request_id[:12]}/{record.question_id[:20]}"
-
-
-def _heading(what: str, records: list[pb.Record]) -> Iterator[Text]:
-    first, last = records[0], records[-1]
-    yield Text()
-    yield _line(f"{what} of {_question_label(last)}, layers {first.layer} to {last.layer}", "bold")
 
 
 def _line(text: str, style: str = "") -> Text:
