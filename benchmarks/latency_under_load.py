@@ -23,7 +23,7 @@ from s1_engine import Settings
 from s1_server import cases
 from s1_server.cli.command import run_command
 from s1_server.cli.flags import SettingsFlags
-from s1_server.cli.process import server_process
+from s1_server.cli.process import started_server
 from s1_server.cli.terminal import print_table
 
 CLIENTS = (1, 2, 4, 8, 16, 32)
@@ -129,7 +129,7 @@ def main(
         name: itertools.cycle([cases.variant(bundled[name], number) for number in range(count)])
         for name, count in SCREENS.items()
     }
-    with server_process(settings) as address, Client(address) as client:
+    with started_server(settings) as (address, _), Client(address) as client:
         info, curves = client.server_info(), {}
         for name, own in requests.items():
             curves[name] = [asyncio.run(measure(address, own, n, seconds)) for n in CLIENTS]

@@ -20,7 +20,7 @@ from s1_kernels.tables import PAGE
 from s1_server import cases
 from s1_server.cli.command import run_command
 from s1_server.cli.flags import SettingsFlags
-from s1_server.cli.process import server_process
+from s1_server.cli.process import started_server
 from s1_server.cli.terminal import print_table
 
 ONE_PAGE_IN = 8
@@ -44,7 +44,7 @@ def main(
 ) -> None:
     settings = dataclasses.replace(settings, modality=settings.modality or "text")
     rows, numbers = [], itertools.count()
-    with server_process(settings) as address, Client(address) as client:
+    with started_server(settings) as (address, _), Client(address) as client:
         for tokens in lengths:
             case, budget = tree_of(client, tokens), tokens // PAGE // ONE_PAGE_IN
             ways = {

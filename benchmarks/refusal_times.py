@@ -14,7 +14,7 @@ from s1_client import Client
 from s1_engine import Settings
 from s1_server.cli.command import run_command
 from s1_server.cli.flags import SettingsFlags
-from s1_server.cli.process import server_process
+from s1_server.cli.process import started_server
 from s1_server.cli.terminal import print_table
 
 CALLS = 5  # None warms up, since a server has no reason to have seen such a request.
@@ -31,7 +31,7 @@ def refusal_ms(predict: grpc.UnaryUnaryMultiCallable, data: bytes, limit: str) -
 
 def main(*, settings: SettingsFlags = Settings()) -> None:
     with (
-        server_process(settings) as address,
+        started_server(settings) as (address, _),
         Client(address) as client,
         grpc.insecure_channel(address) as channel,
     ):

@@ -24,7 +24,7 @@ from s1_engine import Settings
 from s1_server import cases
 from s1_server.cli.command import run_command
 from s1_server.cli.flags import PositiveInt, SettingsFlags
-from s1_server.cli.process import server_process
+from s1_server.cli.process import started_server
 from s1_server.cli.terminal import print_table
 from s1_server.translation import to_request
 
@@ -94,7 +94,7 @@ def main(
     bursts = defaultdict(list)
     with contextlib.ExitStack() as stack:
         with ThreadPoolExecutor(len(all_settings)) as starting:
-            addresses = list(starting.map(stack.enter_context, map(server_process, all_settings)))
+            addresses = list(starting.map(stack.enter_context, map(started_server, all_settings)))
         clients = [stack.enter_context(Client(address)) for address in addresses]
         pool = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
         for client in clients:

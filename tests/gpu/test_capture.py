@@ -12,7 +12,7 @@ from s1_client import Client
 from s1_engine import LoadError
 from s1_engine.models.decoder import Decoder
 from s1_kernels import ops
-from s1_server.cli.process import server_process
+from s1_server.cli.process import started_server
 from support.records import EVERYTHING
 from support.samples import QUESTIONS, TREE, launches, logits, png, serve, tree
 from support.stock import largest_gap
@@ -160,7 +160,7 @@ def test_starts_with_empty_triton_caches_give_the_same_bits(settings, tmp_path, 
         answers = [logits(client.predict(QUESTIONS, image=png(320, 240)))]
     for cache in (tmp_path / "first", tmp_path / "second"):
         monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
-        with server_process(settings) as address, Client(address) as client:
+        with started_server(settings) as (address, _), Client(address) as client:
             answers.append(logits(client.predict(QUESTIONS, image=png(320, 240))))
         assert list(cache.rglob("*.cubin"))
     assert answers[0] == answers[1] == answers[2]

@@ -8,7 +8,7 @@ import numpy as np
 
 from s1_client import AsyncClient, Client
 from s1_server import LocalServer
-from s1_server.cli.process import server_process
+from s1_server.cli.process import started_server
 from support.samples import encode, noise, question
 
 SIZES = [(90, 70), (320, 240), (240, 320), (257, 27), (640, 480), (1280, 800)]
@@ -76,7 +76,7 @@ def assert_served_alike(settings, count, longest, tolerance):
         check(server.address, draw.sample(requests, count))
         assert before.evictions and client.server_info().cache.misses > 1.5 * before.misses
 
-    with server_process(settings) as address, Client(address) as client:
+    with started_server(settings) as (address, _), Client(address) as client:
         check(address, draw.sample(requests, count))
         assert client.server_info().cache.misses
 

@@ -1,6 +1,5 @@
 """`s1 bench` measures latency on the bundled cases."""
 
-import functools
 import gc
 import importlib.metadata
 import itertools
@@ -11,7 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import grpc
 import numpy as np
@@ -22,25 +21,18 @@ from s1_client import Client
 from s1_engine.core.settings import GraphBounds, Modality, ModelSettings, Settings
 from s1_server import cases
 from s1_server.cli.flags import GraphFlags, ModelFlags, PositiveInt
-from s1_server.cli.graph_modes import graph_modes
-from s1_server.cli.process import server_process
-from s1_server.cli.terminal import CommandError, as_json, print_table, printable
+from s1_server.cli.process import started_server
+from s1_server.cli.terminal import CommandError, as_dict, print_table, printable
 from s1_server.translation import to_request
 
 _WARM_UP_CALLS = 2
+_MODES = ("eager", "segmented", "whole")
+_SEEN_CASE = "1280x800-seen"  # This case asks new questions about one screen.
 _ONE_AT_A_TIME, _BATCHED = "transformers", "transformers batched"
 _PACKAGES = ("s1serve", "torch", "triton", "transformers", "peft", "grpcio", "pillow")
 _screen_numbers = itertools.count()  # All cases share it, since several have the same screenshot.
 
-
-class Case(NamedTuple):
-    """`vary` returns a numbered variant of the request, which the server has not seen."""
-
-    request: pb.PredictRequest
-    vary: Callable[[pb.PredictRequest, int], pb.PredictRequest] = cases.variant
-
-
-Cases = dict[str, Case]
+Cases = dict[str, pb.PredictRequest]
 
 
 @dataclass
@@ -59,7 +51,7 @@ def run(
     model: ModelFlags = ModelSettings(),
     graph_bounds: GraphFlags = GraphBounds(),
     case: list[str] | None = None,
-    mode: Annotated[list[str] | None, Parameter(choices=graph_modes(Settings(), True))] = None,
+    mode: Annotated[list[str] | None, Parameter(choices=_MODES)] = None,
     runs: PositiveInt = 30,
     baseline_runs: int = 5,
     save: Path | None = None,
@@ -84,8 +76,8 @@ def run(
         save.touch()  # Fail now rather than after the measuring.
     device, _ = pick_device(settings)
     on_gpu = device.type == "cuda"
-    modes = graph_modes(settings, on_gpu)
-    if missing := set(mode or ()) - modes.keys():
+    available = _MODES if on_gpu else _MODES[:1]
+    if missing := set(mode or ()) - set(available):
         raise CommandError(f"--mode {min(missing)} needs a GPU")
 
     def free_bytes() -> int:
@@ -94,11 +86,12 @@ def run(
     versions = {p: d.version for p in _PACKAGES for d in importlib.metadata.distributions(name=p)}
     results = Results(versions=versions, samples={name: {} for name in chosen})
     try:
-        for name in (name for name in modes if name in (mode or modes)):
+        for name in (name for name in available if not mode or name in mode):
             free_before = free_bytes()
-            with server_process(modes[name]) as address, Client(address) as client:
+            flag = "--no-graph" if name == "eager" else f"--graph-mode={name}"
+            with started_server(settings, flag) as (address, _), Client(address) as client:
                 _time_server(client, name, chosen, runs, results)
-                info = _as_dict(client.server_info())
+                info = as_dict(client.server_info())
                 results.servers[name] = info | {"card_memory_bytes": free_before - free_bytes()}
         if baseline_runs:
             _time_baselines(settings, chosen, baseline_runs, results)
@@ -109,30 +102,21 @@ def run(
 
 
 def _select_cases(names: list[str] | None, modalities: list[Modality]) -> Cases:
-    every = {name: Case(request) for name, request in cases.load().items()}
-    every["1280x800-seen"] = Case(every["1280x800-1"].request, cases.new_question)
-    served = {
-        name: case
-        for name, case in every.items()
-        if to_request(case.request).modality in modalities
-    }
+    every = cases.load()
+    every[_SEEN_CASE] = every["1280x800-1"]
+    served = {name: case for name, case in every.items() if to_request(case).modality in modalities}
     for name in names or ():
         if name not in served:
             raise CommandError(f"there is no case {name!r}; choose from {', '.join(served)}")
     return {name: served[name] for name in names or served}
 
 
-def _as_dict(message: pb.GetServerInfoResponse | pb.PredictResponse) -> dict[str, Any]:
-    return json.loads(as_json(message, indent=None))
-
-
 def _time_calls(
-    call: Callable[[pb.PredictRequest], Any], case: Case, runs: int
+    call: Callable[[pb.PredictRequest], Any], name: str, case: pb.PredictRequest, runs: int
 ) -> list[tuple[float, Any]]:
     """Returns the milliseconds and the result of each call. Building the requests is not timed."""
-    requests = [
-        case.vary(case.request, next(_screen_numbers)) for _ in range(_WARM_UP_CALLS + runs)
-    ]
+    vary = cases.new_question if name == _SEEN_CASE else cases.variant
+    requests = [vary(case, next(_screen_numbers)) for _ in range(_WARM_UP_CALLS + runs)]
     samples = []
     for request in requests:
         started = time.perf_counter()
@@ -148,7 +132,7 @@ def _time_server(client: Client, mode: str, chosen: Cases, runs: int, results: R
     for name, case in chosen.items():
         _progress(f"{mode}: {name}")
         try:
-            samples = [(ms, _as_dict(response)) for ms, response in _time_calls(call, case, runs)]
+            samples = [(ms, as_dict(reply)) for ms, reply in _time_calls(call, name, case, runs)]
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
                 raise
@@ -172,30 +156,25 @@ def _time_baselines(settings: Settings, chosen: Cases, runs: int, results: Resul
     from s1_engine.loading.device import pick_device
     from s1_engine.reference import Reference
 
+    def time_reference(reference: Reference, names: list[str]) -> None:
+        baselines = {
+            _ONE_AT_A_TIME: lambda request: reference.one_at_a_time(to_request(request)),
+            _BATCHED: lambda request: reference.batched(to_request(request)),
+        }
+        for name, baseline in itertools.product(names, baselines):
+            _progress(f"{baseline}: {name}")
+            try:
+                samples = _time_calls(baselines[baseline], name, chosen[name], runs)
+                results.samples[name][baseline] = [{"ms": ms} for ms, _ in samples]
+            except torch.OutOfMemoryError:
+                _progress("skipped: out of memory")
+
     checkpoint = open_checkpoint(settings)
+    timed = [name for name in chosen if results.samples[name]]
     for modality in checkpoint.adapters:
-        names = [
-            name
-            for name, case in chosen.items()
-            if results.samples[name] and to_request(case.request).modality == modality
-        ]
-        if not names:
-            continue
-        reference = Reference(checkpoint, modality, *pick_device(settings))
-        baselines = {_ONE_AT_A_TIME: reference.one_at_a_time, _BATCHED: reference.batched}
-        for name in names:
-            for baseline in baselines:
-                _progress(f"{baseline}: {name}")
-                call = functools.partial(
-                    lambda f, request: f(to_request(request)), baselines[baseline]
-                )
-                try:
-                    samples = _time_calls(call, chosen[name], runs)
-                    results.samples[name][baseline] = [{"ms": ms} for ms, _ in samples]
-                except torch.OutOfMemoryError:
-                    _progress("skipped: out of memory")
-        del reference, baselines, call
-        gc.collect()
+        if names := [name for name in timed if to_request(chosen[name]).modality == modality]:
+            time_reference(Reference(checkpoint, modality, *pick_device(settings)), names)
+            gc.collect()
 
 
 def _progress(text: str) -> None:

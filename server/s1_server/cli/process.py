@@ -13,15 +13,8 @@ from s1_server.cli.terminal import CommandError
 
 
 @contextlib.contextmanager
-def server_process(settings: Settings) -> Iterator[str]:
-    """Yields the server's address once it is serving."""
-    with started_server(settings) as (address, _):
-        yield address
-
-
-@contextlib.contextmanager
 def started_server(settings: Settings, *flags: str) -> Iterator[tuple[str, subprocess.Popen[str]]]:
-    """Yields the server's address and its process. The server sees no `S1_` variable."""
+    """Yields the server's address and its process once it is serving. It sees no `S1_` variable."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
     # -P keeps the working directory off the import path, as the `s1` script does.
     command = [sys.executable, "-P", "-m", "s1_server", "serve", "--port=0"]

@@ -1,24 +1,26 @@
 """The stream of telemetry records that `s1 watch` and `s1 record` read."""
 
+import contextlib
 import itertools
 import math
 import signal
-import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated
 
 from cyclopts import Parameter
 
 from s1.v1 import decision_pb2 as pb
 from s1_client import Client
 from s1_client.enums import by_short_name
+from s1_server.cli.background import read_ahead
 from s1_server.cli.flags import INT32, PositiveInt
 from s1_server.cli.terminal import STOP_SIGNALS, CommandError
 
 _KINDS = [name for name in by_short_name(pb.RecordKind) if name != "gap"]
 _IDLE_SECONDS = 0.5  # A stream that is idle for this long has no record in flight.
+_TICK_SECONDS = 0.05
 
 
 @Parameter(name="*", group="Records")
@@ -38,55 +40,40 @@ class SubscriptionFlags:
     """Stop after this many records."""
 
 
-class Subscription:
-    """A context manager that iterates over the chosen records.
+@contextlib.contextmanager
+def subscribe(client: Client, flags: SubscriptionFlags) -> Iterator[Iterator[pb.Record | None]]:
+    """Gives the chosen records, with None at each tick while the stream is idle.
 
-    After Ctrl-C or SIGTERM it still yields the records in flight. A second signal does not wait.
+    After Ctrl-C or SIGTERM the records in flight still come. A second signal does not wait.
     """
+    if (flags.layer or flags.rows != "answer") and set(flags.kind) <= {"step", "decision"}:
+        raise CommandError("--layer and --rows need a --kind that is about layers")
+    stopped_at = math.inf
 
-    def __init__(self, client: Client, flags: SubscriptionFlags) -> None:
-        if (flags.layer or flags.rows != "answer") and set(flags.kind) <= {"step", "decision"}:
-            raise CommandError("--layer and --rows need a --kind that is about layers")
-        self._count = flags.count
-        self._stream = client.stream_records(
-            flags.kind,
-            layers=flags.layer,
-            rows=flags.rows,
-            request_id_prefix=flags.request_id_prefix,
-            sample_rate=flags.sample_rate,
-        )
-        self._stopped_at = math.inf
-        self._idle_since = 0.0  # This is infinite while the caller is handling a record.
+    def stop(*_: object) -> None:
+        nonlocal stopped_at
+        handlers.close()
+        stopped_at = time.time()
 
-    def __enter__(self) -> Self:
-        self._handlers = {number: signal.signal(number, self._stop) for number in STOP_SIGNALS}
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._restore_handlers()
-        self.close()
-
-    def __iter__(self) -> Iterator[pb.Record]:
-        for record in itertools.islice(self._stream, self._count):
-            if record.unix_micros / 1e6 > self._stopped_at:
+    def until_stopped() -> Iterator[pb.Record | None]:
+        idle_since = 0.0
+        for record in read_ahead(itertools.islice(stream, flags.count), 1, _TICK_SECONDS):
+            if record and record.unix_micros / 1e6 > stopped_at:
                 return
-            self._idle_since = math.inf
+            if not record and time.time() - max(idle_since, stopped_at) > _IDLE_SECONDS:
+                return
             yield record
-            self._idle_since = time.time()
+            if record:
+                idle_since = time.time()
 
-    def close(self) -> None:
-        self._stream.close()
-
-    def _stop(self, *_: object) -> None:
-        self._restore_handlers()
-        self._stopped_at = time.time()
-        threading.Thread(target=self._close_when_idle, daemon=True).start()
-
-    def _close_when_idle(self) -> None:
-        while time.time() - max(self._idle_since, self._stopped_at) < _IDLE_SECONDS:
-            time.sleep(_IDLE_SECONDS / 10)
-        self.close()
-
-    def _restore_handlers(self) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+    stream = client.stream_records(
+        flags.kind,
+        layers=flags.layer,
+        rows=flags.rows,
+        request_id_prefix=flags.request_id_prefix,
+        sample_rate=flags.sample_rate,
+    )
+    with stream, contextlib.ExitStack() as handlers:
+        for number in STOP_SIGNALS:
+            handlers.callback(signal.signal, number, signal.signal(number, stop))
+        yield until_stopped()

@@ -5,8 +5,9 @@ import os
 import signal
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-from google.protobuf.json_format import MessageToJson
+from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 from rich import box
 from rich.console import Console
@@ -52,12 +53,9 @@ def sparse_warning(response: PredictResponse) -> str:
     return f"The answers are approximate: the budget was {pages}." if sparse.page_budget else ""
 
 
-def as_json(message: Message, indent: int | None) -> str:
-    return MessageToJson(
-        message,
-        preserving_proto_field_name=True,
-        always_print_fields_with_no_presence=True,
-        indent=indent,
+def as_dict(message: Message) -> dict[str, Any]:
+    return MessageToDict(
+        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
     )
 
 

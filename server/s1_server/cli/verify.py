@@ -2,17 +2,16 @@
 
 import gc
 import math
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, get_args
 
 from s1.v1 import decision_pb2 as pb
 from s1_client import Client
-from s1_engine.core.settings import GraphBounds, Modality, ModelSettings, Settings
+from s1_engine.core.settings import GraphBounds, GraphMode, Modality, ModelSettings, Settings
 from s1_engine.formats.answers import softmax
 from s1_server import cases
 from s1_server.cli.flags import GraphFlags, ModelFlags
-from s1_server.cli.graph_modes import graph_modes
 from s1_server.cli.terminal import print_table, printable
 from s1_server.local import LocalServer
 from s1_server.translation import to_request
@@ -25,9 +24,7 @@ _SCREENS: dict[Modality, tuple[str, ...]] = {
     "text": ("text-139", "text-712"),
 }
 
-Requests = dict[Modality, list[pb.PredictRequest]]
 Rows = list[list[float]]  # [questions, options]: the logits of all requests, in order
-Logits = dict[Modality, Rows]
 
 
 class Check(NamedTuple):
@@ -38,9 +35,9 @@ class Check(NamedTuple):
 
 
 class ServedLogits(NamedTuple):
-    together: Logits  # All questions about a screen share one request.
-    alone: Logits  # Each question has its own request, which skips the cache.
-    cached: Logits  # Each question has its own request, whose screen is in the cache.
+    together: dict[Modality, Rows]  # All questions about a screen share one request.
+    alone: Rows  # Each question has its own request, which skips the cache.
+    cached: Rows  # Each question has its own request, whose screen is in the cache.
     info: pb.GetServerInfoResponse
 
 
@@ -56,12 +53,7 @@ def run(*, model: ModelFlags = ModelSettings(), graph_bounds: GraphFlags = Graph
     # The references go first: a server on a GPU changes the process's BLAS settings.
     with refusing_failures(), quietly():
         exact, *rounded = _reference_logits(settings)
-    requests = {modality: _requests(modality) for modality in exact}
-    served = {
-        mode: _served_logits(mode_settings, requests)
-        for mode, mode_settings in graph_modes(settings, on_gpu).items()
-    }
-    eager = served.pop("eager")
+    eager = _served_logits(replace(settings, graph=False), list(exact))
 
     checks = []
     for modality, ours in eager.together.items():
@@ -71,20 +63,17 @@ def run(*, model: ModelFlags = ModelSettings(), graph_bounds: GraphFlags = Graph
         else:
             checks.append(_check_rms_error(modality, ours, rounded[0][modality], exact[modality]))
     for promise, others in (
-        ("a question alone equals it among others", eager.together),
+        ("a question alone equals it among others", _all_rows(eager.together)),
         ("a screen from the cache equals it computed anew", eager.cached),
     ):
         if on_gpu:
-            checks.append(_check_identical(promise, _all_rows(eager.alone), _all_rows(others)))
+            checks.append(_check_identical(promise, eager.alone, others))
         elif is_fp32:
-            checks.append(
-                _check_close(
-                    promise, _all_rows(eager.alone), _all_rows(others), _CPU_REPEAT_TOLERANCE
-                )
-            )
+            checks.append(_check_close(promise, eager.alone, others, _CPU_REPEAT_TOLERANCE))
     hits = eager.info.cache.hits
     checks.append(Check("the cache is used", f"{hits} hits", "at least 1", hits > 0))
-    for mode, graphed in served.items():
+    for mode in get_args(GraphMode) if on_gpu else ():
+        graphed = _served_logits(replace(settings, graph_mode=mode), list(exact))
         checks += _check_graphs(mode, graphed, eager)
 
     info = eager.info
@@ -107,7 +96,7 @@ def _requests(modality: Modality) -> list[pb.PredictRequest]:
     return [pb.PredictRequest(image=s.image, text=s.text, questions=questions) for s in screens]
 
 
-def _reference_logits(settings: Settings) -> Iterator[Logits]:
+def _reference_logits(settings: Settings) -> Iterator[dict[Modality, Rows]]:
     """Yields logits in fp32, then in the served dtype if it differs. One model loads at a time."""
     import torch
 
@@ -118,7 +107,7 @@ def _reference_logits(settings: Settings) -> Iterator[Logits]:
     checkpoint = open_checkpoint(settings)
     device, served_dtype = pick_device(settings)
     for dtype in dict.fromkeys([torch.float32, served_dtype]):
-        logits: Logits = {}
+        logits = {}
         for modality in checkpoint.adapters:
             asked = map(to_request, _requests(modality))
             reference = Reference(checkpoint, modality, device, dtype)
@@ -131,10 +120,9 @@ def _reference_logits(settings: Settings) -> Iterator[Logits]:
         yield logits
 
 
-def _served_logits(settings: Settings, requests: Requests) -> ServedLogits:
-    together: Logits = defaultdict(list)
-    alone: Logits = defaultdict(list)
-    cached: Logits = defaultdict(list)
+def _served_logits(settings: Settings, modalities: list[Modality]) -> ServedLogits:
+    together: dict[Modality, Rows] = {modality: [] for modality in modalities}
+    alone, cached = [], []
     with LocalServer(settings) as server, Client(server.address) as client:
 
         def ask(screen: pb.PredictRequest, questions: list[pb.Question], **options: Any) -> Rows:
@@ -142,16 +130,16 @@ def _served_logits(settings: Settings, requests: Requests) -> ServedLogits:
             pairs = zip(questions, response.answers, strict=True)
             return [[answer.logits[o.id] for o in question.options] for question, answer in pairs]
 
-        for modality, asked in requests.items():
-            for request in asked:
+        for modality in modalities:
+            for request in _requests(modality):
                 together[modality] += ask(request, list(request.questions))
                 for question in request.questions:
-                    alone[modality] += ask(request, [question], skip_cache=True)
-                    cached[modality] += ask(request, [question])
+                    alone += ask(request, [question], skip_cache=True)
+                    cached += ask(request, [question])
         return ServedLogits(together, alone, cached, client.server_info())
 
 
-def _all_rows(logits: Logits) -> Rows:
+def _all_rows(logits: dict[Modality, Rows]) -> Rows:
     return [row for rows in logits.values() for row in rows]
 
 
@@ -189,9 +177,7 @@ def _check_rms_error(modality: str, ours: Rows, theirs: Rows, exact: Rows) -> Ch
 
 def _check_graphs(mode: str, graphed: ServedLogits, eager: ServedLogits) -> list[Check]:
     graphs = graphed.info.graphs
-    ours, theirs = (
-        _all_rows(s.together) + _all_rows(s.alone) + _all_rows(s.cached) for s in (graphed, eager)
-    )
+    ours, theirs = (_all_rows(s.together) + s.alone + s.cached for s in (graphed, eager))
     return [
         _check_identical(f"{mode} graphs equal eager", ours, theirs),
         Check(

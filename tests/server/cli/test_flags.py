@@ -12,7 +12,7 @@ from s1_engine import Settings
 from s1_engine.core.settings import Limits
 from s1_server import Access, cli
 from s1_server.cli.flags import flag_name, flags_for
-from s1_server.cli.process import server_process
+from s1_server.cli.process import started_server
 from support.samples import logits, question
 
 KUBERNETES = {
@@ -181,7 +181,7 @@ def test_a_child_server_gets_only_the_settings_that_it_is_given(tiny, monkeypatc
     others = {"S1_MODALITY": "image", "S1_MAX_OPTIONS": "1", "S1_TLS_CERT": "missing.pem"}
     for name, value in (KUBERNETES | others | {"S1_PREDICT_TOKENS": "x" * 32}).items():
         monkeypatch.setenv(name, value)
-    with server_process(tiny) as address, Client(address) as client:
+    with started_server(tiny) as (address, _), Client(address) as client:
         assert client.predict([question("Go", "a", "b")], text="x").answers
 
 

@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from s1_client import Client
+from s1_engine.core.errors import Overloaded
 from s1_engine.engine import Engine
 from s1_server import LocalServer, cli
 from support.processes import drawn_on
@@ -99,10 +100,10 @@ def behind(gate, predict, *arguments):
 
 
 @contextlib.contextmanager
-def started(address, requests="/dev/stdin", **keywords):
+def started(address, requests="/dev/stdin", *flags, **keywords):
     command = [sys.executable, "-P", "-m", "s1_server", "predict", f"--address={address}"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    command.append(f"--requests={requests}")
+    command += [f"--requests={requests}", *flags]
     with subprocess.Popen(command, text=True, **pipes | keywords) as process:
         try:
             yield process
@@ -323,6 +324,22 @@ def test_ctrl_c_waits_neither_for_the_server_nor_for_more_lines(address, client,
         process.send_signal(signal.SIGINT)
         assert (process.wait(PATIENCE), process.stderr.read()) == (130, "")
     until(lambda: not client.server_info().queue.requests)
+
+
+def test_ctrl_c_does_not_wait_out_a_retry_delay(address, monkeypatch):
+    refused = threading.Event()
+
+    async def refuse(engine, request):
+        refused.set()
+        raise Overloaded("the queue is full", retry_seconds=2 * PATIENCE)
+
+    monkeypatch.setattr(Engine, "predict", refuse)
+    with started(address, "/dev/stdin", f"--timeout={10 * PATIENCE}") as process:
+        feed(process, named("a"))
+        assert refused.wait(PATIENCE)
+        a_while()
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(PATIENCE), *process.communicate()) == (130, "", "")
 
 
 def test_ctrl_c_does_not_wait_for_an_idle_reader(address, path):

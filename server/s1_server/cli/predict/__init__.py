@@ -1,12 +1,13 @@
 """`s1 predict` sends one request, or a file of them."""
 
+from json import dumps
 from pathlib import Path
 
 from s1_server.cli.connection import ConnectionFlags
 from s1_server.cli.flags import PositiveInt
 from s1_server.cli.predict.batch import send_file
 from s1_server.cli.request import QUESTION_FLAGS, SCREEN_FLAGS, RequestFlags
-from s1_server.cli.terminal import UsageError, as_json, print_answers
+from s1_server.cli.terminal import UsageError, as_dict, print_answers
 
 
 def run(
@@ -35,7 +36,7 @@ def run(
     with connection.connect() as client:
         response = client.send(request, timeout=flags.timeout)
     if json:
-        print(as_json(response, indent=2))
+        print(dumps(as_dict(response), indent=2))
     else:
         print_answers(request.questions, response)
     return 0

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from s1.v1.decision_pb2 import PredictRequest
 from s1_server import strict_json
@@ -18,23 +18,18 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/_\r\n-]*[=\r\n]*")
 _JSONL_HINT = "each request must be one JSON object on one line, as `jq -c` writes it"
 
 
-class Line(NamedTuple):
-    number: int
-    text: str
-
-
-def read(path: Path) -> Iterator[Line]:
+def read(path: Path) -> Iterator[tuple[int, str]]:
     """Yields the lines that are not blank, numbered from 1."""
     for number, text in enumerate(read_lines(path), 1):
         text = text.removeprefix("\ufeff")  # Concatenated files keep their byte-order marks.
         if text.strip():
-            yield Line(number, text)
+            yield number, text
 
 
-def parse(line: Line) -> dict[str, Any]:
+def parse(line: str, number: int) -> dict[str, Any]:
     """Returns the line's fields by their snake_case names. As in protobuf, null sets nothing."""
     try:
-        written = strict_json.loads(check_decoded(line.text, line.number, "the file"))
+        written = strict_json.loads(check_decoded(line, number, "the file"))
     except json.JSONDecodeError as error:
         raise ValueError(f"{error.msg}: column {error.colno}; {_JSONL_HINT}") from None
     if not isinstance(written, dict):

@@ -6,7 +6,7 @@ from pathlib import Path
 from s1_server.cli.connection import ConnectionFlags
 from s1_server.cli.flags import PositiveInt
 from s1_server.cli.record.writer import RollingWriter
-from s1_server.cli.subscription import Subscription, SubscriptionFlags
+from s1_server.cli.subscription import SubscriptionFlags, subscribe
 from s1_server.cli.terminal import describe_gap, printable
 
 
@@ -26,17 +26,20 @@ def run(
         file_seconds: Finish a file this long after its first record.
         file_mib: Finish a file once it holds this much, before compression.
     """
-    with connection.connect() as client, Subscription(client, flags) as records:
-        writer, missed = RollingWriter(folder, file_mib << 20, file_seconds, records.close), 0
+    with connection.connect() as client, subscribe(client, flags) as records:
+        writer, missed = RollingWriter(folder, file_mib << 20, file_seconds), 0
         print(printable(f"Recording {connection.address} to {folder}"), file=sys.stderr, flush=True)
         try:
             for record in records:
+                writer.finish_file_if_due()
+                if not record:
+                    continue
                 writer.add(record)
                 # Warn of the first gap, and of a lost replica's, which has no count for the total.
                 if record.HasField("gap") and not (missed and record.gap.missed):
                     print(describe_gap(record.gap), file=sys.stderr, flush=True)
                 missed += record.gap.missed
         finally:
-            writer.close()
+            writer.finish_file()
             written = f"{writer.num_records} records in {writer.num_files} files"
             print(f"Wrote {written}; missed {missed}", file=sys.stderr)

@@ -6,9 +6,7 @@ A file gets its final name only when it is complete, so a killed process leaves 
 import os
 import secrets
 import tempfile
-import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,55 +22,30 @@ _DICTIONARY_COLUMNS = [field.name for field in SCHEMA if field.type == pa.string
 
 
 class RollingWriter:
-    """Finishes a file by size or on a timer. If the timer's write fails, it calls `on_failure`."""
-
-    def __init__(
-        self, folder: Path, max_bytes: int, max_seconds: float, on_failure: Callable[[], None]
-    ) -> None:
+    def __init__(self, folder: Path, max_bytes: int, max_seconds: float) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()  # Fail before any record is buffered.
         self.num_records = self.num_files = 0
-        self._folder, self._max_bytes, self._on_failure = folder, max_bytes, on_failure
-        self._max_seconds = min(max_seconds, threading.TIMEOUT_MAX)
+        self._folder, self._max_bytes, self._max_seconds = folder, max_bytes, max_seconds
         self._run_id = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(3)}"
         self._rows: list[dict[str, Any]] = []
         self._num_bytes = 0
-        self._timer: threading.Timer | None = None
-        self._failure: OSError | None = None
-        self._lock = threading.Lock()
+        self._deadline = 0.0
 
     def add(self, record: Record) -> None:
+        if not self._rows:
+            self._deadline = time.monotonic() + self._max_seconds
         row = to_row(record, self._run_id)
-        with self._lock:
-            if not self._rows:
-                self._timer = threading.Timer(self._max_seconds, self._on_timer)
-                self._timer.start()
-            self._rows.append(row)
-            arrays = (value.nbytes for value in row.values() if isinstance(value, np.ndarray))
-            self._num_bytes += _ROW_BYTES + (sum(arrays) or record.ByteSize())
-            if self._num_bytes >= self._max_bytes:
-                self._finish_file()
+        self._rows.append(row)
+        arrays = (value.nbytes for value in row.values() if isinstance(value, np.ndarray))
+        self._num_bytes += _ROW_BYTES + (sum(arrays) or record.ByteSize())
 
-    def close(self) -> None:
-        with self._lock:
-            self._finish_file()
-        if self._failure:
-            raise self._failure
+    def finish_file_if_due(self) -> None:
+        if self._num_bytes >= self._max_bytes or time.monotonic() >= self._deadline:
+            self.finish_file()
 
-    def _on_timer(self) -> None:
-        try:
-            with self._lock:
-                # The file may have filled up, and another begun, while this timer was waiting.
-                if threading.current_thread() is self._timer:
-                    self._finish_file()
-        except OSError as error:
-            self._failure = error
-            self._on_failure()
-
-    def _finish_file(self) -> None:
+    def finish_file(self) -> None:
         """If the write fails, the rows stay buffered for another attempt."""
-        if self._timer:
-            self._timer.cancel()
         if not self._rows:
             return
         path = self._folder / f"{self._run_id}-{self.num_files:06}.parquet"

@@ -1,12 +1,13 @@
 """`s1 watch` shows telemetry records as they arrive."""
 
 import sys
+from json import dumps
 
 from rich.live import Live
 
 from s1_server.cli.connection import ConnectionFlags
-from s1_server.cli.subscription import Subscription, SubscriptionFlags
-from s1_server.cli.terminal import as_json, discard_stdout
+from s1_server.cli.subscription import SubscriptionFlags, subscribe
+from s1_server.cli.terminal import as_dict, discard_stdout
 from s1_server.cli.watch.dashboard import Dashboard
 
 
@@ -21,16 +22,16 @@ def run(
     Args:
         json: Print JSON lines on a terminal too.
     """
-    with connection.connect() as client, Subscription(client, flags) as records:
+    with connection.connect() as client, subscribe(client, flags) as records:
         if sys.stdout.isatty() and not json:
             dashboard = Dashboard(connection.address, client.server_info())
             with Live(dashboard, refresh_per_second=8):
-                for record in records:
+                for record in filter(None, records):
                     dashboard.add(record)
             return
         print(f"Watching {connection.address}", file=sys.stderr, flush=True)
         try:
-            for record in records:
-                print(as_json(record, indent=None), flush=True)
+            for record in filter(None, records):
+                print(dumps(as_dict(record)), flush=True)
         except BrokenPipeError:  # A reader such as `head` has exited, which is no failure.
             discard_stdout()
