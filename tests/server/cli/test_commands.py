@@ -97,10 +97,8 @@ def test_verify_passes(s1, model_flags, more):
 
 @pytest.mark.slow
 def test_verify_takes_one_adapter_for_both_modalities(s1, tiny, model_flags):
-    assert (
-        s1("verify", *model_flags, "--max-pixels", 100_000, "--adapter", f"{tiny.adapter}/text")[0]
-        == 0
-    )
+    adapter = f"--adapter={tiny.adapter}/text", "--format=cua"
+    assert s1("verify", *model_flags, "--max-pixels", 100_000, *adapter)[0] == 0
 
 
 @pytest.mark.slow
