@@ -18,7 +18,7 @@ def questions(count: int, options: int = 2) -> list[Question]:
 
 
 def malformed() -> dict[str, bytes]:
-    """By the start of the refusal's message."""
+    """Maps the start of each refusal's message to a request that earns it."""
     png = cases.load()["640x480-8-distinct"].image
     return {
         "request: is no": png[:999],
@@ -32,7 +32,7 @@ def malformed() -> dict[str, bytes]:
 
 
 def over_limits(info: GetServerInfoResponse) -> dict[tuple[str, str], bytes]:
-    """By the limit that each passes, and a description. They are made to be slow to judge."""
+    """Maps a limit and a description to a request that exceeds it and is slow to check."""
     limits = info.limits
     room, draw = limits.max_message_bytes - 1000, random.Random(0)
     characters = limits.max_text_bytes - 50_000
@@ -65,7 +65,8 @@ def over_limits(info: GetServerInfoResponse) -> dict[tuple[str, str], bytes]:
         ("max_request_tokens", "digits under every goal"): _request(
             most, text="7" * min(shared, longest - 999)
         ),
-        ("max_questions", "a full message of questions"): b"\x22\0" * (room // 2),
+        ("max_text_bytes", "a full message of questions"): b"\x22\0" * (room // 2),
+        ("max_questions", "a megabyte of questions"): b"\x22\0" * (limits.max_text_bytes // 2),
         ("max_options", "every question with too many"): _request(
             questions(limits.max_questions, 4 * limits.max_options), text="x"
         ),
@@ -73,7 +74,7 @@ def over_limits(info: GetServerInfoResponse) -> dict[tuple[str, str], bytes]:
             text="7" * (longest - 999), capture=every_row
         ),
     }
-    if LayerType.LAYER_TYPE_DELTANET not in info.layer_types:  # SmolVLM: its goals share a tree.
+    if LayerType.LAYER_TYPE_DELTANET not in info.layer_types:  # SmolVLM's goals share a tree.
         del requests["max_request_tokens", "digits under every goal"]
     return requests
 

@@ -1,4 +1,4 @@
-"""How long a request past each limit waits for its refusal, sending included.
+"""Measures how long a request past each limit waits for its refusal, sending included.
 
 Takes the model flags of `s1 serve`: python benchmarks/refusal_times.py --random-weights
 """
@@ -15,7 +15,7 @@ from s1_server.cli import flags
 from s1_server.cli.process import server_process
 from s1_server.cli.terminal import print_table
 
-CALLS = 5  # None warms up, since a server has no reason to have seen such a request.
+CALLS = 5  # There is no warm-up, since a real server has rarely seen such a request before.
 
 
 def refusal_ms(predict: grpc.UnaryUnaryMultiCallable, data: bytes, limit: str) -> float:
@@ -23,7 +23,7 @@ def refusal_ms(predict: grpc.UnaryUnaryMultiCallable, data: bytes, limit: str) -
     error = predict.future(data).exception()
     elapsed = time.perf_counter() - started
     named = "larger than max" if limit == "max_message_bytes" else f"({limit})"
-    assert error and named in error.details(), error or f"{limit} let it in"
+    assert error and named in error.details(), error or f"{limit} accepted it"
     return 1000 * elapsed
 
 

@@ -22,7 +22,7 @@ import psutil
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from soak_calls import KEPT, SHARES, Caller, connect
-from soak_subscribers import Audience
+from soak_subscribers import Subscribers
 
 from s1.v1.decision_pb2 import GetServerInfoRequest
 from s1.v1.decision_pb2_grpc import DecisionServiceStub
@@ -31,9 +31,9 @@ from s1_server.cli.process import started_server
 from s1_server.cli.terminal import print_table
 
 OVERLOAD = 2
-VISITORS = 3  # At a time.
+VISITORS = 3  # This many short-lived subscribers are connected at a time.
 SAMPLES = 200
-MEMORY_GROWTH = 0.02  # The most that counts as flat, since malloc keeps some of what is freed.
+MEMORY_GROWTH = 0.02  # This much still counts as flat, since malloc keeps some freed memory.
 
 
 class Sample(NamedTuple):
@@ -56,7 +56,7 @@ class Soak:
         self._samples: list[Sample] = []
         self._num_unhealthy, self._slowest_health = 0, 0.0
         self.num_sent = 0
-        self.calls: set[asyncio.Task[None]] = set()  # Those that have not ended.
+        self.calls: set[asyncio.Task[None]] = set()  # These calls are in flight.
 
     async def run(self) -> list[Check]:
         async with self._channel, contextlib.AsyncExitStack() as stack:
@@ -68,17 +68,17 @@ class Soak:
             capacity = await self._capacity(caller, info.limits.max_queued_requests)
             caller.forget_outcomes()
 
-            audience = Audience(self._address, caller, len(info.layer_types))
-            streams = await audience.stay(stack)
+            subscribers = Subscribers(self._address, caller, len(info.layer_types))
+            streams = await subscribers.stay(stack)
             rate = OVERLOAD * capacity * sum(SHARES.values()) / SHARES["good"]
             seconds = self._num_requests / rate
             print(f"It answers {capacity:.1f} a second.", end=" ")
             print(f"For {seconds:.0f} s it will get {rate:.1f} a second.", flush=True)
             async with asyncio.TaskGroup() as group:
-                visits = (audience.come_and_go(seconds / 50) for _ in range(VISITORS))
+                visits = (subscribers.come_and_go(seconds / 50) for _ in range(VISITORS))
                 others = [
                     self._sample(seconds / SAMPLES),
-                    audience.stall_now_and_then(seconds / 4),
+                    subscribers.stall_now_and_then(seconds / 4),
                 ]
                 tasks = [group.create_task(task) for task in (*visits, *others)]
                 took = await self._send(caller, rate, info.limits.max_queued_requests / capacity)
@@ -99,19 +99,19 @@ class Soak:
         left = info.telemetry.subscribers - len(streams)
         return [
             Check("twice the load", round(load, 1) >= OVERLOAD, f"{load:.2f} times, in good calls"),
-            *_of_calls(caller),
-            *_of_records(audience),
+            *_call_checks(caller),
+            *_record_checks(subscribers),
             Check("health says SERVING", not self._num_unhealthy, f"{len(self._samples)} checks"),
-            Check("no visitor is left", not left, f"{left} of {audience.num_visits}"),
+            Check("no visitor is left", not left, f"{left} of {subscribers.num_visits}"),
             Check("SIGTERM ends it well", status == 0, f"status {status}"),
-            *_of_resources(self._samples),
+            *_resource_checks(self._samples),
         ]
 
     async def _info(self):
         return await DecisionServiceStub(self._channel).GetServerInfo(GetServerInfoRequest())
 
     async def _capacity(self, caller: Caller, queue_length: int) -> float:
-        """Answers a second with the queue all but full, and nobody watching."""
+        """Measures answers a second with the queue nearly full and no subscribers."""
         remaining = iter(range(count := max(self._num_requests // 20, 2 * queue_length)))
 
         async def client() -> None:
@@ -123,7 +123,7 @@ class Soak:
         return count / (time.perf_counter() - started)
 
     async def _send(self, caller: Caller, rate: float, queue_seconds: float) -> float:
-        """At random times that no answer bears on. Gives the seconds that it took."""
+        """Sends calls at random times, in an open loop, and returns the seconds that it took."""
         draw, count = random.Random(3), self._num_requests
         times = sorted(draw.uniform(0, count / rate) for _ in range(count))
         kinds = draw.choices(list(SHARES), list(SHARES.values()), k=count)
@@ -150,7 +150,7 @@ class Soak:
             await asyncio.sleep(seconds)
 
 
-def _of_calls(caller: Caller) -> list[Check]:
+def _call_checks(caller: Caller) -> list[Check]:
     tally = caller.tally
     ends = "answered", "overloaded", "refused", "cancelled", "expired"
     counts = ", ".join(f"{tally.outcomes[end]} {end}" for end in ends)
@@ -164,25 +164,25 @@ def _of_calls(caller: Caller) -> list[Check]:
     ]
 
 
-def _of_records(audience: Audience) -> list[Check]:
+def _record_checks(subscribers: Subscribers) -> list[Check]:
     checks = []
-    for name, (reader, due) in zip(("steady", "stalling"), audience.due().items(), strict=True):
+    for name, (reader, due) in zip(("steady", "stalling"), subscribers.due().items(), strict=True):
         received, missed = reader.received, reader.missed
         counts = f"{received.total()} received and {missed.total()} in gaps, of {due.total()}"
         checks.append(Check(f"the {name} subscriber's add up", received + missed == due, counts))
-    readers, unaccounted = audience.readers, audience.unaccounted_decisions()
-    decisions = f"{unaccounted} unaccounted for, of {audience.unfiltered.received.total()}"
+    readers, unaccounted = subscribers.readers, subscribers.unaccounted_decisions()
+    decisions = f"{unaccounted} unaccounted for, of {subscribers.unfiltered.received.total()}"
     wrong, total = sum(r.num_wrong for r in readers), sum(r.received.total() for r in readers)
     return [
         *checks,
         Check("all calls' decisions add up", not unaccounted, decisions),
-        Check("stalling makes gaps", bool(audience.stalling.missed), ""),
+        Check("stalling makes gaps", bool(subscribers.stalling.missed), ""),
         Check("records are in turn and their own", not wrong, f"{wrong} of {total} are not"),
     ]
 
 
-def _of_resources(samples: list[Sample]) -> list[Check]:
-    """By the medians of each quarter of the run. The first is the warm-up."""
+def _resource_checks(samples: list[Sample]) -> list[Check]:
+    """Compares the medians of the second and last quarters. The first is the warm-up."""
     bounds = itertools.pairwise(len(samples) * quarter // 4 for quarter in range(5))
     quarters = [Sample(*map(statistics.median, zip(*samples[a:b], strict=True))) for a, b in bounds]
     _, warm, _, last = quarters
@@ -225,7 +225,7 @@ def main() -> int:
         try:
             return 0 if asyncio.run(soak(address, server, parsed)) else 1
         finally:
-            server.kill()  # One that hangs would not heed SIGTERM.
+            server.kill()  # A hung server would ignore SIGTERM.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The soak's requests, and what each call must come to."""
+"""Makes the soak's requests, and checks how each call ends."""
 
 import asyncio
 import random
@@ -21,7 +21,7 @@ from s1.v1.decision_pb2 import (
 from s1_client import to_numpy
 from s1_server import cases
 
-KEPT = "kept/"  # Begins the id of each good call that is left to end by itself.
+KEPT = "kept/"  # This begins the id of each good call that is neither cancelled nor expired.
 SHARES = {"good": 70, "bad": 10, "cancelled": 10, "expired": 10}
 _CASES = {
     "text-139": 60,
@@ -31,21 +31,21 @@ _CASES = {
     "640x480-8-distinct": 8,
     "1280x800-1": 1.5,
 }
-_LONG_CHARACTERS = 11_000  # More than one step's worth, and within SmolVLM's context.
+_LONG_CHARACTERS = 11_000  # This needs several steps, and fits in SmolVLM's context.
 _HIDDEN_STATE = "RECORD_KIND_HIDDEN_STATE"
 _CAPTURE = {"kinds": ["RECORD_KIND_LOGIT_LENS", _HIDDEN_STATE], "layers": [0]}
 _CPU_TOLERANCE = 1e-5
-_CPU_ROW_TOLERANCE = 1e-4  # Of a hidden state's largest value.
-_WORKERS = 8  # Of the server.
+_CPU_ROW_TOLERANCE = 1e-4  # This is relative to a hidden state's largest value.
+_WORKERS = 8  # The server has this many worker threads in each pool.
 
 
 def connect(address: str, *options: tuple[str, int]) -> grpc.aio.Channel:
-    """Channels of one process otherwise share a connection."""
+    """Opens a channel with its own connection, which gRPC would otherwise share."""
     return grpc.aio.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1), *options])
 
 
 def good_requests(count: int, info: GetServerInfoResponse) -> list[PredictRequest]:
-    """Each has a screen of its own. Some skip the cache, capture records, or are sparse."""
+    """Each request has its own screen. Some skip the cache, capture records, or are sparse."""
     draw, requests = random.Random(0), []
     served = {n: case for n, case in cases.load().items() if n in _CASES and _is_served(case, info)}
     for name, case in served.items():
@@ -69,9 +69,9 @@ class Tally:
     outcomes: Counter[str] = field(default_factory=Counter)
     unexpected: Counter[str] = field(default_factory=Counter)
     wrong_answers: int = 0
-    by_id: dict[str, str] = field(default_factory=dict)  # The outcomes of all but bad calls.
-    slowest_refusal: float = 0  # In seconds, of bad calls and of those that found the queue full.
-    kept_answers: int = 0  # Like the next, of the calls whose ids begin with KEPT.
+    by_id: dict[str, str] = field(default_factory=dict)  # Bad calls have no entry here.
+    slowest_refusal: float = 0  # This is in seconds, and includes refusals by a full queue.
+    kept_answers: int = 0  # Both counts cover only the calls whose ids begin with KEPT.
     kept_questions: int = 0
 
 
@@ -83,17 +83,17 @@ class Caller:
         self._is_exact, self._draw = info.device != "cpu", random.Random(1)
         self._good = [request.SerializeToString() for request in good_requests(count, info)]
         self._alone: list[PredictResponse] = []
-        self._rows_alone: list[dict[str, np.ndarray]] = []  # The last layer's, by question.
+        self._rows_alone: list[dict[str, np.ndarray]] = []  # These are the last layer's rows.
         self._last_rows = {"kinds": [_HIDDEN_STATE], "layers": [len(info.layer_types) - 1]}
         bad = [*malformed().items()]
         bad += ((limit, data) for (limit, _), data in over_limits(info).items())
         self._bad = [(c, d) for c, d in bad if "image" in info.models or not _is_of_an_image(c)]
-        # Those past a limit cost the server up to a hundred good ones' time.
+        # A request past a limit is sent rarely, since it can cost as much as a hundred good ones.
         self._bad_shares = [1 if cause.startswith("max_") else 50 for cause, _ in self._bad]
         self.tally = Tally()
 
     async def learn_answers(self) -> None:
-        """Of each request alone, and not from the cache."""
+        """Records the answer to each request when it runs alone and skips the cache."""
         cold = PredictRequest(skip_cache=True).SerializeToString()
         self._alone = [await self._predict(data + cold) for data in self._good]
         for request in map(PredictRequest.FromString, self._good):
@@ -103,11 +103,11 @@ class Caller:
             self._rows_alone.append({r.question_id: to_numpy(r.tensor) for r in records})
 
     def forget_outcomes(self) -> None:
-        """But for faults, which count whenever they came."""
+        """Resets the tally but keeps its faults, which count whenever they occurred."""
         self.tally = Tally(unexpected=self.tally.unexpected, wrong_answers=self.tally.wrong_answers)
 
     async def send_every_bad_request(self) -> None:
-        """The rare ones too, and to every worker, since threads and heaps grow at a first use."""
+        """Warms up every worker with every bad request, since memory grows at a first use."""
         for cause, data in self._bad:
             calls = (self._outcome(self._predict(data), cause=cause) for _ in range(_WORKERS))
             for outcome in await asyncio.gather(*calls):
@@ -141,7 +141,7 @@ class Caller:
             number = self._draw.randrange(len(self._good))
             request_id = f"{name}/{number}"
             data = self._good[number] + PredictRequest(request_id=request_id).SerializeToString()
-            # From while it is being sent to after its answer.
+            # The call may be cut off at any point, from its upload to after its answer.
             patience = 1.5 * queue_seconds * self._draw.random() ** 3
             call = self._predict(data, timeout=patience if kind == "expired" else None)
             if kind == "cancelled":

@@ -9,27 +9,27 @@ from typing import Any
 import grpc
 from soak_calls import KEPT, Caller, connect
 
-from s1.v1.decision_pb2 import Record, RecordKind, StreamRecordsRequest
+from s1.v1.decision_pb2 import Record, RecordKind
 from s1.v1.decision_pb2_grpc import DecisionServiceStub
 from s1_client.enums import short_name
 from s1_client.requests import build_subscription
 
 _KINDS = ["step", "decision", "hidden_state", "layer_stats", "logit_lens", "attention_map"]
 _LENS_TOLERANCE = 1e-4
-_NO_READ_AHEAD = "grpc.http2.bdp_probe", 0  # Or the client would buffer megabytes of a stall.
+_NO_READ_AHEAD = "grpc.http2.bdp_probe", 0  # Otherwise the client buffers megabytes.
 
 
 class Reader:
-    """Counts records, and those that are out of turn or not their request's.
+    """Counts records, and those that are out of order or have the wrong contents.
 
-    Decisions, and the last layer's lenses and hidden states, are held against the request's alone.
+    Decisions, and the last layer's lenses and hidden states, must match the request run alone.
     """
 
     def __init__(self, caller: Caller, num_layers: int) -> None:
         self._caller, self._last_layer = caller, num_layers - 1
         self.received: Counter[str] = Counter()
         self.missed: Counter[str] = Counter()
-        self.decided: Counter[str] = Counter()  # By request id.
+        self.decided: Counter[str] = Counter()  # The keys are request ids.
         self.num_wrong = 0
         self.may_read = asyncio.Event()
         self.may_read.set()
@@ -64,7 +64,7 @@ class Reader:
         return record.gap.missed == sum(record.gap.missed_by_kind.values())
 
 
-class Audience:
+class Subscribers:
     def __init__(self, address: str, caller: Caller, num_layers: int) -> None:
         self._address, self._caller, self._num_layers = address, caller, num_layers
         self._draw = random.Random(2)
@@ -80,7 +80,7 @@ class Audience:
             (self.stalling, ["hidden_state"], [], KEPT, [_NO_READ_AHEAD]),
             (self.unfiltered, [], [], "", []),
         ):
-            request = _subscription(["decision", *kinds], layers, prefix, 1)
+            request = build_subscription(["decision", *kinds], layers, "answer", prefix, 1)
             channel = await stack.enter_async_context(connect(self._address, *options))
             stream = DecisionServiceStub(channel).StreamRecords(request)
             await stream.initial_metadata()
@@ -88,7 +88,7 @@ class Audience:
         return tasks
 
     def due(self) -> dict[Reader, Counter[str]]:
-        """What the two that watch KEPT calls must have received or been told of, by kind."""
+        """Counts, by kind, the records that each subscriber to KEPT calls must account for."""
         answers, questions = self._caller.tally.kept_answers, self._caller.tally.kept_questions
         return {
             self.steady: Counter(decision=answers, logit_lens=questions),
@@ -96,7 +96,7 @@ class Audience:
         }
 
     def unaccounted_decisions(self) -> int:
-        """An answered call has one, a cancelled or expired one may, and a refused one has none."""
+        """An answered call must have a decision, a cancelled or expired one may, and no other."""
         outcomes, decided = self._caller.tally.by_id, self.unfiltered.decided
         may = Counter(id for id, outcome in outcomes.items() if outcome != "overloaded")
         must = Counter(id for id, outcome in outcomes.items() if outcome == "answered")
@@ -118,7 +118,7 @@ class Audience:
         draw = self._draw
         while True:
             kinds = draw.sample(_KINDS, draw.randint(1, 3))
-            request = _subscription(kinds, [], "", draw.choice([0.05, 0.2]))
+            request = build_subscription(kinds, [], "answer", "", draw.choice([0.05, 0.2]))
             async with connect(self._address) as channel:
                 stream = DecisionServiceStub(channel).StreamRecords(request)
                 reading = self.visitors.read(stream) if draw.random() < 0.5 else stream.code()
@@ -129,11 +129,3 @@ class Audience:
                 finally:
                     task.cancel()
             self.num_visits += 1
-
-
-def _subscription(
-    kinds: list[str], layers: list[int], prefix: str, rate: float
-) -> StreamRecordsRequest:
-    return build_subscription(
-        kinds=kinds, layers=layers, rows="answer", request_id_prefix=prefix, sample_rate=rate
-    )

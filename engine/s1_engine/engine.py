@@ -13,9 +13,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
+from s1_engine.core.errors import TelemetryOff
 from s1_engine.core.messages import EngineInfo, Prediction, RecordKind, Request, Subscription
 from s1_engine.core.settings import Settings
-from s1_engine.core.validation import validate
+from s1_engine.core.validation import check_counts, validate
 from s1_engine.core.workers import Workers
 from s1_engine.formats import answers as readout
 from s1_engine.loading.memory import refusing_shortage
@@ -80,11 +81,15 @@ class Engine:
         self._hub.end_subscriptions()
 
     async def predict(self, request: Request) -> tuple[Prediction, list[Records]]:
-        """The answers, and the records of its own `capture`, which must be resolved."""
+        """The answers, and the records of its own `capture`."""
         with self.idle_gate.request():
             if not request.capture:
                 return await self._predict(request, None), []
-            with self._hub.capture(request.capture) as capture:
+            if not self.settings.telemetry:
+                raise TelemetryOff
+            assert self._runtime
+            selection = selections.resolve(request.capture, self._runtime.shape, "capture.")
+            with self._hub.capture(selection) as capture:
                 return await self._predict(request, capture), await capture.collect()
 
     def _halt(self, failure: asyncio.Future[str]) -> None:
@@ -96,6 +101,7 @@ class Engine:
     async def _predict(self, request: Request, capture: Subscriber | None) -> Prediction:
         arrived, runtime = time.perf_counter(), self._runtime
         assert runtime
+        check_counts(request.questions, runtime.limits)
         validate(request, runtime.limits, self.settings.modalities)
         request = dataclasses.replace(
             request,

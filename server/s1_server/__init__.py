@@ -13,7 +13,7 @@ _MODULES = {"Access": "s1_server.access", "LocalServer": "s1_server.local"}
 
 
 def __getattr__(name: str) -> Any:
-    """Every command imports this package, and most need no server."""
+    """Imports lazily, since every command imports this package and most need no server."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULES[name]), name)

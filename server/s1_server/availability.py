@@ -1,21 +1,52 @@
-"""Whether the server takes calls, and why not. Runs on the event loop."""
+"""Tracks whether the server accepts calls, and aborts those in flight. Runs on the event loop."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 
 from s1_engine.core.errors import Unavailable
-from s1_server.interruption import Interruption
 
-_STOPPING = "the server is stopping"
+STOPPING = "the server is stopping"
+
+
+class InFlightCalls:
+    """A group of calls that can be aborted wherever they wait, with a cause for their clients."""
+
+    def __init__(self) -> None:
+        self._scopes: set[asyncio.Timeout] = set()
+        self._cause = ""
+
+    @contextlib.asynccontextmanager
+    async def track(self) -> AsyncIterator[None]:
+        """Raises `Unavailable` once `abort` has been called."""
+        if self._cause:
+            raise Unavailable(self._cause)
+        try:
+            async with asyncio.timeout(None) as scope:
+                self._scopes.add(scope)
+                try:
+                    yield
+                finally:
+                    self._scopes.discard(scope)
+        except TimeoutError:
+            if scope.expired():
+                raise Unavailable(self._cause) from None
+            raise
+
+    def abort(self, cause: str) -> None:
+        self._cause = self._cause or cause
+        while self._scopes:
+            self._scopes.pop().reschedule(0)
 
 
 class Availability:
-    """Loading, then serving but for outages, then stopped or failed for good."""
+    """A server loads, then serves except during outages, and finally stops or fails."""
 
     def __init__(self) -> None:
-        self.calls = Interruption()  # Those in hand.
+        self.calls = InFlightCalls()
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self.is_over = False
-        self.changed = asyncio.Event()  # Set at the next change, and then replaced.
+        self.has_stopped = False
+        self.changed = asyncio.Event()  # Each change sets this event and replaces it.
         self._cause: str | None = "the model is still loading"
         self._retry_seconds: float | None = None
 
@@ -33,21 +64,18 @@ class Availability:
     def pause(self, cause: str, retry_seconds: float) -> None:
         self._change(cause, retry_seconds)
 
-    def stop(self, cause: str = _STOPPING) -> None:
-        """Calls in hand go on."""
+    def stop(self, cause: str) -> None:
+        """Refuses new calls from now on. Calls in flight continue."""
         self._change(cause)
-        self.is_over = True
-
-    def end_calls(self) -> None:
-        self.calls.interrupt(_STOPPING)
+        self.has_stopped = True
 
     def fail(self, cause: str) -> None:
         self.stop(cause)
-        self.calls.interrupt(cause)
+        self.calls.abort(cause)
         self.failure.set_result(cause)
 
     def _change(self, cause: str | None, retry_seconds: float | None = None) -> None:
-        if not self.is_over:
+        if not self.has_stopped:
             self._cause, self._retry_seconds = cause, retry_seconds
             self.changed.set()
             self.changed = asyncio.Event()

@@ -1,4 +1,4 @@
-"""What computes the service's answers: an engine in this process, or replicas of one elsewhere."""
+"""A backend computes the answers: it is an engine in this process, or a pool of replicas."""
 
 import contextlib
 from collections.abc import AsyncIterator, Iterator
@@ -16,11 +16,11 @@ RecordMessages = AsyncIterator[pb.StreamRecordsResponse]
 
 
 class Backend(Protocol):
-    """Used on the event loop. The selections that it is given have been resolved."""
+    """Every method is called on the event loop."""
 
     settings: Settings
-    availability: Availability  # It reports its own failures and outages there.
-    num_lost: int  # Replicas, since start-up.
+    availability: Availability  # The backend reports its failures and outages here.
+    num_lost_replicas: int
 
     async def start(self) -> EngineInfo: ...
 
@@ -29,19 +29,19 @@ class Backend(Protocol):
     def subscription(
         self, wanted: Subscription
     ) -> contextlib.AbstractContextManager[RecordMessages]:
-        """Covers every request whose `predict` begins while it is entered."""
+        """Covers every `predict` that begins while it is entered. `wanted` must be resolved."""
 
     async def infos(self) -> dict[str, EngineInfo]:
-        """At least one, by replica. An engine in this process is under ""."""
+        """Maps replica names to their info, and is never empty. A local engine is named ""."""
 
     def end_subscriptions(self) -> None:
-        """Each stream ends once its last record has been read."""
+        """Makes each stream end once its last record has been read."""
 
     async def close(self) -> None: ...
 
 
 class LocalEngine:
-    num_lost = 0
+    num_lost_replicas = 0
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.availability = settings, Availability()
@@ -54,13 +54,13 @@ class LocalEngine:
     async def predict(self, request: Request) -> pb.PredictResponse:
         prediction, records = await self._engine.predict(request)
         response = translation.to_response(prediction)
-        record_messages.add_whole(response, records)
+        record_messages.add_to_response(response, records)
         return response
 
     @contextlib.contextmanager
     def subscription(self, wanted: Subscription) -> Iterator[RecordMessages]:
-        with self._engine.subscription(wanted) as watcher:
-            yield self._messages(watcher)
+        with self._engine.subscription(wanted) as subscriber:
+            yield self._messages(subscriber)
 
     async def infos(self) -> dict[str, EngineInfo]:
         return {"": self._engine.info()}
@@ -71,9 +71,9 @@ class LocalEngine:
     async def close(self) -> None:
         await self._engine.close()
 
-    async def _messages(self, watcher: Subscriber) -> RecordMessages:
-        while await watcher.wait():
+    async def _messages(self, subscriber: Subscriber) -> RecordMessages:
+        while await subscriber.wait():
             await self._engine.idle_gate.wait()
-            for message in record_messages.to_stream(watcher.take()):
+            for message in record_messages.to_stream(subscriber.take()):
                 yield message
                 await self._engine.idle_gate.wait()

@@ -1,4 +1,4 @@
-"""The same server inside the calling process, on a thread of its own."""
+"""Runs the real server inside the calling process, on a thread of its own."""
 
 import asyncio
 import threading

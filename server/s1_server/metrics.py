@@ -1,4 +1,4 @@
-"""What `/metrics` shows. No label comes from a request.
+"""The Prometheus metrics. No label holds anything that a client sent.
 
 Calls are counted as they end. Everything else is read from the engines' own counts at a scrape.
 """
@@ -25,14 +25,13 @@ from prometheus_client.utils import floatToGoString
 
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.messages import EagerReason, EngineInfo
-from s1_server.admission import QueueStats
 
 _STAGES = ("prepare", "queue", "model", "total")
 _SECONDS = [m * 10.0**e for e in range(-4, 2) for m in (1, 1.5, 2, 3, 5, 7)]
 _ROWS = [*(2**power for power in range(4, 14)), math.inf]
 
-# A name that ends in _total is a counter's, and any other a gauge's.
-_OF_ENGINE: dict[str, tuple[str, Callable[[EngineInfo], float]]] = {
+# A metric whose name ends in _total is a counter, and any other is a gauge.
+_ENGINE_METRICS: dict[str, tuple[str, Callable[[EngineInfo], float]]] = {
     "s1_cache_hits_total": ("States found in the cache", lambda i: i.cache.hits),
     "s1_cache_misses_total": ("States that had to be computed", lambda i: i.cache.misses),
     "s1_cache_evictions_total": ("States dropped to make room", lambda i: i.cache.evictions),
@@ -44,13 +43,13 @@ _OF_ENGINE: dict[str, tuple[str, Callable[[EngineInfo], float]]] = {
     ),
     "s1_gpu_memory_bytes": ("What PyTorch holds on the GPU", lambda i: i.device_memory_bytes),
 }
-_OF_ENGINE_BY_LABEL: dict[str, tuple[str, str, Callable[[EngineInfo], Mapping[str, int]]]] = {
+_LABELLED_ENGINE_COUNTERS: dict[str, tuple[str, str, Callable[[EngineInfo], Mapping[str, int]]]] = {
     "s1_graph_fallbacks_total": (
         "Passes served eagerly",
         "reason",
         lambda i: dict.fromkeys(map(str, EagerReason), 0) | i.graphs.eager_runs,
     ),
-    "s1_records_total": ("Records given to watchers", "kind", lambda i: i.telemetry.records),
+    "s1_records_total": ("Records given to subscribers", "kind", lambda i: i.telemetry.records),
     "s1_missed_records_total": (
         "Records that subscribers missed",
         "reason",
@@ -61,7 +60,7 @@ _OF_ENGINE_BY_LABEL: dict[str, tuple[str, str, Callable[[EngineInfo], Mapping[st
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = CollectorRegistry()  # The global one would mix a process's servers.
+        self._registry = CollectorRegistry()  # Servers in one process must not share a registry.
         ProcessCollector(registry=self._registry)
         self._calls = Counter(
             "s1_requests",
@@ -85,30 +84,30 @@ class Metrics:
         for field, histogram in self._by_field.items():
             histogram.observe(getattr(timing, field) / 1000)
 
-    def render(self, now: Collector) -> bytes:
-        return generate_latest(self._registry) + generate_latest(now)
+    def render(self, snapshot: Collector) -> bytes:
+        return generate_latest(self._registry) + generate_latest(snapshot)
 
 
 @dataclass
 class Snapshot(Collector):
-    infos: dict[str, EngineInfo]  # To Prometheus, a lone engine's empty `replica` is no label.
-    queue: QueueStats
+    infos: dict[str, EngineInfo]  # Prometheus ignores a local engine's empty `replica` label.
+    queue: pb.QueueInfo
     subscribers: int
     lost_replicas: int
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("s1_engines", "Engines that are serving", len(self.infos))
         yield CounterMetricFamily("s1_replicas_lost_total", "Replicas lost", self.lost_replicas)
-        yield GaugeMetricFamily("s1_queue_requests", "Requests in hand", self.queue.requests)
+        yield GaugeMetricFamily("s1_queue_requests", "Requests in flight", self.queue.requests)
         yield GaugeMetricFamily("s1_queue_bytes", "Their size as sent", self.queue.bytes)
         yield GaugeMetricFamily("s1_subscribers", "Open streams of records", self.subscribers)
-        for name, (meaning, read) in _OF_ENGINE.items():
+        for name, (meaning, read) in _ENGINE_METRICS.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(name, meaning, labels=["replica"])
             for replica, info in self.infos.items():
                 family.add_metric([replica], read(info))
             yield family
-        for name, (meaning, label, read_all) in _OF_ENGINE_BY_LABEL.items():
+        for name, (meaning, label, read_all) in _LABELLED_ENGINE_COUNTERS.items():
             family = CounterMetricFamily(name, meaning, labels=["replica", label])
             for replica, info in self.infos.items():
                 for value, count in read_all(info).items():

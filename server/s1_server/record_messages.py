@@ -1,4 +1,4 @@
-"""The engine's records as protobuf messages, and a stream's in pieces that any client accepts."""
+"""Encodes the engine's records as protobuf, in stream messages small enough for any client."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -17,20 +17,20 @@ from s1_engine.observing.records import (
 )
 from s1_server import translation
 
-# A message ends once it has this much. Encoding one holds the interpreter, and so any request that
-# arrives meanwhile, for about a millisecond at most.
+# A message is closed once it reaches either bound. Encoding it then holds the GIL, and so delays
+# any request that arrives meanwhile, for about a millisecond at most.
 _MESSAGE_RECORDS = 192
 _MESSAGE_BYTES = 512 << 10
 
 
-def add_whole(response: pb.PredictResponse, all_records: Iterable[Records]) -> None:
+def add_to_response(response: pb.PredictResponse, all_records: Iterable[Records]) -> None:
     for records in all_records:
         for _ in _add(records, response.records.add, None):
             pass
 
 
 def to_stream(all_records: Iterable[Records]) -> Iterator[pb.StreamRecordsResponse]:
-    """Does the work for each message only when that message is asked for."""
+    """Encodes lazily, so that the caller can wait for an idle moment between messages."""
     message, size, count = pb.StreamRecordsResponse(), 0, 0
 
     def add() -> pb.Record:
@@ -39,7 +39,7 @@ def to_stream(all_records: Iterable[Records]) -> Iterator[pb.StreamRecordsRespon
     for records in all_records:
         for added in _add(records, add, _MESSAGE_BYTES):
             size, count = size + added.ByteSize(), count + 1
-            # Nothing follows a split tensor's part, so streams can be merged between messages.
+            # A tensor's later part ends its message, so streams can be merged between messages.
             if size >= _MESSAGE_BYTES or count == _MESSAGE_RECORDS or added.tensor.offset:
                 yield message
                 message, size, count = pb.StreamRecordsResponse(), 0, 0
@@ -50,7 +50,7 @@ def to_stream(all_records: Iterable[Records]) -> Iterator[pb.StreamRecordsRespon
 def _add(
     records: Records, add: Callable[[], pb.Record], max_data_bytes: int | None
 ) -> Iterator[pb.Record]:
-    """Fills one new message after another, in place, and gives each when it is complete."""
+    """Fills each record that `add` appends, in place, and yields it once it is complete."""
     common = pb.Record(kind=translation.WIRE_KINDS[records.kind], **records.origin._asdict())
     if not isinstance(records, LayerRecords):
         (record := add()).CopyFrom(pb.Record(sequence=records.sequence, **_body(records.body)))

@@ -1,76 +1,102 @@
-"""What a call does, whichever transport brought it and whichever backend answers it.
+"""The path of one call, whichever transport brought it and whichever backend answers it.
 
-It runs on the event loop, so it only checks, translates and waits. A call that fails raises a
-`CallError`, for its transport to tell.
+Everything here runs on the event loop, so it only authenticates, admits, translates and waits.
 """
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import CallError, Overloaded, TelemetryOff
 from s1_engine.core.faults import for_client
-from s1_engine.core.messages import EngineInfo, Request, Selection, Subscription
+from s1_engine.core.messages import EngineInfo, Request, Subscription
 from s1_engine.observing import selections
-from s1_server import statuses, translation
-from s1_server.access import Access, Callers
-from s1_server.admission import Admission, Place
+from s1_server import translation
+from s1_server.access import Access, Authenticator, Right
+from s1_server.admission import Admission
+from s1_server.availability import STOPPING
 from s1_server.backends import Backend, RecordMessages
+from s1_server.errors import UploadTimeout, status_of
 from s1_server.metrics import Metrics, Snapshot
 
 logger = logging.getLogger(__name__)
 
-_ARRIVAL_SECONDS = 120  # Or a client that vanished in mid-upload would keep its place for hours.
+UPLOAD_SECONDS = 120  # Without this bound, a client that vanished would stay queued for hours.
+_POLL_SECONDS = 0.01
 
-Read = Callable[[], Awaitable[bytes]]
+_Result = TypeVar("_Result")
+
+
+class Call(NamedTuple):
+    """What a transport knows of a call before its message has been read."""
+
+    authorizations: Sequence[str]
+    certificate: Callable[[], bytes]  # Returns the client's certificate in PEM, under mutual TLS.
+    read: Callable[[], Awaitable[bytes]]
 
 
 class Service:
-    model: EngineInfo  # As at start-up, so for what never changes.
+    model: EngineInfo  # This is taken at start-up, so its counters are stale.
 
     def __init__(self, backend: Backend, access: Access) -> None:
         self._backend, self.settings = backend, backend.settings
         self.availability = backend.availability
-        self.callers = Callers(access)
-        self.admission = Admission(self.settings)
         self.num_subscribers = 0
+        self._authenticator = Authenticator(access)
+        self._admission = Admission(self.settings)
         self._metrics = Metrics()
 
     async def start(self) -> None:
         self.model = await self._backend.start()
         self.availability.serve()
 
-    def failed(self, transport: str, method: str, error: Exception) -> CallError:
-        """Counts the call, and gives what its client may be told."""
-        told = for_client(logger, error)
-        self.count(transport, method, statuses.code_of(told).name)
-        return told
-
-    def count(self, transport: str, method: str, status: str) -> None:
-        self._metrics.count_call(transport, method, status)
+    async def handle(
+        self, transport: str, method: str, work: Awaitable[_Result]
+    ) -> _Result | CallError:
+        """Runs a call and counts its status. A failure is returned, in a form fit for a client."""
+        status = "CANCELLED"
+        try:
+            result, status = await work, "OK"
+            return result
+        except Exception as error:
+            status = status_of(failure := for_client(logger, error))
+            return failure
+        finally:
+            self._metrics.count_call(transport, method, status)
 
     async def predict(
-        self, read: Read, parse: Callable[[bytes], Request]
+        self, call: Call, parse: Callable[[bytes, str], Request]
     ) -> tuple[Request, pb.PredictResponse]:
-        """Nothing is read until the request has a place in the queue."""
+        """`parse` takes the message and the caller's tenant. The engine validates its result."""
+        tenant = self.authenticate(call, "predict")
         self.availability.check()
-        async with self.availability.calls.scope():
-            with self.admission.place() as place:
-                request = self._accept(await in_time(read), parse, place)
+        async with self.availability.calls.track():
+            with self._admission.admit() as entry:
+                data = await _read(call)
+                self._admission.add_bytes(entry, len(data))
+                request = parse(data, tenant)
+                del data  # A waiting request should be in memory only once.
                 arrived = time.perf_counter()
                 response = await self._backend.predict(request)
         response.timing.total_ms = 1000 * (time.perf_counter() - arrived)
         self._metrics.observe(response.timing)
         return request, response
 
-    @contextlib.contextmanager
-    def subscription(self, wanted: Subscription) -> Iterator[RecordMessages]:
+    @contextlib.asynccontextmanager
+    async def subscribe(
+        self, call: Call, parse: Callable[[bytes], Subscription]
+    ) -> AsyncIterator[RecordMessages]:
+        self.authenticate(call, "watch")
         self.availability.check()
-        wanted = wanted._replace(selection=self._resolve(wanted.selection))
+        wanted = parse(await _read(call))
+        self.availability.check()  # The server may have begun to stop during the read.
+        if not self.settings.telemetry:
+            raise TelemetryOff
+        wanted = wanted._replace(selection=selections.resolve(wanted.selection, self.model.shape))
         if (count := self.num_subscribers) >= (limit := self.settings.max_subscribers):
             cause = f"there are {count} subscribers; the limit is {limit} (max_subscribers)"
             raise Overloaded(cause, retry_seconds=None)
@@ -81,36 +107,42 @@ class Service:
         finally:
             self.num_subscribers -= 1
 
-    async def server_info(self) -> pb.GetServerInfoResponse:
+    async def server_info(self, call: Call) -> pb.GetServerInfoResponse:
+        self.authenticate(call)
+        await _read(call)
         self.availability.check()
         infos = await self._backend.infos()
-        return translation.to_server_info(infos, self.admission.stats(), self.settings)
+        return translation.to_server_info(infos, self._admission.info(), self.settings)
 
-    async def metrics(self) -> bytes:
-        """In Prometheus's text format. Unlike the other calls, it works while none is served."""
+    async def metrics(self, call: Call) -> bytes:
+        """Returns Prometheus's text format, even while the server is not serving."""
+        self.authenticate(call)
         infos: dict[str, EngineInfo] = {}
         with contextlib.suppress(CallError):
             self.availability.check()
             infos = await self._backend.infos()
-        counts = self.admission.stats(), self.num_subscribers, self._backend.num_lost
+        counts = self._admission.info(), self.num_subscribers, self._backend.num_lost_replicas
         return self._metrics.render(Snapshot(infos, *counts))
 
-    def _accept(self, data: bytes, parse: Callable[[bytes], Request], place: Place) -> Request:
-        """The bytes do not outlive this, so a waiting request is held once."""
-        self.admission.fill(place, len(data))
-        if not (request := parse(data)).capture:
-            return request
-        return dataclasses.replace(request, capture=self._resolve(request.capture, "capture."))
+    def authenticate(self, call: Call, right: Right | None = None) -> str:
+        return self._authenticator.tenant_of(call.authorizations, call.certificate, right)
 
-    def _resolve(self, selection: Selection, field_prefix: str = "") -> Selection:
-        if not self.settings.telemetry:
-            raise TelemetryOff
-        return selections.resolve(selection, self.model.shape, field_prefix)
+    async def drain(self, grace_seconds: float) -> None:
+        """Refuses new calls, finishes the accepted requests, and then ends the subscriptions."""
+        self.availability.stop(STOPPING)
+        deadline = time.monotonic() + grace_seconds
+        # Waits for requests that have fully arrived. Partial uploads get only the grace period.
+        while (queue := self._admission.info()).bytes or (
+            queue.requests and time.monotonic() < deadline
+        ):
+            await asyncio.sleep(_POLL_SECONDS)
+        self.availability.calls.abort(STOPPING)
+        self._backend.end_subscriptions()
 
 
-async def in_time(read: Read) -> bytes:
+async def _read(call: Call) -> bytes:
     try:
-        async with asyncio.timeout(_ARRIVAL_SECONDS):
-            return await read()
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            return await call.read()
     except TimeoutError:
-        raise statuses.TooSlow(f"the request took over {_ARRIVAL_SECONDS} s to arrive") from None
+        raise UploadTimeout(f"the request took over {UPLOAD_SECONDS} s to arrive") from None

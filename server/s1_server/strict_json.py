@@ -1,4 +1,4 @@
-"""JSON that has one meaning. Python's parser also takes repeated keys, NaN and lone surrogates."""
+"""Parses JSON strictly. Python's parser accepts repeated keys, NaN and lone surrogates."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any, NoReturn
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD]")
-_MAX_DEPTH = 200  # Well within what `json.dumps` manages, however deep its caller.
+_MAX_DEPTH = 200  # `json.dumps` can recurse this deep wherever it is called from.
 _MAX_QUOTED = 80
 _CONTAINERS = {dict, list}
 

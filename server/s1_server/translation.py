@@ -1,4 +1,4 @@
-"""Between protobuf messages and the engine's dataclasses."""
+"""Translates between protobuf messages and the engine's dataclasses."""
 
 import dataclasses
 import functools
@@ -9,7 +9,6 @@ from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import InvalidRequest
 from s1_engine.core.messages import (
     CacheStats,
-    EagerReason,
     EngineInfo,
     Execution,
     LayerType,
@@ -26,7 +25,6 @@ from s1_engine.core.messages import (
     Subscription,
 )
 from s1_engine.core.settings import Settings
-from s1_server.admission import QueueStats
 
 WIRE_KINDS = {kind: getattr(pb, f"RECORD_KIND_{kind.name}") for kind in RecordKind}
 WIRE_LAYER_TYPES = {kind: getattr(pb, f"LAYER_TYPE_{kind.name}") for kind in LayerType}
@@ -79,7 +77,7 @@ def to_subscription(message: pb.StreamRecordsRequest) -> Subscription:
 
 
 def _selection(message: pb.Capture | pb.StreamRecordsRequest, prefix: str = "") -> Selection:
-    """`prefix` goes before the name of a field at fault."""
+    """In an error, `prefix` is put before the name of the field."""
     kinds = set(message.kinds)
     if unknown := kinds - _KINDS.keys():
         raise InvalidRequest(f"{prefix}kinds", f"{min(unknown)} is not a kind of record")
@@ -101,7 +99,7 @@ def to_response(prediction: Prediction) -> pb.PredictResponse:
 
 
 def decision_fields(prediction: Prediction) -> dict[str, Any]:
-    """Those that a response shares with a decision record."""
+    """Returns the fields that a response and a decision record have in common."""
     sparse = prediction.sparsity and pb.SparseAttention(
         page_budget=prediction.sparsity.page_budget,
         page_scorer=f"PAGE_SCORER_{prediction.sparsity.page_scorer.name}",
@@ -125,24 +123,23 @@ def decision_fields(prediction: Prediction) -> dict[str, Any]:
 
 
 def to_execution(run: Execution) -> pb.Execution:
-    return pb.Execution(
-        layout=run.layout, mode=_mode(run.mode), eager_reason=_why(run.eager_reason)
-    )
+    reason = f"EAGER_REASON_{run.eager_reason.name}" if run.eager_reason else None
+    return pb.Execution(layout=run.layout, mode=_mode(run.mode), eager_reason=reason)
 
 
 def to_server_info(
-    infos: dict[str, EngineInfo], queue: QueueStats, settings: Settings
+    infos: dict[str, EngineInfo], queue: pb.QueueInfo, settings: Settings
 ) -> pb.GetServerInfoResponse:
-    """`infos` is by replica, and a server without replicas has one under ""."""
-    total = _engine_info(functools.reduce(_together, infos.values()), settings)
-    total.queue.CopyFrom(pb.QueueInfo(**queue._asdict()))
+    """Reports the totals over all engines, and then each named replica by itself."""
+    total = _engine_info(functools.reduce(_add_counters, infos.values()), settings)
+    total.queue.CopyFrom(queue)
     for replica in filter(None, infos):
         total.replicas[replica].CopyFrom(_engine_info(infos[replica], settings))
     return total
 
 
-def _together(first: EngineInfo, second: EngineInfo) -> EngineInfo:
-    """The first, with the second's counts and memory added."""
+def _add_counters(first: EngineInfo, second: EngineInfo) -> EngineInfo:
+    """Returns `first` with the counters and memory of `second` added to its own."""
 
     def added(mine: Any, other: Any, *unchanged: str) -> Any:
         sums = {
@@ -201,7 +198,3 @@ def _engine_info(info: EngineInfo, settings: Settings) -> pb.GetServerInfoRespon
 
 def _mode(name: str) -> str:
     return f"EXECUTION_MODE_{name.upper()}"
-
-
-def _why(reason: EagerReason | None) -> str | None:
-    return f"EAGER_REASON_{reason.name}" if reason else None

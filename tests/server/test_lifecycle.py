@@ -126,7 +126,7 @@ def test_stopping_waits_for_a_request_that_is_still_arriving_and_sends_its_recor
 
 
 def test_calls_that_would_never_end_are_told_that_the_server_stops(tiny, monkeypatch):
-    monkeypatch.setattr("s1_server.server._GRACE_SECONDS", 1)
+    monkeypatch.setattr("s1_server.server.GRACE_SECONDS", 1)
     done = threading.Event()
 
     def stalling(*requests):
@@ -164,7 +164,7 @@ def test_a_health_watch_cannot_hold_a_large_message(address):
 @contextlib.contextmanager
 def held_server(tiny):
     """Gives a function that sends requests, and SIGTERM while the engine is held before them."""
-    no_hurry = "from s1_server import server; server._GRACE_SECONDS = 3600"
+    no_hurry = "from s1_server import server; server.GRACE_SECONDS = 3600"
     with (
         running(tiny, prelude=HOLD_FIRST_REQUEST + no_hurry) as process,
         Client(process.address) as client,

@@ -225,15 +225,13 @@ def nested(field, body):
     return PredictRequest(image=body).SerializeToString().replace(b"\x12", field, 1)
 
 
+TOO_LONG = "text, questions, request_id: 83"
 UNPARSED = {
-    "millions of questions": (b"\x22\0" * (4 << 20), "questions: has at least 65792 entries"),
-    "thousands of questions": (
-        PredictRequest(questions=QUESTIONS[2:] * 5000).SerializeToString(),
-        "questions: has 5000 entries; the limit is 256",
-    ),
-    "millions of options": (nested(b"\x22", b"\x1a\0" * (4 << 20)), "questions, capture: take 83"),
-    "millions of layers": (nested(b"\x42", b"\x10\1" * (4 << 20)), "questions, capture: take 83"),
-    "millions of one field": (b"\x38\1" * (4 << 20), "request: is no PredictRequest"),
+    "millions of questions": (b"\x22\0" * (4 << 20), TOO_LONG),
+    "millions of options": (nested(b"\x22", b"\x1a\0" * (4 << 20)), TOO_LONG),
+    "millions of layers": (nested(b"\x42", b"\x10\1" * (4 << 20)), TOO_LONG),
+    "millions of one field": (b"\x38\1" * (4 << 20), TOO_LONG),
+    "questions that would not parse": (b"\x22\2\xff\xff" * (2 << 20), TOO_LONG),
     "a file for a message": (png(900, 900), "request: is no PredictRequest"),
     "half a message": (
         PredictRequest(image=bytes(4 << 20)).SerializeToString()[: 2 << 20],
@@ -243,12 +241,16 @@ UNPARSED = {
 
 
 @pytest.mark.parametrize("case", UNPARSED)
-def test_a_long_message_is_judged_before_it_is_parsed(address, monkeypatch, case):
+def test_a_long_message_is_judged_before_it_is_parsed(address, case):
     data, start = UNPARSED[case]
-    monkeypatch.setattr(parsing, "_parse", None)
     with grpc.insecure_channel(address) as channel:
         error = refused(channel.unary_unary(PREDICT), data)
     assert error.code() == grpc.StatusCode.INVALID_ARGUMENT and error.details().startswith(start)
+
+
+def test_questions_are_counted_beside_a_large_image(client):
+    error = refused(client.predict, goals(5000), image=bytes(4 << 20))
+    assert error.details().startswith("questions: has 5000 entries; the limit is 256")
 
 
 def test_bytes_that_are_no_request_are_refused_as_such(address):
@@ -266,14 +268,14 @@ def test_bytes_that_are_no_request_are_refused_as_such(address):
         assert "(max_text_bytes)" in refused(next, subscribe(huge, timeout=PATIENCE)).details()
 
 
-def test_the_longest_request_with_fields_from_a_later_release_passes_the_skim(tiny):
+def test_the_longest_request_with_fields_from_a_later_release_is_parsed_whole(tiny):
     asked = [question("g", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ", id=str(n)) for n in range(256)]
     for option in (option for own in asked for option in own.options):
         option.role = option.action = option.entity_id = "x" * 50
     request = PredictRequest(questions=asked, image=bytes(3 << 20), page_budget=-1)
     unknown = b"\xa1\6" + bytes(8) + b"\xad\6" + bytes(4)
-    parsed = parsing.predict_request(unknown + request.SerializeToString(), tiny)
-    assert parsed.questions == request.questions
+    parsed = parsing.predict_request(unknown + request.SerializeToString(), tiny, "")
+    assert parsed.questions == to_request(request).questions
 
 
 @pytest.mark.parametrize("fields", [{"text": "both"}, {}, {"capture": {"layers": [99]}}], ids=str)

@@ -7,6 +7,7 @@ import gc
 import itertools
 import json
 import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,20 +23,24 @@ from s1_engine.inputs import images
 from s1_engine.runner.model_runner import ModelRunner
 from s1_engine.runner.step_loop import StepLoop
 from s1_engine.scheduler.segments import Job
-from s1_server import LocalServer, admission, service
+from s1_server import LocalServer, service
 from s1_server.transports.grpc import handlers as grpc_service
 from support.calls import PREDICT, SERVING, detail, health, never_sent, refused
 from support.samples import QUESTIONS, encode, logits, png, serve, tree
 from support.waiting import PATIENCE, a_while, blocked, until
 
 ONE = QUESTIONS[:1]
-PLACES, BYTES = 4, 10_000
+CAPACITY, BYTES = 4, 10_000
 REQUEST = PredictRequest(questions=ONE, text="x").SerializeToString()
 
 
 @pytest.fixture(scope="module")
 def address(tiny):
-    bounds = {"max_queued_requests": PLACES, "max_queued_bytes": BYTES, "max_message_bytes": 50_000}
+    bounds = {
+        "max_queued_requests": CAPACITY,
+        "max_queued_bytes": BYTES,
+        "max_message_bytes": 50_000,
+    }
     with LocalServer(dataclasses.replace(tiny, modality="text", **bounds)) as server:
         yield server.address
 
@@ -68,7 +73,7 @@ def filled(client, pool, monkeypatch):
     """While it is entered the engine is held, with these requests accepted."""
 
     @contextlib.contextmanager
-    def filled(count=PLACES, **fields):
+    def filled(count=CAPACITY, **fields):
         _, release = blocked(monkeypatch, ModelRunner, "run")
         size = PredictRequest(questions=ONE, text="x", **fields).ByteSize()
         calls = [pool.submit(client.predict, ONE, text="x", **fields) for _ in range(count)]
@@ -83,17 +88,40 @@ def filled(client, pool, monkeypatch):
 
 @pytest.fixture(params=["blocking", "asyncio"])
 def predict(request, address):
-    """Of either client, as it comes by default."""
+    """Calls `predict` on a blocking or an asyncio client with its default options."""
 
-    async def awaited(**fields):
+    async def awaited(address=address, **fields):
         async with AsyncClient(address) as client:
             return await client.predict(ONE, **fields)
 
-    def blocking(**fields):
+    def blocking(address=address, **fields):
         with Client(address) as client:
             return client.predict(ONE, **fields)
 
     return blocking if request.param == "blocking" else lambda **f: asyncio.run(awaited(**f))
+
+
+@contextlib.contextmanager
+def refusing_server(pushback_ms, code=grpc.StatusCode.RESOURCE_EXHAUSTED):
+    """Yields the address of a server that refuses every call, and each call's time and timeout."""
+    attempts = []
+
+    def refuse(request, context):
+        attempts.append((time.monotonic(), context.time_remaining()))
+        if pushback_ms:
+            context.set_trailing_metadata([("grpc-retry-pushback-ms", str(pushback_ms))])
+        context.abort(code, "refused")
+
+    methods = {"Predict": grpc.unary_unary_rpc_method_handler(refuse)}
+    handler = grpc.method_handlers_generic_handler("s1.v1.DecisionService", methods)
+    with ThreadPoolExecutor(1) as pool:
+        server = grpc.server(pool, [handler])
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        try:
+            yield f"127.0.0.1:{port}", attempts
+        finally:
+            server.stop(None).wait()
 
 
 def refusals(client):
@@ -131,19 +159,19 @@ def test_a_full_queue_does_not_wait_for_the_message(channel, filled):
     assert error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
-def test_a_request_that_never_arrives_loses_its_place(client, channel, monkeypatch):
-    monkeypatch.setattr(service, "_ARRIVAL_SECONDS", 0.2)
+def test_a_request_that_never_arrives_leaves_the_queue(client, channel, monkeypatch):
+    monkeypatch.setattr(service, "UPLOAD_SECONDS", 0.2)
     error = refused(channel.stream_unary(PREDICT), never_sent(done := threading.Event()))
     done.set()
     assert error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and "to arrive" in error.details()
 
 
-def test_a_cancelled_call_frees_its_place_and_harms_none_that_share_its_work(
+def test_a_cancelled_call_leaves_the_queue_and_harms_none_that_share_its_work(
     client, channel, filled
 ):
     with filled(1) as [first]:
-        sharing = [channel.unary_unary(PREDICT).future(REQUEST) for _ in range(PLACES - 1)]
-        until(lambda: client.server_info().queue.bytes == PLACES * len(REQUEST))
+        sharing = [channel.unary_unary(PREDICT).future(REQUEST) for _ in range(CAPACITY - 1)]
+        until(lambda: client.server_info().queue.bytes == CAPACITY * len(REQUEST))
         for call in sharing[:-1]:
             call.cancel()
         until(lambda: client.server_info().queue.requests == 2)
@@ -233,8 +261,8 @@ def test_a_refusal_whose_client_leaves_as_it_is_written_logs_nothing(tiny, monke
     async def planted(*arguments):
         return await handle(*arguments[:-1], Leaving(arguments[-1]))
 
-    handle = grpc_service.DecisionService._handle
-    monkeypatch.setattr(grpc_service.DecisionService, "_handle", planted)
+    handle = grpc_service.DecisionService.handle
+    monkeypatch.setattr(grpc_service.DecisionService, "handle", planted)
     with serve(tiny, modality="text") as client:
         refused(client.predict, [], text="x")
     assert caplog.text == ""
@@ -249,36 +277,40 @@ def test_a_client_comes_back_until_there_is_room(client, predict, pool, filled):
 
 
 @pytest.mark.parametrize("timeout", [20, None])
-def test_a_client_gives_up_if_the_delay_would_pass_its_deadline(
-    client, predict, filled, monkeypatch, timeout
-):
-    monkeypatch.setattr(admission, "_LEAST_RETRY_SECONDS", 30)
-    monkeypatch.setattr(admission, "_MOST_RETRY_SECONDS", 30)
-    before = refusals(client)
+def test_a_client_gives_up_if_the_delay_would_pass_its_deadline(predict, timeout):
+    with refusing_server(30_000) as (address, attempts):
+        error = refused(predict, address=address, text="x", timeout=timeout)
+    assert error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and len(attempts) == 1
+
+
+def test_attempts_share_one_deadline_and_a_call_without_one_ends_too(predict, monkeypatch):
+    with refusing_server(50) as (address, attempts):
+        refused(predict, address=address, text="x", timeout=1.5)
+        times, timeouts = zip(*attempts, strict=True)
+        assert len(times) > 1 and all(b - a > 0.049 for a, b in itertools.pairwise(times))
+        assert all(a > b for a, b in itertools.pairwise(timeouts))
+        monkeypatch.setattr(retries, "DEFAULT_RETRY_SECONDS", 0.3)
+        error = refused(predict, address=address, text="x")
+    assert error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+@pytest.mark.parametrize("name", ["RESOURCE_EXHAUSTED", "UNAVAILABLE", "INVALID_ARGUMENT"])
+def test_a_client_does_not_retry_without_a_delay(predict, name):
+    with refusing_server(None, grpc.StatusCode[name]) as (address, attempts):
+        assert refused(predict, address=address, text="x").code().name == name
+    assert len(attempts) == 1
+
+
+def test_only_a_full_queue_names_a_delay(client, filled):
     with filled():
-        error = refused(predict, text="x", timeout=timeout)
-    assert error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and refusals(client) == before + 1
-
-
-def test_attempts_share_one_deadline_and_a_call_without_one_ends_too(predict, filled, monkeypatch):
-    timeouts, left = [], retries.Attempts.timeout
-    with filled():
-        monkeypatch.setattr(
-            retries.Attempts, "timeout", lambda a: timeouts.append(left(a)) or left(a)
-        )
-        monkeypatch.setattr(admission, "_MOST_RETRY_SECONDS", 0.05)
-        refused(predict, text="x", timeout=1.5)
-        assert len(timeouts) > 1 and all(a - b > 0.049 for a, b in itertools.pairwise(timeouts))
-        monkeypatch.setattr(retries, "_PATIENCE_SECONDS", 0.3)
-        assert refused(predict, text="x").code() == grpc.StatusCode.RESOURCE_EXHAUSTED
-
-
-def test_a_client_does_not_retry_without_a_delay(predict, monkeypatch):
-    pauses, pause_after = [], retries.Attempts.pause_after
-    monkeypatch.setattr(retries.Attempts, "pause_after", lambda *a: pauses.append(pause_after(*a)))
-    assert refused(predict, text="x" * 50_000).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
-    assert refused(predict).code() == grpc.StatusCode.INVALID_ARGUMENT
-    assert not pauses
+        full = refused(client.predict, ONE, text="x")
+    delay = detail(full, RetryInfo).retry_delay.ToMilliseconds()
+    assert dict(full.trailing_metadata())["grpc-retry-pushback-ms"] == str(delay)
+    until(lambda: not client.server_info().queue.requests)
+    for text, name in (("x" * 50_000, "RESOURCE_EXHAUSTED"), ("", "INVALID_ARGUMENT")):
+        error = refused(client.predict, ONE, text=text)
+        assert error.code().name == name
+        assert "grpc-retry-pushback-ms" not in dict(error.trailing_metadata())
 
 
 def test_grpcs_own_retry_policy_follows_the_delay(address, client, filled):

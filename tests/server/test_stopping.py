@@ -34,7 +34,7 @@ def pool():
 @pytest.fixture
 def server(tiny, pool, monkeypatch):
     """Inside `server.stopping_during(call)` it has begun to stop, with that call's step held."""
-    monkeypatch.setattr("s1_server.server._GRACE_SECONDS", 2 * PATIENCE)
+    monkeypatch.setattr("s1_server.server.GRACE_SECONDS", 2 * PATIENCE)
     with contextlib.ExitStack() as running:
         server = running.enter_context(LocalServer(dataclasses.replace(tiny, modality="text")))
 
@@ -92,7 +92,7 @@ def test_a_pause_of_the_server_is_not_held_against_a_subscriber(server, pool, mo
 
 
 @pytest.mark.parametrize("is_watched", [False, True])
-def test_new_calls_are_refused_and_the_one_in_hand_is_answered(server, is_watched):
+def test_new_calls_are_refused_and_the_one_in_flight_is_answered(server, is_watched):
     with Client(server.address) as client:
         stream = client.stream_records("decision") if is_watched else ()
         with server.stopping_during(client.predict) as answer:
@@ -122,7 +122,7 @@ def test_calls_that_ended_badly_do_not_hold_up_the_stop(server):
 
 
 def test_an_accepted_request_is_finished_however_long_it_takes(server, monkeypatch):
-    monkeypatch.setattr("s1_server.server._GRACE_SECONDS", 2)
+    monkeypatch.setattr("s1_server.server.GRACE_SECONDS", 2)
     with Client(server.address) as client:
         stream = client.stream_records("decision")
         with server.stopping_during(client.predict) as answer:
@@ -131,8 +131,8 @@ def test_an_accepted_request_is_finished_however_long_it_takes(server, monkeypat
 
 
 def test_the_grace_period_bounds_the_wait_for_records(server, monkeypatch):
-    monkeypatch.setattr("s1_server.server._GRACE_SECONDS", 1)
-    monkeypatch.setattr("s1_server.transports.grpc.deliveries._STALLED_POLLS", math.inf)
+    monkeypatch.setattr("s1_server.server.GRACE_SECONDS", 1)
+    monkeypatch.setattr("s1_server.transports.grpc.listener.MAX_STALLED_POLLS", math.inf)
     monkeypatch.setattr(IdleGate, "wait", lambda _: asyncio.sleep(2 * PATIENCE))
     with Client(server.address) as client:
         stream = client.stream_records("decision")

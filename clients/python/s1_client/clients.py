@@ -26,14 +26,14 @@ from s1_client.requests import (
     build_subscription,
     sparsity_fields,
 )
-from s1_client.retries import Attempts
+from s1_client.retries import Retries
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _OPTIONS = (("grpc.max_receive_message_length", -1),)  # The server's limits bound a response.
 
 
 class _Connection:
-    _grpc: Any  # The module whose channels it uses.
+    _grpc: Any  # This is `grpc` or `grpc.aio`, whichever makes the channel.
 
     def __init__(
         self,
@@ -96,13 +96,13 @@ class Client(_Connection):
         return self.send(request, timeout=timeout)
 
     def send(self, request: PredictRequest, *, timeout: float | None = None) -> PredictResponse:
-        """`predict` for a request that is already built."""
-        attempts = Attempts(timeout, self._retry)
+        """Works like `predict`, for a request that is already built."""
+        retries = Retries(timeout, self._retry)
         while True:
             try:
-                return self._stub.Predict(request, attempts.timeout(), self._metadata)
+                return self._stub.Predict(request, retries.timeout(), self._metadata)
             except grpc.RpcError as error:
-                time.sleep(attempts.pause_after(error))
+                time.sleep(retries.delay_after(error))
 
     def stream_records(
         self,
@@ -119,16 +119,10 @@ class Client(_Connection):
         Kinds and rows are the protocol's enums, or short names such as "logit_lens" and "all".
         `timeout` is for the whole stream.
         """
-        request = build_subscription(
-            kinds=kinds,
-            layers=layers,
-            rows=rows,
-            request_id_prefix=request_id_prefix,
-            sample_rate=sample_rate,
-        )
+        request = build_subscription(kinds, layers, rows, request_id_prefix, sample_rate)
         call = self._stub.StreamRecords(request, timeout=timeout, metadata=self._metadata)
         if SUBSCRIBED_KEY not in dict(call.initial_metadata() or ()):
-            call.result()  # Raises the refusal.
+            call.result()  # This raises the refusal.
         return RecordStream(call)
 
     def server_info(self, *, timeout: float | None = None) -> GetServerInfoResponse:
@@ -145,7 +139,7 @@ class Client(_Connection):
 
 
 class AsyncClient(_Connection):
-    """`Client` for asyncio. Create it on the event loop that will use it."""
+    """Works like `Client`, with asyncio. Create it on the event loop that will use it."""
 
     _grpc = grpc.aio
 
@@ -171,19 +165,19 @@ class AsyncClient(_Connection):
         build = functools.partial(build_request, questions, image, capture, **fields, **modes)
         if image is None or isinstance(image, bytes):
             request = build()
-        else:  # Reading or encoding it would block the loop.
+        else:  # Reading or encoding the image would block the event loop.
             request = await asyncio.to_thread(build)
         return await self.send(request, timeout=timeout)
 
     async def send(
         self, request: PredictRequest, *, timeout: float | None = None
     ) -> PredictResponse:
-        attempts, predict = Attempts(timeout, self._retry), self._stub.Predict
+        retries, predict = Retries(timeout, self._retry), self._stub.Predict
         while True:
             try:
-                return await predict(request, timeout=attempts.timeout(), metadata=self._metadata)
+                return await predict(request, timeout=retries.timeout(), metadata=self._metadata)
             except grpc.RpcError as error:
-                await asyncio.sleep(attempts.pause_after(error))
+                await asyncio.sleep(retries.delay_after(error))
 
     async def stream_records(
         self,
@@ -195,17 +189,11 @@ class AsyncClient(_Connection):
         sample_rate: float = 1.0,
         timeout: float | None = None,
     ) -> AsyncRecordStream:
-        request = build_subscription(
-            kinds=kinds,
-            layers=layers,
-            rows=rows,
-            request_id_prefix=request_id_prefix,
-            sample_rate=sample_rate,
-        )
+        request = build_subscription(kinds, layers, rows, request_id_prefix, sample_rate)
         call = self._stub.StreamRecords(request, timeout=timeout, metadata=self._metadata)
         try:
             if SUBSCRIBED_KEY not in await call.initial_metadata():
-                await call.read()  # Raises the refusal.
+                await call.read()  # This raises the refusal.
         except asyncio.CancelledError:
             call.cancel()
             raise

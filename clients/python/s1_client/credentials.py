@@ -1,4 +1,4 @@
-"""What a client shows a server, and what it trusts."""
+"""Builds a client's bearer token metadata and its TLS credentials."""
 
 import os
 import re
@@ -15,7 +15,7 @@ TOKEN_RULE = "a token is one or more ASCII characters, with no blank, comma or c
 def metadata_for(token: str | None) -> tuple[tuple[str, str], ...] | None:
     if token is None:
         return None
-    if not TOKEN.fullmatch(token):  # gRPC would put it in an error message.
+    if not TOKEN.fullmatch(token):  # gRPC would quote a bad token in its error message.
         raise ValueError(TOKEN_RULE)
     return (("authorization", f"Bearer {token}"),)
 
@@ -23,7 +23,7 @@ def metadata_for(token: str | None) -> tuple[tuple[str, str], ...] | None:
 def tls_for(
     tls: bool, ca: File | None, cert: File | None, key: File | None
 ) -> grpc.ChannelCredentials | None:
-    """None for a connection in the clear."""
+    """Returns None if the connection should not use TLS."""
     if (cert is None) != (key is None):
         raise ValueError("tls_cert and tls_key go together")
     if not tls and ca is None and cert is None:

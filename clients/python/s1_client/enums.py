@@ -1,4 +1,4 @@
-"""The protocol's enums by their short names: "step" for RECORD_KIND_STEP."""
+"""Gives the protocol's enum values short names, such as "step" for RECORD_KIND_STEP."""
 
 import functools
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 
 @functools.cache
 def by_short_name(enum: Any) -> dict[str, int]:
-    """Every value but the unspecified one."""
+    """Maps short names to numbers, leaving out the unspecified value."""
     prefix = enum.Name(0).removesuffix("UNSPECIFIED")
     return {name.removeprefix(prefix).lower(): number for name, number in enum.items() if number}
 
 
 @functools.cache
 def short_name(enum: Any, number: int) -> str:
-    """Empty for the unspecified value, and digits for one that only a newer server knows."""
+    """Returns "" for the unspecified value, and digits for one that only a newer server knows."""
     names = {known: name for name, known in by_short_name(enum).items()}
     return names.get(number, str(number or ""))
 

@@ -1,4 +1,4 @@
-"""Encodes a PIL image. Only a caller who has one gets here, so Pillow is no dependency."""
+"""Encodes a PIL image. This is imported only when given one, so Pillow stays optional."""
 
 import contextlib
 import io
@@ -15,7 +15,8 @@ def as_png(image: Image.Image) -> bytes:
         raise ValueError(f"image has mode {image.mode}, whose white is not defined; convert it")
     image.load()  # This turns a TIFF upright, and finds EXIF data that follows a PNG's pixels.
     exif = Image.Exif()
-    with contextlib.suppress(SyntaxError, ValueError, TypeError, struct.error):  # Broken EXIF.
+    # Broken EXIF data is ignored, as it is by the server.
+    with contextlib.suppress(SyntaxError, ValueError, TypeError, struct.error):
         if (orientation := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(2, 9):
             exif[ExifTags.Base.Orientation] = int(orientation)
     if image.mode in ("I;16L", "I;16N"):  # `convert` would clip these to white.

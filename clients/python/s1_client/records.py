@@ -1,4 +1,4 @@
-"""Streams of whole records, and their tensors as arrays."""
+"""Reads streams of records, joins split tensors, and converts tensors to arrays."""
 
 import asyncio
 import math
@@ -12,13 +12,13 @@ from s1.v1.decision_pb2 import Record, StreamRecordsResponse, Tensor
 if TYPE_CHECKING:
     import numpy as np
 
-# In the initial metadata of a live subscription. A refused call has initial metadata too.
+# This key marks a live subscription, since a refused call has initial metadata too.
 SUBSCRIBED_KEY = "s1-subscribed"
 
 
 def to_numpy(tensor: Tensor) -> "np.ndarray":
-    """A new float32 array. numpy has no bfloat16, and float32 holds each such value exactly."""
-    import numpy as np  # It takes as long to import as all the rest of the client.
+    """Returns a new float32 array. numpy has no bfloat16, and float32 holds those exactly."""
+    import numpy as np  # numpy takes as long to import as the rest of the client.
 
     if tensor.dtype not in ("float32", "bfloat16"):
         raise ValueError(f"the tensor's dtype is {tensor.dtype!r}; is it from a record with one?")
@@ -30,11 +30,18 @@ def to_numpy(tensor: Tensor) -> "np.ndarray":
     return values.astype(np.float32).reshape(tensor.shape)
 
 
-class _Joiner:
-    def __init__(self) -> None:
+class _Stream:
+    def __init__(self, call: Any) -> None:
+        self._call = call
+        self._is_closed = False
+        self._unread: Iterator[Record] = iter(())
         self._parts: list[bytes] = []
 
-    def whole(self, message: StreamRecordsResponse) -> Iterator[Record]:
+    def close(self) -> None:
+        self._is_closed = True
+        self._call.cancel()
+
+    def _whole_records(self, message: StreamRecordsResponse) -> Iterator[Record]:
         for record in message.records:
             tensor = record.tensor
             if tensor.total_bytes and len(data := tensor.data) < tensor.total_bytes:
@@ -45,25 +52,13 @@ class _Joiner:
             yield record
 
 
-class _Stream:
-    def __init__(self, call: Any) -> None:
-        self._call = call
-        self._is_closed = False
-        self._joiner = _Joiner()
-        self._unread: Iterator[Record] = iter(())
-
-    def close(self) -> None:
-        self._is_closed = True
-        self._call.cancel()
-
-
 class RecordStream(_Stream, Iterator[Record]):
     """Ends when the server stops or after `close()`, which any thread may call."""
 
     def __next__(self) -> Record:
         while (record := next(self._unread, None)) is None:
             try:
-                self._unread = self._joiner.whole(next(self._call))
+                self._unread = self._whole_records(next(self._call))
             except grpc.RpcError:
                 if self._is_closed:
                     raise StopIteration from None
@@ -81,7 +76,7 @@ class RecordStream(_Stream, Iterator[Record]):
 
 
 class AsyncRecordStream(_Stream, AsyncIterator[Record]):
-    """`RecordStream` for asyncio. Cancelling a wait for a record leaves the stream whole."""
+    """Works like `RecordStream`, with asyncio. Cancelling a wait for a record loses nothing."""
 
     _reading: asyncio.Future | None = None
 
@@ -92,7 +87,7 @@ class AsyncRecordStream(_Stream, AsyncIterator[Record]):
             read, self._reading = self._reading, None
             if read.cancelled() or not isinstance(message := read.result(), StreamRecordsResponse):
                 raise StopAsyncIteration
-            self._unread = self._joiner.whole(message)
+            self._unread = self._whole_records(message)
         return record
 
     async def __aenter__(self) -> Self:

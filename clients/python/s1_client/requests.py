@@ -1,4 +1,4 @@
-"""Builds requests from what callers have at hand."""
+"""Builds protobuf requests from the forms that the clients' methods accept."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Pixels(Protocol):
-    """A PIL image or a numpy array. Without Pillow, its class would be `Any` to a type checker."""
+    """Matches a PIL image or a numpy array, even where Pillow's types are not installed."""
 
     @property
     def __array_interface__(self) -> Mapping[str, Any]: ...
@@ -41,7 +41,7 @@ def build_request(
     if image is not None:
         fields |= _image_fields(image)
     if isinstance(capture, Mapping):
-        capture = Capture(**_spelled_out(**capture))
+        capture = Capture(**_selection_fields(**capture))
     return PredictRequest(questions=questions, capture=capture, **fields)
 
 
@@ -52,17 +52,21 @@ def sparsity_fields(
     return {"page_budget": page_budget, "page_scorer": scorer, "dense_questions": dense_questions}
 
 
-def build_subscription(**fields: Any) -> StreamRecordsRequest:
-    return StreamRecordsRequest(**_spelled_out(**fields))
+def build_subscription(
+    kinds: Kinds, layers: Layers, rows: int | str, request_id_prefix: str, sample_rate: float
+) -> StreamRecordsRequest:
+    selection = _selection_fields(kinds, layers, rows)
+    return StreamRecordsRequest(
+        **selection, request_id_prefix=request_id_prefix, sample_rate=sample_rate
+    )
 
 
-def _spelled_out(
+def _selection_fields(
     kinds: Kinds = (), layers: Layers = (), rows: int | str = 0, **others: Any
 ) -> dict[str, Any]:
     listed = [kinds] if isinstance(kinds, int | str) else kinds
-    numbers = [number_of(RecordKind, kind) for kind in listed]
     return {
-        "kinds": numbers,
+        "kinds": [number_of(RecordKind, kind) for kind in listed],
         "layers": [layers] if isinstance(layers, int) else layers,
         "rows": number_of(Rows, rows),
         **others,
@@ -85,7 +89,7 @@ def _image_fields(image: Any) -> dict[str, Any]:
 
 
 def _is_instance(value: object, module: str, class_name: str) -> bool:
-    """Imports nothing: a class whose module nobody has imported has no instances."""
+    """Avoids an import: a class whose module is not loaded can have no instances."""
     return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
 
 

@@ -1,4 +1,8 @@
-"""When to send a call again: only if the server has said when, and only within the deadline."""
+"""Retries a call only if the server has named a delay, and only within the call's deadline.
+
+gRPC's own retry policy cannot replace this. It stops after five attempts, does not resend a large
+request such as a screenshot, and also retries refusals that name no delay.
+"""
 
 import random
 import time
@@ -6,44 +10,29 @@ from typing import Any
 
 import grpc
 
-_PATIENCE_SECONDS = 10  # How long a call without a deadline goes on trying.
-_JITTER = 1.5  # At most, so that calls which were refused together do not come back together.
-_random = random.SystemRandom()  # Agents seed the global one, and all alike.
+PUSHBACK_KEY = "grpc-retry-pushback-ms"
+DEFAULT_RETRY_SECONDS = 10  # A call without a deadline is retried for this long.
+_MAX_JITTER = 1.5  # Calls that were refused together should not all return together.
+_random = random.SystemRandom()  # Agents often give the global generator the same seed.
 
 
-class Attempts:
-    """Of one call."""
+class Retries:
+    """Tracks one RPC's deadline and retry delays."""
 
-    def __init__(self, timeout: float | None, may_retry: bool) -> None:
-        self._started, self._timeout, self._may_retry = time.monotonic(), timeout, may_retry
+    def __init__(self, timeout: float | None, is_enabled: bool) -> None:
+        self._has_deadline, self._is_enabled = timeout is not None, is_enabled
+        self._end = time.monotonic() + (DEFAULT_RETRY_SECONDS if timeout is None else timeout)
 
     def timeout(self) -> float | None:
-        """What is left of it."""
-        if self._timeout is None:
-            return None
-        return max(0, self._timeout - (time.monotonic() - self._started))
+        return max(0, self._end - time.monotonic()) if self._has_deadline else None
 
-    def pause_after(self, error: grpc.RpcError) -> float:
-        """Seconds to wait before the next. Raises the error if there is to be none."""
-        if not self._may_retry or (delay := _retry_delay(error)) is None:
+    def delay_after(self, error: grpc.RpcError) -> float:
+        """Returns the seconds to wait before the next attempt, or raises the error."""
+        trailers: Any = error.trailing_metadata() or ()
+        pushback = next((value for key, value in trailers if key == PUSHBACK_KEY), "")
+        if not (self._is_enabled and pushback.isdecimal()):
             raise error
-        allowed = _PATIENCE_SECONDS if self._timeout is None else self._timeout
-        if (left := self._started + allowed - time.monotonic()) <= delay:
+        delay, left = int(pushback) / 1000, self._end - time.monotonic()
+        if delay >= left:
             raise error
-        return _random.uniform(delay, min(_JITTER * delay, (delay + left) / 2))
-
-
-def _retry_delay(error: grpc.RpcError) -> float | None:
-    if error.code() not in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE):
-        return None
-    # Most programs never get here, and need not wait for these.
-    from google.rpc import error_details_pb2, status_pb2
-
-    retry = error_details_pb2.RetryInfo()
-    trailers: Any = error.trailing_metadata() or ()
-    for key, value in trailers:
-        if key == "grpc-status-details-bin":
-            for detail in status_pb2.Status.FromString(value).details:
-                if detail.Unpack(retry):
-                    return retry.retry_delay.ToNanoseconds() / 1e9
-    return None
+        return _random.uniform(delay, min(_MAX_JITTER * delay, (delay + left) / 2))

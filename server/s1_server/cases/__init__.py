@@ -24,14 +24,14 @@ def load() -> dict[str, PredictRequest]:
 
 
 def new_question(case: PredictRequest, number: int) -> PredictRequest:
-    """The case's own screen, with one short question that is new for each of 10,000 numbers."""
+    """Returns the case's screen with one short question, which differs for 10,000 numbers."""
     asked = PredictRequest(image=case.image, text=case.text, questions=case.questions[:1])
     asked.questions[0].goal = f"Open order {number % 10_000:04}"
     return asked
 
 
 def variant(case: PredictRequest, number: int) -> PredictRequest:
-    """The case with a screen of the same length that is new for each of 10,000 numbers."""
+    """Returns the case with a screen of the same length, which differs for 10,000 numbers."""
     if case.text:  # Each digit is one token.
         text = re.sub(r"\d{4}", f"{number % 10_000:04}", case.text, count=1)
         return PredictRequest(text=text, questions=case.questions)

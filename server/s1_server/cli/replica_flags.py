@@ -39,7 +39,7 @@ def backend_factory(parsed: argparse.Namespace, settings: Settings) -> Callable[
     _check(parsed)
     try:
         from s1_server.replicas.cluster import Placement
-        from s1_server.replicas.fleet import Fleet
+        from s1_server.replicas.pool import ReplicaPool
     except ModuleNotFoundError as error:
         raise CommandError(
             f"--replicas needs s1serve's ray extra, and {error.name} is missing; "
@@ -47,7 +47,7 @@ def backend_factory(parsed: argparse.Namespace, settings: Settings) -> Callable[
         ) from None
     name = f"s1serve-{socket.gethostname()}-{parsed.port or uuid.uuid4().hex[:8]}"
     placement = Placement(name, parsed.replicas, parsed.gpus_per_replica, parsed.ray_address)
-    return functools.partial(Fleet, settings, placement)
+    return functools.partial(ReplicaPool, settings, placement)
 
 
 def _check(parsed: argparse.Namespace) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import logging
 import os
-import re
 import subprocess
 import sys
 import threading
@@ -23,10 +22,10 @@ _RAY_SETTINGS = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
-    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # The front has applied ours.
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # The frontend applies our limit.
 }
 os.environ |= _RAY_SETTINGS | {"RAY_COLOR_PREFIX": "0"}
-os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or it remarks on each process that Ray starts.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # gRPC would log each process that Ray forks.
 
 import ray  # noqa: E402
 from ray import serve  # noqa: E402
@@ -38,7 +37,7 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
 class Placement(NamedTuple):
-    name: str  # Of the Serve application. One that is left over under this name is replaced.
+    name: str  # This names the Serve application, and replaces a leftover one of the same name.
     replicas: int
     gpus_per_replica: float | None
     ray_address: str | None  # None starts a Ray of our own.
@@ -48,7 +47,7 @@ class Cluster:
     def __init__(
         self, settings: Settings, placement: Placement, on_failure: Callable[[str], None]
     ) -> None:
-        """`on_failure` is told on the event loop if a Ray of our own breaks down."""
+        """`on_failure` is called on the event loop if a Ray of our own breaks down."""
         self._settings, self._placement, self._on_failure = settings, placement, on_failure
         self._loop = asyncio.get_running_loop()
         self._head: subprocess.Popen[str] | None = None
@@ -56,7 +55,7 @@ class Cluster:
         self._thread = ThreadPoolExecutor(1, "s1-ray")  # Ray's calls block.
 
     async def deploy(self) -> Any:
-        """Gives the replicas' handle once they are all up."""
+        """Returns the deployment's handle once every replica is up."""
         await self._run(self._connect)
         handle = await self._run(self._submit)
         while not await self._run(self._is_running):
@@ -64,8 +63,8 @@ class Cluster:
         return handle
 
     async def close(self) -> None:
-        if not (self._head and self._head.poll()):  # Ray would wait a minute for a dead one.
-            await self._run(self._leave)
+        if not (self._head and self._head.poll()):  # Ray would wait a minute for a dead head.
+            await self._run(self._disconnect)
 
     async def _run(self, function: Callable[[], Any]) -> Any:
         return await asyncio.wrap_future(self._thread.submit(function))
@@ -84,7 +83,7 @@ class Cluster:
             stdout=subprocess.PIPE,
             text=True,
             start_new_session=True,
-            env={"PYTHONWARNINGS": "ignore::DeprecationWarning"} | os.environ,  # Ray's, of itself.
+            env={"PYTHONWARNINGS": "ignore::DeprecationWarning"} | os.environ,  # Ray has many.
         )
         assert head.stdout
         if not (address := head.stdout.readline().strip()):
@@ -99,7 +98,7 @@ class Cluster:
 
     def _submit(self) -> Any:
         from s1_server.replicas.replica import Replica
-        from s1_server.replicas.router import ScreenRouter
+        from s1_server.replicas.router import ReplicaRouter
 
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
         settings, placement = self._settings, self._placement
@@ -110,14 +109,16 @@ class Cluster:
             ray_actor_options={
                 "num_cpus": 0,
                 "num_gpus": gpus,
-                "runtime_env": {"env_vars": _RAY_SETTINGS | {"OMP_NUM_THREADS": self._threads()}},
+                "runtime_env": {
+                    "env_vars": _RAY_SETTINGS | {"OMP_NUM_THREADS": self._num_threads()}
+                },
             },
-            max_ongoing_requests=2**20,  # The front's queue is the only one.
-            request_router_config={"request_router_class": ScreenRouter},
+            max_ongoing_requests=2**20,  # The frontend's queue is the only one.
+            request_router_config={"request_router_class": ReplicaRouter},
             max_constructor_retry_count=1,
             health_check_period_s=1,
             health_check_timeout_s=10,
-            graceful_shutdown_wait_loop_s=0.1,  # By then the front has seen every call out.
+            graceful_shutdown_wait_loop_s=0.1,  # The frontend has already drained its calls.
             graceful_shutdown_timeout_s=1,
             logging_config=_QUIET,
         )
@@ -147,8 +148,8 @@ class Cluster:
             logger.warning("waiting for the cluster to grow: %s", shortage)
         return each
 
-    def _threads(self) -> str:
-        """Ray would give torch one. Each replica gets an even share of the largest machine."""
+    def _num_threads(self) -> str:
+        """Shares the largest node's cores evenly. Ray would give each replica one thread."""
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         cores, gpus = (max(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU"))
         neighbours = min(self._placement.replicas, gpus or self._placement.replicas)
@@ -157,16 +158,17 @@ class Cluster:
     def _is_running(self) -> bool:
         application = serve.status().applications[self._placement.name]
         if application.status in ("DEPLOY_FAILED", "UNHEALTHY"):
-            told = [application.message, *(own.message for own in application.deployments.values())]
-            lines = "\n".join(told).strip().splitlines()
-            raise LoadError(re.sub(r"^[\w.]*LoadError: ", "", lines[-1]))
+            # Ray reports a failed constructor only as the text of its traceback.
+            messages = (each.message for each in (application, *application.deployments.values()))
+            cause = "\n".join(messages).strip().splitlines()[-1]
+            raise LoadError(cause.removeprefix(f"{LoadError.__module__}.LoadError: "))
         return application.status == "RUNNING"
 
-    def _leave(self) -> None:
+    def _disconnect(self) -> None:
         if self._is_deployed and self._placement.ray_address:
             serve.delete(self._placement.name)
             if _is_unused():
-                serve.shutdown()  # Or its next user would be left with our settings.
+                serve.shutdown()  # Otherwise Serve's next user would inherit our settings.
         ray.shutdown()
         if self._head and self._head.stdin:
             self._head.stdin.close()
@@ -174,7 +176,7 @@ class Cluster:
 
 
 def _absolute(source: str | Path) -> str | Path:
-    """A folder, which a replica would seek in its own working directory, or else a hub id."""
+    """Resolves a folder, since a replica has another working directory. A hub id is kept."""
     return Path(source).resolve() if Path(source).is_dir() else source
 
 

@@ -1,6 +1,6 @@
-"""A Ray on this machine, as a program: it prints its address, and ends with its standard input.
+"""Runs a local Ray head, prints its address, and stops it when standard input closes.
 
-It also ends if Ray breaks down, with status 1. Give it a session of its own, so that a signal to
+It exits with status 1 if Ray breaks down. Start it in a session of its own, so that a signal to
 its parent's process group leaves the replicas to finish their requests.
 """
 

@@ -1,7 +1,7 @@
-"""Ray's consistent-hash router, opened to the front. Runs on the front's event loop.
+"""Exposes Ray's consistent-hash router to the frontend, on whose event loop it runs.
 
-The front asks the ring which replica owns a screen, and then calls that one by name. So it knows
-which calls a lost replica takes with it, and it can read each replica's records.
+The frontend asks the ring which replica owns a screen, and then calls that replica by name. It
+therefore knows which calls a lost replica takes with it, and can read each replica's records.
 """
 
 from typing import Any
@@ -11,18 +11,18 @@ from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 from s1_server import replicas as package
 
 
-class ScreenRouter(ConsistentHashRouter):
+class ReplicaRouter(ConsistentHashRouter):
     @property
     def names(self) -> set[str]:
         return {replica.unique_id for replica in self.curr_replicas}
 
     def owners(self, key: str) -> list[str]:
-        """The replica that the key belongs to, and then the next few on the ring."""
+        """Lists the replica that owns the key, and then the next few on the ring."""
         ranked = self._lookup_ranked_replicas(key)
         return [replica.unique_id for replica in ranked if replica in self.curr_replicas]
 
     async def choose_replicas(self, candidate_replicas: list, pending_request: Any = None) -> list:
-        """A call's session id names its replica. If that is gone, any other says so."""
+        """Picks the replica that the session id names. Any other replies with `ReplicaLost`."""
         others = await super().choose_replicas(candidate_replicas, pending_request)
         name = pending_request and pending_request.metadata.session_id
         named = [replica for replica in candidate_replicas if replica.replica_id.unique_id == name]
@@ -30,12 +30,12 @@ class ScreenRouter(ConsistentHashRouter):
 
     def update_replicas(self, replicas: list) -> None:
         super().update_replicas(replicas)
-        self._report()
+        self._notify()
 
     def on_replica_actor_died(self, replica_id: Any) -> None:
         super().on_replica_actor_died(replica_id)
-        self._report()
+        self._notify()
 
-    def _report(self) -> None:
+    def _notify(self) -> None:
         for listener in package.router_listeners:
             listener(self)

@@ -1,4 +1,4 @@
-"""`s1 serve --replicas`, on a real Ray. The tests of one fleet leave it as they found it."""
+"""`s1 serve --replicas`, on a real Ray. The tests of one frontend leave it as they found it."""
 
 import contextlib
 import dataclasses
@@ -44,15 +44,15 @@ def settings(tiny):
 
 
 @pytest.fixture(scope="module")
-def fleet(settings):
+def frontend(settings):
     flags, own_group = ("--replicas=2", "--http-port=0"), "import os; os.setpgrp()"
     with running(settings, *flags, prelude=own_group, **ENVIRONMENT) as process:
         yield process
 
 
 @pytest.fixture(scope="module")
-def client(fleet):
-    with Client(fleet.address, token=TOKEN) as client:
+def client(frontend):
+    with Client(frontend.address, token=TOKEN) as client:
         yield client
 
 
@@ -93,7 +93,7 @@ def assert_numbered(records):
     assert [r.sequence for r in records] == list(itertools.accumulate(counts, initial=1))
 
 
-def test_answers_equal_a_single_servers(fleet, client, single):
+def test_answers_equal_a_single_servers(frontend, client, single):
     screens = [
         *({"text": tree(size)} for size in range(20, 30)),
         {"image": png(90, 70)},
@@ -105,7 +105,7 @@ def test_answers_equal_a_single_servers(fleet, client, single):
         assert_close(ours, theirs)
         for field in ("model", "usage", "image_seen", "sparse_attention"):
             assert getattr(ours, field) == getattr(theirs, field)
-    over_http = ask(fleet.http_url, body(), token=TOKEN).json["answers"][ONE[0].id]
+    over_http = ask(frontend.http_url, body(), token=TOKEN).json["answers"][ONE[0].id]
     expected = dict(single.predict(ONE, text=TREE).answers[0].probabilities)
     assert over_http["probabilities"] == pytest.approx(expected, abs=1e-5)
 
@@ -138,8 +138,8 @@ def test_errors_keep_their_status_message_and_details(client, single, call):
     assert detail(ours, BadRequest) == detail(theirs, BadRequest)
 
 
-def test_tokens_health_and_the_subscribers_limit_hold(fleet, client):
-    with Client(fleet.address) as stranger, grpc.insecure_channel(fleet.address) as channel:
+def test_tokens_health_and_the_subscribers_limit_hold(frontend, client):
+    with Client(frontend.address) as stranger, grpc.insecure_channel(frontend.address) as channel:
         assert refused(stranger.predict, ONE, text=TREE).code() == Code.UNAUTHENTICATED
         assert health(channel) == SERVING
     with subscribed(client), subscribed(client):
@@ -148,7 +148,7 @@ def test_tokens_health_and_the_subscribers_limit_hold(fleet, client):
     until(lambda: client.server_info().telemetry.subscribers == 0)
 
 
-def test_a_repeated_screen_goes_to_the_replica_that_holds_it(fleet, client):
+def test_a_repeated_screen_goes_to_the_replica_that_holds_it(frontend, client):
     before = client.server_info().cache
     firsts = ask_until_both_answer(client, "seen")
     screens = [{"text": first.request_id} for first in firsts]
@@ -159,9 +159,9 @@ def test_a_repeated_screen_goes_to_the_replica_that_holds_it(fleet, client):
         again = client.predict(ONE, **screen)
         assert again.replica == first.replica
         assert again.usage.computed_tokens < first.usage.computed_tokens
-    assert ask(fleet.http_url, body("seen0"), token=TOKEN).status == 200
+    assert ask(frontend.http_url, body("seen0"), token=TOKEN).status == 200
 
-    info, scraped = client.server_info(), Scrape(fleet.http_url, token=TOKEN)
+    info, scraped = client.server_info(), Scrape(frontend.http_url, token=TOKEN)
     assert info.cache.hits - before.hits == len(screens) + 1
     assert info.cache.misses - before.misses == len(screens)
     assert set(info.replicas) == {first.replica for first in firsts}
@@ -185,8 +185,8 @@ def ends_at_a_part(message):
     return message
 
 
-def test_split_tensors_stay_whole_and_a_slow_subscriber_is_told_what_it_missed(fleet, client):
-    channel = grpc.insecure_channel(fleet.address, [("grpc.http2.bdp_probe", 0)])
+def test_split_tensors_stay_whole_and_a_slow_subscriber_is_told_what_it_missed(frontend, client):
+    channel = grpc.insecure_channel(frontend.address, [("grpc.http2.bdp_probe", 0)])
     wanted = StreamRecordsRequest(kinds=["RECORD_KIND_HIDDEN_STATE"], rows="ROWS_ALL")
     metadata = [("authorization", f"Bearer {TOKEN}")]
     with channel, subscribed(client, "hidden_state", rows="all", layers=[0]) as brisk:
@@ -211,12 +211,12 @@ def test_split_tensors_stay_whole_and_a_slow_subscriber_is_told_what_it_missed(f
     until(lambda: client.server_info().telemetry.subscribers == 0)
 
 
-def test_a_cancelled_call_is_dropped_by_its_replica(fleet, client):
+def test_a_cancelled_call_is_dropped_by_its_replica(frontend, client):
     def rows():
-        return Scrape(fleet.http_url, token=TOKEN)("s1_step_rows_sum")
+        return Scrape(frontend.http_url, token=TOKEN)("s1_step_rows_sum")
 
     before, text = rows(), tree(3 * STEP_ROWS)
-    with ThreadPoolExecutor() as pool, Client(fleet.address, token=TOKEN) as leaving:
+    with ThreadPoolExecutor() as pool, Client(frontend.address, token=TOKEN) as leaving:
         call = pool.submit(leaving.predict, ONE, text=text)
         until(lambda: rows() > before)
         leaving.close()
@@ -225,7 +225,7 @@ def test_a_cancelled_call_is_dropped_by_its_replica(fleet, client):
     assert client.predict(ONE, text=text).usage.computed_tokens > STEP_ROWS
 
 
-def test_killing_a_replica_under_load_loses_no_request_and_shows_as_a_gap(fleet, client, single):
+def test_killing_a_replica_under_load_loses_no_request_and_shows_as_a_gap(frontend, client, single):
     expected = {size: single.predict(ONE, text=tree(size)) for size in range(100, 120)}
     stop, answered = threading.Event(), []
 
@@ -242,9 +242,9 @@ def test_killing_a_replica_under_load_loses_no_request_and_shows_as_a_gap(fleet,
         workers = [pool.submit(load, worker) for worker in range(8)]
         try:
             until(lambda: len(answered) > 40)
-            victim = replica_processes(fleet)[0]
-            victim.suspend()  # So that it surely dies with requests in hand.
-            until(lambda: Scrape(fleet.http_url, token=TOKEN)("s1_queue_requests") == 8)
+            victim = replica_processes(frontend)[0]
+            victim.suspend()  # So that it surely dies with requests in flight.
+            until(lambda: Scrape(frontend.http_url, token=TOKEN)("s1_queue_requests") == 8)
             victim.kill()
             until(lambda: answered[-1].replica not in originals or any(w.done() for w in workers))
         finally:
@@ -261,34 +261,34 @@ def test_killing_a_replica_under_load_loses_no_request_and_shows_as_a_gap(fleet,
     for gap in of_kind(records, "gap"):
         assert (gap.replica, gap.gap.reasons) == (lost, [GapReason.GAP_REASON_REPLICA_LOST])
     assert len({record.replica for record in of_kind(records, "decision")}) == 3
-    assert f"replica {lost} is lost" in fleet.log()
-    assert Scrape(fleet.http_url, token=TOKEN)("s1_replicas_lost_total") == 1
+    assert f"replica {lost} is lost" in frontend.log()
+    assert Scrape(frontend.http_url, token=TOKEN)("s1_replicas_lost_total") == 1
 
 
-def test_ray_runs_without_the_process_that_asks_cloud_metadata_addresses(fleet):
-    lines = [" ".join(own.cmdline()) for own in family_of(fleet) if is_alive(own)]
+def test_ray_runs_without_the_process_that_asks_cloud_metadata_addresses(frontend):
+    lines = [" ".join(own.cmdline()) for own in family_of(frontend) if is_alive(own)]
     assert any("gcs_server" in line for line in lines)
     assert not any("dashboard.py" in line for line in lines)
 
 
-def test_sigterm_to_the_process_group_finishes_the_requests_and_ends_all(fleet, client):
-    """The fleet's last test."""
-    family = family_of(fleet)
+def test_sigterm_to_the_process_group_finishes_the_requests_and_ends_all(frontend, client):
+    """The frontend's last test."""
+    family = family_of(frontend)
     with subscribed(client, "decision") as stream, ThreadPoolExecutor() as pool:
         responses = ask_until_both_answer(client, "last")
-        for replica in (replicas := replica_processes(fleet)):
+        for replica in (replicas := replica_processes(frontend)):
             replica.suspend()
         held = pool.submit(client.predict, ONE, text=TREE)
-        until(lambda: Scrape(fleet.http_url, token=TOKEN)("s1_queue_bytes"))
-        os.killpg(fleet.pid, signal.SIGTERM)
-        until(lambda: fetch(f"{fleet.http_url}/health").status == 503)
+        until(lambda: Scrape(frontend.http_url, token=TOKEN)("s1_queue_bytes"))
+        os.killpg(frontend.pid, signal.SIGTERM)
+        until(lambda: fetch(f"{frontend.http_url}/health").status == 503)
         for replica in replicas:
             replica.resume()
         responses.append(held.result())
         assert sorted(r.request_id for r in stream) == sorted(r.request_id for r in responses)
-    assert fleet.wait(PATIENCE) == 0
+    assert frontend.wait(PATIENCE) == 0
     until(lambda: not any(map(is_alive, family)))
-    assert TOKEN not in fleet.log() and "Traceback" not in fleet.log()
+    assert TOKEN not in frontend.log() and "Traceback" not in frontend.log()
 
 
 def is_alive(process):

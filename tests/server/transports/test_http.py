@@ -269,7 +269,7 @@ def test_both_transports_share_one_queue(url, client, monkeypatch):
 
 
 @pytest.mark.parametrize("missing_bytes", [0, 1])
-def test_a_client_that_leaves_gives_up_its_place(url, client, monkeypatch, caplog, missing_bytes):
+def test_a_client_that_leaves_leaves_the_queue(url, client, monkeypatch, caplog, missing_bytes):
     _, release = blocked(monkeypatch, ModelRunner, "run")
     data = json.dumps(body()).encode()
     try:
@@ -283,7 +283,7 @@ def test_a_client_that_leaves_gives_up_its_place(url, client, monkeypatch, caplo
 
 
 def test_a_body_that_never_arrives_times_out(url, monkeypatch):
-    monkeypatch.setattr(service, "_ARRIVAL_SECONDS", 0.1)
+    monkeypatch.setattr(service, "UPLOAD_SECONDS", 0.1)
     with connected(url) as connection:
         connection.sendall(head(10))
         assert connection.recv(12) == b"HTTP/1.1 408"
@@ -341,7 +341,7 @@ def test_a_taken_port_is_found_before_anything_is_loaded(url):
         LocalServer(Settings(model="./none"), http_port=port).__enter__()
 
 
-def test_sigterm_finishes_the_request_in_hand_and_refuses_others(tiny):
+def test_sigterm_finishes_the_request_in_flight_and_refuses_others(tiny):
     with (
         running(tiny, "--http-port=0", prelude=HOLD_FIRST_REQUEST) as process,
         ThreadPoolExecutor() as pool,

@@ -1,6 +1,6 @@
-"""Standard gRPC health. It needs no token, and no place in the queue.
+"""Standard gRPC health, which needs no token and bypasses the queue.
 
-The stock servicer starts as SERVING, and its Watch calls would hold up a server that stops. In
+The stock servicer starts as SERVING, and its Watch calls would delay a shutdown. In
 release 1.84 it also forgets all watchers of a service when one of them leaves.
 """
 
@@ -15,7 +15,7 @@ _MAX_WATCH_BYTES = 1024  # gRPC keeps a request for as long as its stream, which
 
 
 class Health(HealthServicer):
-    """Every Watch ends once it has reported NOT_SERVING for good."""
+    """Every Watch ends once it has reported the final NOT_SERVING."""
 
     def __init__(self, service_name: str, availability: Availability) -> None:
         self._names, self._availability = (OVERALL_HEALTH, service_name), availability
@@ -33,10 +33,10 @@ class Health(HealthServicer):
         is_known, sent = request.service in self._names, None
         unknown = HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
         while True:
-            is_over, changed = self._availability.is_over, self._availability.changed
+            has_stopped, changed = self._availability.has_stopped, self._availability.changed
             if (status := self._status() if is_known else unknown) != sent:
                 await context.write(sent := status)
-            if is_over:
+            if has_stopped:
                 return
             await changed.wait()
 

@@ -1,4 +1,4 @@
-"""Between the JSON of `POST /v1/systemone` and the service's requests and responses."""
+"""Translates the JSON of `POST /v1/systemone` into requests, and responses into JSON."""
 
 import binascii
 import json
@@ -15,10 +15,10 @@ from s1_server import strict_json
 # What a request may call any checkpoint of a family.
 _FAMILY_NAMES = {"qwen3_5": "cua-s1-4b-0.2", "idefics3": "smolvlm"}
 _DATA_URL = re.compile(r"data:image/[\w.+-]{1,32};base64,", re.IGNORECASE)
-_BARE_BASE64 = ("iVBORw0KGgo", "/9j/4")  # How a PNG and a JPEG start.
-_FRAMING_BYTES = 64  # Around the texts of one question or option, at most.
+_BARE_BASE64 = ("iVBORw0KGgo", "/9j/4")  # A PNG and a JPEG start like this in base64.
+_FRAMING_BYTES = 64  # This bounds the keys and punctuation of one question or option.
 _ALWAYS_PARSED_BYTES = 1 << 17
-_OWN_NAMES = {
+_HTTP_FIELDS = {
     "image": "state.image",
     "text": "state",
     "app": "",
@@ -28,7 +28,7 @@ _OWN_NAMES = {
 
 
 class Malformed(InvalidRequest):
-    """The body is no JSON object."""
+    """The body is not a JSON object."""
 
     def __init__(self, cause: str) -> None:
         super().__init__("body", cause)
@@ -43,6 +43,7 @@ def to_request(data: bytes, model: EngineInfo, tenant: str) -> Request:
         _question(name, asked, f"questions[{index}]")
         for index, (name, asked) in enumerate(named.items())
     )
+    # The engine counts too, but pickling a huge request for a replica would delay the refusal.
     check_counts(questions, model.limits)
     state = body.get("state")
     if image := _screenshot(state):
@@ -66,19 +67,18 @@ def to_body(request: Request, response: pb.PredictResponse) -> dict[str, Any]:
     return {"model": response.model, "answers": answers, "usage": usage}
 
 
-def in_own_names(error: InvalidRequest) -> str:
-    """Its message, with the gRPC protocol's fields called what this API calls them."""
+def error_detail(error: InvalidRequest) -> str:
+    """Returns the error's message, with the gRPC field names replaced by this API's."""
     fields = (
-        _OWN_NAMES.get(field, field).replace(".options", ".criteria").replace("].id", "]'s key")
+        _HTTP_FIELDS.get(field, field).replace(".options", ".criteria").replace("].id", "]'s key")
         for field in error.fields
     )
     return f"{', '.join(filter(None, fields))}: {error.cause}"
 
 
 def _parse(data: bytes, limits: Limits) -> dict[str, Any]:
-    # 32 MiB of numbers would hold up the event loop for seconds, where a string that long does not.
     most = limits.max_text_bytes + _FRAMING_BYTES * limits.max_questions * (1 + limits.max_options)
-    if len(data) > _ALWAYS_PARSED_BYTES and (size := _bytes_around_strings(data, most)) > most:
+    if len(data) > _ALWAYS_PARSED_BYTES and (size := _bytes_outside_strings(data, most)) > most:
         amount = f"has at least {size} bytes of text"
         raise OverLimit("body", amount, "max_text_bytes", limits.max_text_bytes)
     try:
@@ -92,8 +92,12 @@ def _parse(data: bytes, limits: Limits) -> dict[str, Any]:
     return body
 
 
-def _bytes_around_strings(data: bytes, enough: int) -> int:
-    """As a prompt would spell them, counted without parsing. The count may stop past `enough`."""
+def _bytes_outside_strings(data: bytes, enough: int) -> int:
+    """Counts the bytes outside strings as a prompt would spell them, stopping past `enough`.
+
+    Parsing 32 MiB of numbers would block the event loop for seconds, unlike one string of that
+    length. Counting only commas and brackets is not enough, since long numbers are slow to parse.
+    """
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     parts = data.split(b'"', enough + 1)
@@ -134,7 +138,7 @@ def _text(value: object, field: str) -> str:
 
 
 def _screenshot(state: object) -> bytes | None:
-    """None if the state is text."""
+    """Returns the image file in the state, or None if the state is text."""
     if not (isinstance(state, dict) and len(state) == 1):
         return None
     if not isinstance(url := state.get("image"), str):

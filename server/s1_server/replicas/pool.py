@@ -1,4 +1,4 @@
-"""The backend whose engines are replicas. Runs on the front's event loop."""
+"""The backend that routes calls to replicas. Runs on the frontend's event loop."""
 
 import asyncio
 import contextlib
@@ -13,40 +13,39 @@ from s1_engine.core.errors import CallError, LoadError, Unavailable
 from s1_engine.core.messages import EngineInfo, Request, Subscription
 from s1_engine.core.settings import Settings
 from s1_engine.inputs.states import digest
-from s1_server.availability import Availability
+from s1_server.availability import Availability, InFlightCalls
 from s1_server.backends import RecordMessages
-from s1_server.interruption import Interruption
 from s1_server.replicas import router_listeners
-from s1_server.replicas.calls import ReplicaLost, Roster
 from s1_server.replicas.cluster import Cluster, Placement
 from s1_server.replicas.merging import MergedStream
-from s1_server.replicas.router import ScreenRouter
+from s1_server.replicas.messages import ReplicaLost, Subscriptions
+from s1_server.replicas.router import ReplicaRouter
 
 logger = logging.getLogger(__name__)
 
-_ATTEMPTS = 2  # No more, in case it is the request that brings replicas down.
+_ATTEMPTS = 2  # The request itself may be what crashes replicas, so it is resent only once.
 _RETRY_SECONDS = 1.0
-_INFO_SECONDS = 2  # A replica that takes longer is left out.
+_INFO_SECONDS = 2  # A replica that takes longer to report is left out of the totals.
 _ALL_DOWN = "every replica is down; Ray is starting others"
 
 
-class Fleet:
+class ReplicaPool:
     def __init__(self, settings: Settings, placement: Placement) -> None:
         self.settings, self.availability = settings, Availability()
         self._cluster = Cluster(settings, placement, self.availability.fail)
         self._handle: Any = None
-        self.num_lost = 0
-        self._calls: dict[str, Interruption] = {}  # In hand, for each replica that is up.
-        self._roster = Roster(0, {}, has_ended=False)
+        self.num_lost_replicas = 0
+        self._calls: dict[str, InFlightCalls] = {}  # The keys are the replicas that are up.
+        self._subscriptions = Subscriptions(0, {}, have_ended=False)
         self._streams: set[MergedStream] = set()
-        self._announcements: set[asyncio.Task] = set()
+        self._broadcasts: set[asyncio.Task] = set()
         self._has_started = False
 
     async def start(self) -> EngineInfo:
         router_listeners.append(self._replicas_changed)
         self._handle = await self._cluster.deploy()
         # The handle makes its router at its first call, which names no replica and so finds none.
-        await self._handle.remote("", self._roster, "info")
+        await self._handle.remote("", self._subscriptions, "info")
         try:
             info, *_ = (await self.infos()).values()
         except Unavailable:
@@ -55,7 +54,7 @@ class Fleet:
         return info
 
     async def predict(self, request: Request) -> pb.PredictResponse:
-        # Without the goal, so that all questions about a text go to one replica.
+        # The key leaves out the goal, so that all questions about a text go to one replica.
         screen = request.image or request.text.encode()
         key = uuid.uuid4().bytes if request.skip_cache else digest(request.tenant, "", screen)
         for replica in self._router.owners(key.hex())[:_ATTEMPTS]:
@@ -71,19 +70,19 @@ class Fleet:
 
     @contextlib.contextmanager
     def subscription(self, wanted: Subscription) -> Iterator[RecordMessages]:
-        key = self._roster.version
-        self._change_roster(wanted=self._roster.wanted | {key: wanted})
+        key = self._subscriptions.version
+        self._update(by_id=self._subscriptions.by_id | {key: wanted})
         stream = MergedStream(lambda replica: self._call(replica, "read", key), self._calls)
         self._streams.add(stream)
         try:
             for replica in self._calls:
-                stream.follow(replica)
+                stream.add_replica(replica)
             yield stream.messages()
         finally:
             self._streams.remove(stream)
             stream.close()
-            self._change_roster(wanted={k: w for k, w in self._roster.wanted.items() if k != key})
-            self._announce()
+            self._update(by_id={k: v for k, v in self._subscriptions.by_id.items() if k != key})
+            self._broadcast()
 
     async def infos(self) -> dict[str, EngineInfo]:
         if not (infos := await self._ask_all()):
@@ -91,15 +90,15 @@ class Fleet:
         return infos
 
     def end_subscriptions(self) -> None:
-        self._change_roster(has_ended=True)
-        self._announce()
+        self._update(have_ended=True)
+        self._broadcast()
         for stream in self._streams:
             stream.end()
 
     async def close(self) -> None:
         self._has_started = False
-        for announcement in self._announcements:
-            announcement.cancel()
+        for broadcast in self._broadcasts:
+            broadcast.cancel()
         if self._handle and not self.availability.failure.done():
             await self._handle.shutdown_async()
         await self._cluster.close()
@@ -107,10 +106,10 @@ class Fleet:
     async def _call(self, replica: str, method: str, *arguments: Any) -> Any:
         send = functools.partial(self._handle.options(session_id=replica).remote, replica)
         try:
-            # A machine that vanishes resets no connection, so only Ray's verdict ends its calls.
-            async with self._calls[replica].scope():
-                reply = await send(self._roster, method, *arguments)
-        except (Exception, asyncio.CancelledError) as error:  # Ray tells of a loss in many ways.
+            # A machine that vanishes resets no connection, so only `abort` can end its calls.
+            async with self._calls[replica].track():
+                reply = await send(self._subscriptions, method, *arguments)
+        except (Exception, asyncio.CancelledError) as error:  # Ray reports a loss in many ways.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             if method == "predict":
@@ -126,25 +125,26 @@ class Fleet:
         replies = zip(replicas, await asyncio.gather(*calls, return_exceptions=True), strict=True)
         return {name: reply for name, reply in replies if isinstance(reply, EngineInfo)}
 
-    def _change_roster(self, **changes: Any) -> None:
-        self._roster = self._roster._replace(version=self._roster.version + 1, **changes)
+    def _update(self, **changes: Any) -> None:
+        version = self._subscriptions.version + 1
+        self._subscriptions = self._subscriptions._replace(version=version, **changes)
 
-    def _announce(self) -> None:
-        """Any call tells a replica of the roster, but an idle one gets none."""
-        self._announcements.add(announcement := asyncio.create_task(self._ask_all()))
-        announcement.add_done_callback(self._announcements.remove)
+    def _broadcast(self) -> None:
+        """Sends the subscriptions to every replica, since an idle one would not hear of them."""
+        self._broadcasts.add(broadcast := asyncio.create_task(self._ask_all()))
+        broadcast.add_done_callback(self._broadcasts.remove)
 
-    def _replicas_changed(self, router: ScreenRouter) -> None:
+    def _replicas_changed(self, router: ReplicaRouter) -> None:
         self._router, names = router, router.names
         for lost in self._calls.keys() - names:
-            self._calls.pop(lost).interrupt("the replica is lost")
+            self._calls.pop(lost).abort("the replica is lost")
             if self._has_started:
-                self.num_lost += 1
+                self.num_lost_replicas += 1
                 logger.warning("replica %s is lost; %d are up", lost, len(names))
         for new in names - self._calls.keys():
-            self._calls[new] = Interruption()
+            self._calls[new] = InFlightCalls()
             for stream in self._streams:
-                stream.follow(new)
+                stream.add_replica(new)
         if self._has_started and names:
             self.availability.serve()
         elif self._has_started:

@@ -1,0 +1,68 @@
+"""Owns the gRPC port, from binding it to a shutdown that loses no record."""
+
+import asyncio
+import time
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha.reflection_pb2_grpc import add_ServerReflectionServicer_to_server
+
+from s1_engine.core.errors import LoadError
+from s1_server.service import Service
+from s1_server.transports.grpc.handlers import SERVICE_NAME, DecisionService, Reflection
+from s1_server.transports.grpc.health import Health
+from s1_server.transports.sockets import Tls, address_of, bind
+
+# A stall is counted in polls and not by the clock, so a pause of this process counts only once.
+MAX_STALLED_POLLS = 50
+_POLL_SECONDS = 0.02
+
+
+class GrpcListener:
+    def __init__(self, service: Service) -> None:
+        options = (
+            ("grpc.max_receive_message_length", service.settings.max_message_bytes),
+            ("grpc.so_reuseport", 0),  # Otherwise a second server would share the port unnoticed.
+        )
+        self._service, self._handlers = service, DecisionService(service)
+        self._server = server = grpc.aio.server(handlers=[self._handlers.routes()], options=options)
+        health_servicer = Health(SERVICE_NAME, service.availability)
+        health_pb2_grpc.add_HealthServicer_to_server(health_servicer, server)
+        names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        add_ServerReflectionServicer_to_server(Reflection(names, service), server)
+
+    async def start(self, host: str, port: int, tls: Tls | None) -> str:
+        """Returns the address that was bound."""
+        bind(host, port).close()  # gRPC would log its own failure to bind, and not say why.
+        address = address_of(host, port)
+        try:
+            if tls:
+                pairs, ca = [(tls.key, tls.cert)], tls.client_ca
+                credentials = grpc.ssl_server_credentials(pairs, ca, require_client_auth=bool(ca))
+                port = self._server.add_secure_port(address, credentials)
+            else:
+                port = self._server.add_insecure_port(address)
+        except RuntimeError:
+            cause = "the port is taken" + (", or gRPC cannot use the TLS key" if tls else "")
+            raise LoadError(f"cannot listen on {address}: {cause}") from None
+        await self._server.start()
+        return address_of(host, port)
+
+    async def stop(self, grace_seconds: float) -> None:
+        """Lets the calls that carry records finish, and only then sends GOAWAY.
+
+        gRPC closes a connection once its last call is written to the socket. The client's next
+        window update then gets a reset, which discards what is still in the send buffer. But gRPC
+        first awaits the reply to a ping that follows the GOAWAY, so all earlier data is safe.
+        """
+        handlers, deadline, stalled_polls = self._handlers, time.monotonic() + grace_seconds, 0
+        while handlers.record_calls:
+            if stalled_polls >= MAX_STALLED_POLLS or time.monotonic() >= deadline:
+                # gRPC cannot end just the one call whose write is blocked, so this ends them all.
+                return await self._server.stop(None)
+            before = handlers.num_messages_streamed
+            await asyncio.sleep(_POLL_SECONDS)
+            is_stalled = handlers.num_messages_streamed == before and self._service.num_subscribers
+            stalled_polls = stalled_polls + 1 if is_stalled else 0
+        await self._server.stop(deadline - time.monotonic())
