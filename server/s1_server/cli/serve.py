@@ -13,7 +13,6 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from s1_server import heap
 from s1_server.access import Access
 from s1_server.backends import Backend, LocalEngine
 from s1_server.cli import flags, replica_flags
@@ -80,7 +79,6 @@ def run(parsed: argparse.Namespace) -> int:
         )
     make_backend = replica_flags.backend_factory(parsed, flags.settings_from(parsed))
     by_pillow.silence()
-    heap.keep_trimmed()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with contextlib.suppress(asyncio.CancelledError):
         uvloop.run(_serve(make_backend, access, host, parsed.port, parsed.http_port))

@@ -14,7 +14,6 @@ from s1_engine.core.faults import for_client
 from s1_engine.core.messages import EngineInfo, Request, Subscription
 from s1_engine.core.settings import Settings
 from s1_engine.inputs.formats import by_pillow
-from s1_server import heap
 from s1_server.backends import LocalEngine, RecordMessages
 from s1_server.replicas.messages import ReplicaLost, StreamItem, Subscriptions
 
@@ -26,7 +25,6 @@ _READ_AHEAD = 2  # Beyond this many items, unread records stay in the engine's b
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Ray awaits it.
         by_pillow.silence()
-        heap.keep_trimmed()
         self._name = serve.get_replica_context().replica_id.unique_id
         self._engine = LocalEngine(settings)
         self._streams: dict[int, _StreamBuffer] = {}
