@@ -19,7 +19,6 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from s1_engine.core.settings import Settings
-from s1_server import heap
 from s1_server.access import Access
 from s1_server.backends import Backend, LocalEngine
 from s1_server.cli.files import read_tokens
@@ -89,7 +88,6 @@ def run(
         )
     make_backend = _backend_factory(flags, settings)
     images.silence_libraries()
-    heap.keep_trimmed()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with contextlib.suppress(asyncio.CancelledError):
         uvloop.run(serve_until_stopped(make_backend, access, host, flags.port, flags.http_port))
@@ -114,7 +112,7 @@ def _backend_factory(flags: ServerFlags, settings: Settings) -> Callable[[], Bac
         raise CommandError("--ray-address must be the head's HOST:PORT or auto, not Ray Client's")
     try:
         from s1_server.replicas.cluster import Placement
-        from s1_server.replicas.fleet import Fleet
+        from s1_server.replicas.pool import ReplicaPool
     except ModuleNotFoundError as error:
         raise CommandError(
             f"--replicas needs s1serve's ray extra, and {error.name} is missing; "
@@ -122,7 +120,7 @@ def _backend_factory(flags: ServerFlags, settings: Settings) -> Callable[[], Bac
         ) from None
     name = f"s1serve-{socket.gethostname()}-{flags.port or uuid.uuid4().hex[:8]}"
     placement = Placement(name, flags.replicas, flags.gpus_per_replica, flags.ray_address)
-    return functools.partial(Fleet, settings, placement)
+    return functools.partial(ReplicaPool, settings, placement)
 
 
 async def serve_until_stopped(
