@@ -9,7 +9,9 @@ from collections.abc import Callable
 import torch
 from gpu_timing import DEVICE, graphed, medians_ms, randn
 
-from s1_engine.core.messages import PageScorer, Sparsity
+from s1.enums import by_short_name
+from s1.v1.decision_pb2 import PageScorer
+from s1_engine.core.messages import Sparsity
 from s1_engine.runner.packing import pack
 from s1_engine.runner.sparse_attention import PageChooser
 from s1_engine.runner.staging import to_device
@@ -79,14 +81,12 @@ def time_attention() -> None:
                 chosen = chooser.choose(layer, q, keys, summaries) if chooser else tables
                 ops.paged_attention(q, gate, keys, values, chosen)
 
-    times = medians_ms({way: functools.partial(attend, way) for way in (None, *PageScorer)}, 10)
+    ways = {"dense": None} | by_short_name(PageScorer)
+    times = medians_ms({way: functools.partial(attend, ways[way]) for way in ways}, 10)
     print(f"Attention over {ATTENDED_TOKENS} tokens, with one page in {ONE_PAGE_IN} kept")
     print_table(
         ("attention", "ms a layer", "speed-up"),
-        (
-            (str(way or "dense"), f"{ms / LAYERS:.2f}", f"{times[None] / ms:.2f}x")
-            for way, ms in times.items()
-        ),
+        ((way, f"{ms / LAYERS:.2f}", f"{times['dense'] / ms:.2f}x") for way, ms in times.items()),
     )
 
 

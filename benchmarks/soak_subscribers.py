@@ -9,9 +9,9 @@ from typing import Any
 import grpc
 from soak_calls import KEPT, Caller, connect
 
+from s1.enums import short_name
 from s1.v1.decision_pb2 import Record, RecordKind
 from s1.v1.decision_pb2_grpc import DecisionServiceStub
-from s1_client.enums import short_name
 from s1_client.requests import build_subscription
 
 _KINDS = ["step", "decision", "hidden_state", "layer_stats", "logit_lens", "attention_map"]

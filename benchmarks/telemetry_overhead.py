@@ -21,12 +21,12 @@ from cyclopts import Parameter
 
 from s1_client import Client, RecordKind
 from s1_engine import Settings
+from s1_engine.core.messages import Request
 from s1_server import cases
 from s1_server.cli.command import run_command
 from s1_server.cli.flags import PositiveInt, SettingsFlags
 from s1_server.cli.process import server_process
 from s1_server.cli.terminal import print_table
-from s1_server.translation import to_request
 
 KINDS = ["step", "decision", "hidden_state", "layer_stats", "logit_lens"]
 MAP_KINDS = ["decision", "attention_map"]
@@ -86,7 +86,7 @@ def main(
         maps: Watch attention maps and decisions.
     """
     case, kinds = cases.load()[case_name], MAP_KINDS if maps else KINDS
-    on = dataclasses.replace(settings, telemetry=True, modality=to_request(case).modality)
+    on = dataclasses.replace(settings, telemetry=True, modality=Request.of(case).modality)
     all_settings = [dataclasses.replace(on, telemetry=False), on] * pairs
     screens = [cases.variant(case, number) for number in range(WARM_UP_CALLS + TIMED_CALLS)]
 

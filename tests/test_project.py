@@ -58,6 +58,15 @@ def test_the_client_imports_neither_numpy_nor_pillow():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 
+def test_nothing_below_the_formats_speaks_of_one():
+    engine = ROOT / "engine/s1_engine"
+    folders = [engine / name for name in ("scheduler", "runner", "models", "observing")]
+    folders += ROOT / "kernels", ROOT / "telemetry"
+    files = [path for folder in folders for path in folder.rglob("*.py")]
+    words = re.compile(r"cua\b|letter|modalit|\bgoal", re.IGNORECASE)
+    assert len(files) > 50 and [path for path in files if words.search(path.read_text())] == []
+
+
 def blocks(language, page="README.md"):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 

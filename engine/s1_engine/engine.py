@@ -9,19 +9,18 @@ import dataclasses
 import logging
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from s1_engine.core.errors import TelemetryOff
-from s1_engine.core.messages import EngineInfo, Prediction, RecordKind, Request, Subscription
+from s1.v1 import decision_pb2 as pb
+from s1_engine.core.messages import Request
 from s1_engine.core.settings import Settings
 from s1_engine.core.validation import check_request
 from s1_engine.core.workers import Workers
 from s1_engine.formats import answers
 from s1_engine.loading.memory import refusing_failures
 from s1_engine.observing import selections
-from s1_engine.observing.records import Records
 from s1_engine.observing.request_subscribers import RequestSubscribers
 from s1_engine.observing.subscribers import Subscriber
 from s1_engine.observing.telemetry import Telemetry
@@ -44,48 +43,48 @@ class Engine:
         self._workers, self._image_workers = Workers("s1-worker"), Workers("s1-image")
         self._engine_thread = ThreadPoolExecutor(1, "s1-engine")  # It launches all model work.
         self._step_loop: StepLoop | None = None
-        self._telemetry = Telemetry(settings.telemetry_queue_mib << 20)
-        self.idle_gate = self._telemetry.idle_gate
+        self._telemetry = Telemetry(settings)
 
-    async def predict(self, request: Request) -> tuple[Prediction, list[Records]]:
-        """Returns the answers, and the records that the request's own `capture` asks for."""
+    async def predict(self, request: Request) -> pb.PredictResponse:
         assert self._step_loop
         arrived = time.perf_counter()
-        with self.idle_gate.request(), contextlib.ExitStack() as stack:
-            request = self._accept(request)
+        with self._telemetry.idle_gate.request(), contextlib.ExitStack() as stack:
+            request, wanted = self._accept(request)
             job = await self._preprocessor.build(request)
-            capture = None
-            if request.capture:
-                capture = stack.enter_context(self._telemetry.capture(request.capture))
+            capture = stack.enter_context(self._telemetry.capture(wanted)) if wanted else None
             job.subscribers = self._subscribers(request, job, capture)
             prepared = time.perf_counter()
             output = await self._step_loop.run(job)
-            prediction = self._answer(request, job, output, arrived, prepared)
-            if job.subscribers:
-                job.subscribers.announce(prediction, output.last_step)
-            return prediction, await capture.collect() if capture else []
 
-    def _accept(self, request: Request) -> Request:
-        """Refuses what the limits or the format rule out, and fills in the defaults."""
-        frontend, shape, capture = self._model.frontend, self._model.shape, request.capture
-        if capture and not self.settings.telemetry:
-            raise TelemetryOff
-        capture = capture and selections.resolve(capture, shape, "capture.")
+            decision = self._decide(request, job, output, arrived, prepared)
+            if job.subscribers:
+                job.subscribers.announce(pb.Decision(**decision), output.last_step)
+            response = pb.PredictResponse(
+                request_id=request.id, executions=output.executions, **_image_sizes(job), **decision
+            )
+            if capture:
+                await capture.collect(response.records.add)
+            return response
+
+    def _accept(self, request: Request) -> tuple[Request, selections.Selection | None]:
+        """Is the one place that refuses a request for its fields. It also fills in the defaults."""
+        frontend, shape, wanted = self._model.frontend, self._model.shape, None
+        if request.capture:
+            wanted = selections.resolve(request.capture, shape.layer_types, self.settings.telemetry)
         check_request(request, frontend.limits, frontend.routes.keys())
         frontend.format.check(request, frontend.limits)
-        return dataclasses.replace(
-            request,
-            id=request.id or uuid.uuid4().hex,
-            capture=capture,
-            sparsity=request.sparsity if shape.attention_layers else None,
-            # A capture misses nothing, and only computing a state gives its rows.
-            skip_cache=request.skip_cache or bool(capture and capture.has_state_rows),
-        )
+        sparsity = request.sparsity if shape.attention_layers else None
+        if sparsity and not sparsity.page_scorer:
+            sparsity = sparsity._replace(page_scorer=pb.PAGE_SCORER_MEAN_KEY)
+        # A capture misses nothing, and only computing a state gives its rows.
+        skip_cache = request.skip_cache or bool(wanted and wanted.has_state_rows)
+        id = request.id or uuid.uuid4().hex
+        return dataclasses.replace(request, id=id, sparsity=sparsity, skip_cache=skip_cache), wanted
 
     def _subscribers(
         self, request: Request, job: Job, capture: Subscriber | None
     ) -> RequestSubscribers | None:
-        subscribers = self._telemetry.streams_watching(request)
+        subscribers = self._telemetry.streams_watching(request.id)
         if capture:
             limit = self._model.frontend.limits.max_capture_bytes
             selections.check_capture_fits(capture.selection, request, job, self._model.shape, limit)
@@ -93,42 +92,44 @@ class Engine:
         if not subscribers:
             return None
         watching = RequestSubscribers(request, job, subscribers)
-        if not request.image and watching.wanting(RecordKind.ATTENTION_MAP):
+        if not request.image and watching.wanting(pb.RECORD_KIND_ATTENTION_MAP):
             watching.characters = self._workers.submit(self._preprocessor.characters, request)
         return watching
 
-    def _answer(
+    def _decide(
         self, request: Request, job: Job, output: "JobOutput", arrived: float, prepared: float
-    ) -> Prediction:
-        frontend, sparsity = self._model.frontend, job.sparsity
-        image = next((image for _, image in job.segments[0].images), None)
-        return Prediction(
-            request_id=request.id,
-            model=frontend.routes[request.modality].model_name,
-            answers=[
-                answers.answer(
-                    frontend.format, question, [output.head_outputs[each] for each in own]
-                )
+    ) -> dict[str, Any]:
+        """Returns the fields that the response and the decision record have in common."""
+        frontend, sparse = self._model.frontend, None
+        if job.sparsity:
+            exact = job.exact_page_budget(job.sparsity)
+            sparse = pb.SparseAttention(**job.sparsity._asdict(), exact_page_budget=exact)
+        return {
+            "model": frontend.routes[request.modality].model_name,
+            "answers": [
+                answers.answer(frontend.format, question, [output.head_outputs[s] for s in own])
                 for question, own in zip(request.questions, job.by_question, strict=True)
             ],
-            prompt_tokens=sum(each.prompt_tokens for own in job.by_question for each in own),
-            computed_tokens=output.computed_tokens,
-            image_sent=image.size_sent if image else None,
-            image_seen=image.size if image else None,
-            executions=output.executions,
-            sparsity=sparsity,
-            exact_page_budget=job.exact_page_budget(sparsity) if sparsity else 0,
-            prepare_ms=1000 * (prepared - arrived),
-            queue_ms=1000 * (output.started - prepared),
-            model_ms=1000 * (output.finished - output.started),
-            total_ms=1000 * (time.perf_counter() - arrived),
-        )
+            "sparse_attention": sparse,
+            "usage": pb.Usage(
+                prompt_tokens=sum(each.prompt_tokens for own in job.by_question for each in own),
+                computed_tokens=output.computed_tokens,
+            ),
+            "timing": pb.Timing(
+                prepare_ms=1000 * (prepared - arrived),
+                queue_ms=1000 * (output.started - prepared),
+                model_ms=1000 * (output.finished - output.started),
+                total_ms=1000 * (time.perf_counter() - arrived),
+            ),
+        }
 
-    def info(self) -> EngineInfo:
-        return self._model.info(self._telemetry.stats())
+    async def info(self) -> pb.GetServerInfoResponse:
+        return self._model.info(self._telemetry.info())
 
-    def subscription(self, wanted: Subscription) -> contextlib.AbstractContextManager[Subscriber]:
-        """Watches the requests that are queued while it is entered. `wanted` must be resolved."""
+    def subscription(
+        self, wanted: selections.Selection
+    ) -> contextlib.AbstractContextManager[AsyncIterator[pb.StreamRecordsResponse]]:
+        """Watches the requests that are queued while it is entered."""
         return self._telemetry.subscription(wanted)
 
     def end_subscriptions(self) -> None:
@@ -175,3 +176,9 @@ class Engine:
         logger.critical("the engine has failed for good: %s", cause)
         self._telemetry.halt(cause)
         self._on_failure(cause)
+
+
+def _image_sizes(job: Job) -> dict[str, Any]:
+    for _, image in job.segments[0].images:
+        return {"image_sent": image.size_sent._asdict(), "image_seen": image.size._asdict()}
+    return {}

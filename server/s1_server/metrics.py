@@ -23,8 +23,10 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from s1.enums import by_short_name
 from s1.v1 import decision_pb2 as pb
-from s1_engine.core.messages import EagerReason, EngineInfo
+
+EngineInfo = pb.GetServerInfoResponse
 
 _STAGES = ("prepare", "queue", "model", "total")
 _SECONDS = [m * 10.0**e for e in range(-4, 2) for m in (1, 1.5, 2, 3, 5, 7)]
@@ -47,7 +49,7 @@ _LABELLED_ENGINE_COUNTERS: dict[str, tuple[str, str, Callable[[EngineInfo], Mapp
     "s1_graph_fallbacks_total": (
         "Passes served eagerly",
         "reason",
-        lambda i: dict.fromkeys(map(str, EagerReason), 0) | i.graphs.eager_runs,
+        lambda i: dict.fromkeys(by_short_name(pb.EagerReason), 0) | dict(i.graphs.eager_runs),
     ),
     "s1_records_total": ("Records given to subscribers", "kind", lambda i: i.telemetry.records),
     "s1_missed_records_total": (
@@ -90,7 +92,7 @@ class Metrics:
 
 @dataclass
 class Snapshot(Collector):
-    infos: dict[str, EngineInfo]  # Prometheus ignores a local engine's empty `replica` label.
+    infos: Mapping[str, EngineInfo]  # Prometheus ignores a local engine's empty `replica` label.
     queue: pb.QueueInfo
     subscribers: int
     lost_replicas: int
@@ -118,10 +120,10 @@ class Snapshot(Collector):
     def _step_rows(self) -> Metric:
         family = HistogramMetricFamily("s1_step_rows", "Tokens in a step", labels=["replica"])
         for replica, info in self.infos.items():
-            steps = info.steps_by_rows.items()
+            steps = info.steps.by_rows.items()
             buckets = [
                 (floatToGoString(bound), sum(count for rows, count in steps if rows <= bound))
                 for bound in _ROWS
             ]
-            family.add_metric([replica], buckets, sum(rows * count for rows, count in steps))
+            family.add_metric([replica], buckets, info.steps.rows)
         return family

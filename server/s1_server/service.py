@@ -1,21 +1,20 @@
 """The path of one call, whichever transport brought it and whichever backend answers it.
 
-Everything here runs on the event loop, so it only authenticates, admits, translates and waits.
+Everything here runs on the event loop, so it only authenticates, admits and waits.
 """
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from s1.v1 import decision_pb2 as pb
-from s1_engine.core.errors import CallError, Overloaded, TelemetryOff
+from s1_engine.core.errors import CallError, Overloaded
 from s1_engine.core.faults import for_client
-from s1_engine.core.messages import EngineInfo, Request, Subscription
+from s1_engine.core.messages import Request
 from s1_engine.observing import selections
-from s1_server import translation
 from s1_server.access import Access, Authenticator, Right
 from s1_server.admission import Admission
 from s1_server.availability import STOPPING
@@ -40,7 +39,7 @@ class Call(NamedTuple):
 
 
 class Service:
-    model: EngineInfo  # This is taken at start-up, so its counters are stale.
+    model: pb.GetServerInfoResponse  # This is taken at start-up, so its counters are stale.
 
     def __init__(self, backend: Backend, access: Access) -> None:
         self._backend, self.settings = backend, backend.settings
@@ -51,7 +50,8 @@ class Service:
         self._metrics = Metrics()
 
     async def start(self) -> None:
-        self.model = await self._backend.start()
+        await self._backend.start()
+        self.model = await self._backend.info()
         self.availability.serve()
 
     async def handle(
@@ -88,15 +88,13 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def subscribe(
-        self, call: Call, parse: Callable[[bytes], Subscription]
+        self, call: Call, parse: Callable[[bytes], pb.StreamRecordsRequest]
     ) -> AsyncIterator[RecordMessages]:
         self.authenticate(call, "watch")
         self.availability.check()
-        wanted = parse(await _read(call))
+        message = parse(await _read(call))
         self.availability.check()  # The server may have begun to stop during the read.
-        if not self.settings.telemetry:
-            raise TelemetryOff
-        wanted = wanted._replace(selection=selections.resolve(wanted.selection, self.model.shape))
+        wanted = selections.resolve(message, self.model.layer_types, self.settings.telemetry)
         if (count := self.num_subscribers) >= (limit := self.settings.max_subscribers):
             cause = f"there are {count} subscribers; the limit is {limit} (max_subscribers)"
             raise Overloaded(cause, retry_seconds=None)
@@ -111,16 +109,18 @@ class Service:
         self.authenticate(call)
         await _read(call)
         self.availability.check()
-        infos = await self._backend.infos()
-        return translation.to_server_info(infos, self._admission.info(), self.settings)
+        info = await self._backend.info()
+        info.queue.CopyFrom(self._admission.info())
+        return info
 
     async def metrics(self, call: Call) -> bytes:
         """Returns Prometheus's text format, even while the server is not serving."""
         self.authenticate(call)
-        infos: dict[str, EngineInfo] = {}
+        infos: Mapping[str, pb.GetServerInfoResponse] = {}
         with contextlib.suppress(CallError):
             self.availability.check()
-            infos = await self._backend.infos()
+            info = await self._backend.info()
+            infos = info.replicas or {"": info}
         counts = self._admission.info(), self.num_subscribers, self._backend.num_lost_replicas
         return self._metrics.render(Snapshot(infos, *counts))
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from s1.v1.decision_pb2 import PredictRequest
+from s1_engine.core.messages import Request
 from s1_engine.loading.checkpoint import open_checkpoint
 from s1_engine.reference import Reference
-from s1_server.translation import to_request
 from support.samples import QUESTIONS, TREE, png
 
 
@@ -14,7 +14,7 @@ from support.samples import QUESTIONS, TREE, png
     "screen", [{"text": TREE}, {"image": png(300, 200)}], ids=["text", "image"]
 )
 def test_the_reference_in_both_of_its_ways(tiny, stock, screen):
-    request = to_request(PredictRequest(questions=QUESTIONS, **screen))
+    request = Request.of(PredictRequest(questions=QUESTIONS, **screen))
     reference = Reference(
         open_checkpoint(tiny), request.modality, torch.device("cpu"), torch.float32
     )

@@ -19,7 +19,7 @@ from s1_engine.scheduler import shapes
 from s1_server import LocalServer
 from support.calls import NOT_SERVING, PREDICT, SERVING, health, health_changes, never_sent, refused
 from support.processes import HOLD_FIRST_REQUEST, running
-from support.samples import QUESTIONS, TREE, logits, png, serve, tree
+from support.samples import QUESTIONS, TREE, logits, png, serve, serve_with_runner, tree
 from support.waiting import PATIENCE, blocked, held_engine, until
 
 ONE = QUESTIONS[:1]
@@ -64,16 +64,12 @@ def test_running_out_of_memory_costs_only_that_step(tiny, device, monkeypatch):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_non_finite_logits_are_an_error_for_their_own_request_alone(
-    tiny, stock, device, value, monkeypatch
-):
-    executors, start = [], ModelRunner.start
-    monkeypatch.setattr(ModelRunner, "start", lambda own: executors.append(own) or start(own))
+def test_non_finite_logits_are_an_error_for_their_own_request_alone(tiny, stock, device, value):
     settings = {"device": device, "dtype": "float32", "graph_max_tokens": 1024, "modality": "text"}
-    with serve(tiny, **settings) as client:
+    with serve_with_runner(tiny, **settings) as (client, runner):
         alone = [client.predict(ONE, text=tree(n)) for n in (30, 100)]
         [token] = stock.tokenizer.encode("~")
-        executors.pop()._distinct[0].embedding[token] = value
+        runner.model.decoders["decoder"].embedding[token] = value
         with held_engine(client) as send:
             first, lost, last = (send(ONE, text=t) for t in (tree(30), "~ " * 99, tree(100)))
         assert lost.exception().code() == grpc.StatusCode.INTERNAL

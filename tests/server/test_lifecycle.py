@@ -86,8 +86,8 @@ def test_a_signal_stops_the_server_cleanly(tiny, number):
 
 def test_sigterm_while_the_model_loads_is_no_failure(tiny):
     loading = """
-from s1_engine.engine import Engine
-Engine._load = lambda *_: print("held", flush=True) or sys.stdin.readline()
+from s1_engine.loading import startup
+startup.open_checkpoint = lambda *_: print("held", flush=True) or sys.stdin.readline()
 """
     with launched(tiny, prelude=loading) as process:
         process.wait_until_held()
@@ -146,12 +146,17 @@ def test_calls_that_would_never_end_are_told_that_the_server_stops(tiny, monkeyp
 
 
 def test_the_model_is_gone_when_the_cards_memory_is_given_back(tiny, monkeypatch):
-    executors, held, start = weakref.WeakSet(), [], ModelRunner.start
-    monkeypatch.setattr(ModelRunner, "start", lambda own: (executors.add(own), start(own)))
+    embeddings, held, start = weakref.WeakValueDictionary(), [], ModelRunner.start
+
+    def noting(runner):
+        embeddings.update({n: d.embedding for n, d in runner.model.decoders.items()})
+        start(runner)
+
+    monkeypatch.setattr(ModelRunner, "start", noting)
     with serve(tiny) as client:
         client.predict(QUESTIONS, text=tree(10))
-        assert len(executors) == 1
-        monkeypatch.setattr(torch.cuda, "empty_cache", lambda: held.append(len(executors)))
+        assert len(embeddings) == 2
+        monkeypatch.setattr(torch.cuda, "empty_cache", lambda: held.append(len(embeddings)))
     assert held == [0]
 
 

@@ -1,5 +1,6 @@
 """Each limit is a flag, holds to the last unit, and is named when it is passed."""
 
+import asyncio
 import dataclasses
 import gc
 import random
@@ -9,17 +10,21 @@ import tracemalloc
 import grpc
 import pytest
 from google.rpc.error_details_pb2 import BadRequest, RetryInfo
-from s1_engine.inputs.prompts import CuaPrompt
 from tokenizers import Tokenizer
 
 from s1.v1.decision_pb2 import PredictRequest, StreamRecordsRequest
 from s1_client import Client
 from s1_engine import LoadError, Settings
+from s1_engine.core.errors import OverLimit
+from s1_engine.core.messages import Request
 from s1_engine.core.settings import Limits
+from s1_engine.engine import Engine
+from s1_engine.formats.base import Folders
+from s1_engine.formats.cua import Cua
 from s1_engine.inputs import token_limits
+from s1_engine.inputs.parts import spell
 from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_server import LocalServer
-from s1_server.translation import to_request
 from s1_server.transports.grpc import parsing
 from support import checkpoints
 from support.calls import PREDICT, detail, refused
@@ -149,7 +154,9 @@ def test_limits_can_be_raised(tmp_path):
     config = checkpoints.tiny_config(layer_types=[checkpoints.LINEAR])
     base, _ = checkpoints.write(tmp_path, config)
     raised = {"max_prompt_tokens": 70_000, "max_questions": 300, "max_capture_bytes": 8 << 20}
-    with serve(Settings(model=str(base), modality="text", device="cpu", **raised)) as client:
+    with serve(
+        Settings(model=str(base), format="cua", modality="text", device="cpu", **raised)
+    ) as client:
         assert client.predict(ONE, text=tree(66_000)).usage.prompt_tokens > 66_000
         assert len(client.predict(goals(300), text="x").answers) == 300
         every_row = {"kinds": "hidden_state", "rows": "all"}
@@ -173,6 +180,19 @@ def test_a_limit_that_cannot_work_is_named(change):
 def test_max_options_cannot_exceed_the_formats_limit(tiny):
     with pytest.raises(LoadError, match="max_options must be"), serve(tiny, max_options=27):
         pass
+
+
+def test_the_engine_itself_refuses_an_option_that_the_format_has_no_label_for(tiny):
+    async def ask():
+        await (engine := Engine(tiny, on_failure=pytest.fail)).start()
+        try:
+            asked = question("", *map(str, range(27)))
+            await engine.predict(Request.of(PredictRequest(questions=[asked], text="x")))
+        finally:
+            await engine.close()
+
+    with pytest.raises(OverLimit, match=r"has 27 entries; the limit is 26 \(max_options\)"):
+        asyncio.run(ask())
 
 
 def test_a_refusal_that_is_about_no_limit_has_the_detail_too(client):
@@ -200,8 +220,10 @@ FAR_OVER = {
 
 @pytest.mark.parametrize("case", FAR_OVER)
 def test_text_that_is_far_over_is_refused_with_little_of_it_tokenized(client, monkeypatch, case):
-    seen, ids = [], PlainTokenizer._ids
-    monkeypatch.setattr(PlainTokenizer, "_ids", lambda *a: seen.extend(a[1]) or ids(*a))
+    seen, encode = [], PlainTokenizer.encode
+    monkeypatch.setattr(
+        PlainTokenizer, "encode", lambda *a, **k: seen.extend(map(spell, a[1])) or encode(*a, **k)
+    )
     name, fields = FAR_OVER[case]
     error, limit = refused(client.predict, **fields()), getattr(Limits, name)
     assert assert_over(error, name, limit) > limit and "at least" in error.details()
@@ -209,21 +231,19 @@ def test_text_that_is_far_over_is_refused_with_little_of_it_tokenized(client, mo
 
 
 @pytest.mark.parametrize("model", ["tiny", pytest.param("published", marks=needs_shared)])
-def test_the_early_count_refuses_nothing_that_fits(tiny, model, monkeypatch):
+def test_the_early_count_refuses_nothing_that_fits(tiny, model):
     folder = tiny.model if model == "tiny" else SHARED / "models/qwen3.5-4b"
-    tokenizer, prompt = PlainTokenizer(Tokenizer.from_file(f"{folder}/tokenizer.json")), CuaPrompt()
-    monkeypatch.setattr(token_limits, "_SLICE_CHARACTERS", 331)
+    tokenizer = PlainTokenizer(Tokenizer.from_file(f"{folder}/tokenizer.json"))
     draw = random.Random(0)
     alphabets = [" ", " \n", "a", "ab", "e\u0301\u0323", "각\u1100\u1161\u11a8", "=-", "😀中 7"]
     for alphabet in [*alphabets, ["Confirm", " address", "\n", "    ", '"']]:
         text, app = ("".join(draw.choices(alphabet, k=k)) for k in (3000, 600))
-        request = to_request(PredictRequest(text=text, app=app, questions=QUESTIONS))
-        prompts = [
-            (prompt.text_state(request, q), *prompt.question(request, q)) for q in request.questions
-        ]
-        lengths = list(map(len, tokenizer.encode(prompts)))
+        request = Request.of(PredictRequest(text=text, app=app, questions=QUESTIONS))
+        prompts = Cua(Folders(folder, None)).prompts(request)
+        whole = [prompt.state + prompt.question_segments[0] for prompt in prompts]
+        lengths = [len(encoded.ids) for encoded in tokenizer.encode(whole)]
         exact = Limits(max_prompt_tokens=max(lengths), max_request_tokens=sum(lengths))
-        token_limits.check_early(request, prompts, tokenizer, exact)
+        token_limits.check_early(request, prompts, tokenizer, exact, slice_characters=331)
 
 
 def nested(field, body):
@@ -280,7 +300,7 @@ def test_the_longest_request_with_fields_from_a_later_release_is_parsed_whole(ti
     request = PredictRequest(questions=asked, image=bytes(3 << 20), page_budget=-1)
     unknown = b"\xa1\6" + bytes(8) + b"\xad\6" + bytes(4)
     parsed = parsing.predict_request(unknown + request.SerializeToString(), tiny, "")
-    assert parsed.questions == to_request(request).questions
+    assert parsed.questions == Request.of(request).questions
 
 
 @pytest.mark.parametrize("fields", [{"text": "both"}, {}, {"capture": {"layers": [99]}}], ids=str)

@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 
+from s1.enums import short_name
 from s1_client import RecordKind
-from s1_client.enums import short_name
 from support.waiting import PATIENCE
 
 ABOUT_LAYERS = ["hidden_state", "layer_stats", "logit_lens"]

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from s1.enums import short_name
 from s1_client import Client, EagerReason, ExecutionMode, Option, Question
-from s1_client.enums import short_name
 from s1_engine.models.decoder import Decoder
 from s1_engine.runner.model_runner import ModelRunner
 from s1_server import LocalServer

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from s1.enums import number_of
 from s1.v1.decision_pb2 import (
     Capture,
     PageScorer,
@@ -15,7 +16,6 @@ from s1.v1.decision_pb2 import (
     Rows,
     StreamRecordsRequest,
 )
-from s1_client.enums import number_of
 
 if TYPE_CHECKING:
     import numpy as np

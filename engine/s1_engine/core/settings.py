@@ -113,15 +113,6 @@ class Settings(GraphBounds, Limits, ModelSettings):
             _check(setting, getattr(self, setting.name))
 
 
-@dataclass(frozen=True, kw_only=True)
-class ServedLimits(Limits):
-    """The limits in effect once the model is loaded on its device."""
-
-    max_options: int = field()
-    max_step_seconds: float = field()
-    min_page_budget: int  # This depends on the length of the preambles.
-
-
 def _check(setting: Field[Any], value: object) -> None:
     name, types = setting.name, (setting.type, *get_args(setting.type))
     choices = [choice for t in types if get_origin(t) is Literal for choice in get_args(t)]

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Sequence, Sized
 from typing import Any
 
+from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import InvalidRequest, OverLimit
-from s1_engine.core.messages import Option, Question, Request
-from s1_engine.core.settings import Modality, ServedLimits
+from s1_engine.core.messages import Option, Question, Request, Sparsity
+from s1_engine.core.settings import Modality
 
 
-def check_request(request: Request, limits: ServedLimits, modalities: Collection[Modality]) -> None:
+def check_request(request: Request, limits: pb.Limits, modalities: Collection[Modality]) -> None:
     check_counts(request.questions, limits)
     if not request.image and not request.text:
         raise InvalidRequest("image, text", "both are empty; send one of them")
@@ -17,12 +18,8 @@ def check_request(request: Request, limits: ServedLimits, modalities: Collection
     if request.modality not in modalities:
         served = " and ".join(modalities)
         raise InvalidRequest(request.modality, f"this server was started for {served} only")
-    if request.sparsity and (budget := request.sparsity.page_budget) < limits.min_page_budget:
-        raise InvalidRequest(
-            "page_budget",
-            f"is {budget}; it must be at least {limits.min_page_budget}, "
-            "for the first and the nearest pages",
-        )
+    if request.sparsity:
+        _check_sparsity(request.sparsity, limits.min_page_budget)
 
     _check_ids("questions", request.questions)
     texts = [request.id, request.text, request.app, request.task_family]
@@ -37,12 +34,24 @@ def check_request(request: Request, limits: ServedLimits, modalities: Collection
         raise OverLimit(fields, amount, "max_text_bytes", limits.max_text_bytes)
 
 
-def check_counts(questions: Sequence[Any], limits: ServedLimits) -> None:
+def check_counts(questions: Sequence[Any], limits: pb.Limits) -> None:
     """Takes questions in any form that has `options`, so a transport can count before it copies."""
     _check_count("questions", questions, "max_questions", limits.max_questions)
     for index, question in enumerate(questions):
         field = f"questions[{index}].options"
         _check_count(field, question.options, "max_options", limits.max_options)
+
+
+def _check_sparsity(sparsity: Sparsity, least: int) -> None:
+    budget, scorer, _ = sparsity
+    if scorer not in pb.PageScorer.values():
+        raise InvalidRequest("page_scorer", f"{scorer} is not a scorer")
+    if not budget:
+        field = "page_scorer" if scorer else "dense_questions"
+        raise InvalidRequest(field, "is set, but page_budget is not")
+    if budget < least:
+        cause = f"is {budget}; it must be at least {least}, for the first and the nearest pages"
+        raise InvalidRequest("page_budget", cause)
 
 
 def _check_count(field: str, items: Sized, name: str, limit: int) -> None:

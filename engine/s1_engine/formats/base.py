@@ -10,9 +10,10 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import InvalidRequest
 from s1_engine.core.messages import Question, Request
-from s1_engine.core.settings import Limits, Modality
+from s1_engine.core.settings import Modality
 from s1_engine.inputs.parts import Parts, Prompt
 from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.models.decoder import Head
@@ -65,7 +66,7 @@ class DecisionFormat(ABC):
         """Returns what every prompt begins with. It is computed once, at start-up."""
         return ()
 
-    def check(self, request: Request, limits: Limits) -> None:
+    def check(self, request: Request, limits: pb.Limits) -> None:
         """Refuses a request that `prompts` would not render whole."""
         if request.image and request.text:
             raise InvalidRequest("image, text", "both are set; send one of them")

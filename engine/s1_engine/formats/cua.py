@@ -6,9 +6,10 @@ parts apart gives the ids of the whole prompt.
 
 import json
 
+from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import OverLimit
 from s1_engine.core.messages import Option, Question, Request
-from s1_engine.core.settings import Limits, Modality
+from s1_engine.core.settings import Modality
 from s1_engine.formats.base import Folders
 from s1_engine.formats.lettered import ADAPTER_FOLDERS, LetteredFormat, lettered
 from s1_engine.inputs.parts import Control, ImageSlot, Parts, Prompt
@@ -37,7 +38,7 @@ class Cua(LetteredFormat):
         opening = (_START, f"system\n{_SYSTEM}", _END, "\n", _START, "user\n")
         return (*opening, Control("<|vision_start|>")) if modality == "image" else opening
 
-    def check(self, request: Request, limits: Limits) -> None:
+    def check(self, request: Request, limits: pb.Limits) -> None:
         """A small request can spell out to huge prompts, since the goal precedes these fields."""
         super().check(request, limits)
         copies = len({q.goal for q in request.questions} if request.text else request.questions)

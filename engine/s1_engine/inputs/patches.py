@@ -12,7 +12,7 @@ from s1_engine.core.messages import Size
 class ResizedImage:
     pixels: np.ndarray  # uint8 [height, width, 3]
     grid: Size  # It counts tokens, each of which stands for a square of merge x merge patches.
-    size_sent: Size | None = None
+    size_sent: Size
 
     @property
     def num_tokens(self) -> int:

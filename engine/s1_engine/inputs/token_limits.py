@@ -7,9 +7,9 @@ first limit that is passed. It errs low, so it refuses nothing that an exact cou
 import functools
 from collections.abc import Iterator, Sequence
 
+from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import OverLimit
 from s1_engine.core.messages import Request
-from s1_engine.core.settings import Limits
 from s1_engine.inputs.parts import Prompt, plain_texts
 from s1_engine.inputs.tokenizer import PlainTokenizer
 
@@ -19,7 +19,7 @@ _REPEATED_CHARACTERS = 1 << 9  # A shorter field is not worth the two cuts.
 
 
 def check_prompt(
-    request: Request, index: int, tokens: int, limits: Limits, about: str = ""
+    request: Request, index: int, tokens: int, limits: pb.Limits, about: str = ""
 ) -> None:
     if tokens > limits.max_prompt_tokens:
         fields, amount = f"{request.modality}, questions[{index}]", f"{about}{tokens} tokens"
@@ -27,7 +27,7 @@ def check_prompt(
         raise OverLimit(fields, f"make a prompt of {amount}", "max_prompt_tokens", limit)
 
 
-def check_total(request: Request, tokens: int, limits: Limits, about: str = "") -> None:
+def check_total(request: Request, tokens: int, limits: pb.Limits, about: str = "") -> None:
     if tokens > limits.max_request_tokens:
         fields, amount = f"{request.modality}, questions", f"make {about}{tokens} tokens to compute"
         raise OverLimit(fields, amount, "max_request_tokens", limits.max_request_tokens)
@@ -37,7 +37,7 @@ def check_early(
     request: Request,
     prompts: Sequence[Prompt],
     tokenizer: PlainTokenizer,
-    limits: Limits,
+    limits: pb.Limits,
     slice_characters: int = 1 << 15,
 ) -> None:
     fields = request.text, request.app, request.task_family

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 
+from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import LoadError
-from s1_engine.core.messages import EngineInfo, ModelShape, TelemetryStats
-from s1_engine.core.settings import Limits, Modality, ServedLimits, Settings
+from s1_engine.core.messages import ModelShape
+from s1_engine.core.settings import Limits, Modality, Settings
 from s1_engine.formats.base import DecisionFormat
 from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.loading.checkpoint import Checkpoint, open_checkpoint
@@ -42,12 +43,11 @@ class Route(NamedTuple):
 class Frontend:
     """The part of a model that is used on the host, before and after its steps."""
 
-    format_name: str
     format: DecisionFormat
     tokenizer: PlainTokenizer
     vision: Vision | None
     routes: dict[Modality, Route]
-    limits: ServedLimits
+    limits: pb.Limits
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings, device_type: str) -> "Frontend":
@@ -69,17 +69,17 @@ class Frontend:
             "max_step_seconds": settings.max_step_seconds or _MAX_STEP_SECONDS[device_type],
             "min_page_budget": min_page_budget(r.preamble for r in routes.values() if r.preamble),
         }
-        served = ServedLimits(**limits)
-        return cls(checkpoint.format_name, format, tokenizer, checkpoint.vision, routes, served)
+        served = pb.Limits(max_pixels=min(settings.max_pixels, format.max_pixels), **limits)
+        return cls(format, tokenizer, checkpoint.vision, routes, served)
 
 
 class LoadedModel:
     def __init__(self, settings: Settings, telemetry: Telemetry) -> None:
         self._device, dtype = pick_device(settings)
-        self._device_name = "CPU"
+        device_name = "CPU"
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-            self._device_name = torch.cuda.get_device_name()
+            device_name = torch.cuda.get_device_name()
             configure_blas()
         torch.set_grad_enabled(False)  # This and the device hold for the calling thread alone.
 
@@ -106,25 +106,31 @@ class LoadedModel:
         try:
             self.runner.start()
         except KernelMismatch as error:
-            raise LoadError(f"{error} on the {self._device_name}; try another Triton") from error
-        self._warm_up_seconds = time.perf_counter() - loaded
-
-    def info(self, telemetry: TelemetryStats) -> EngineInfo:
-        """Any thread may call this."""
-        frontend, runner, on_gpu = self.frontend, self.runner, self._device.type == "cuda"
-        return EngineInfo(
-            models={modality: route.model_name for modality, route in frontend.routes.items()},
-            format=frontend.format_name,
-            alias=frontend.format.alias,
+            raise LoadError(f"{error} on the {device_name}; try another Triton") from error
+        self._constant_info = pb.GetServerInfoResponse(
+            models={str(modality): name for modality, name in checkpoint.names.items()},
+            format=checkpoint.format_name,
+            model_alias=frontend.format.alias,
+            random_weights=settings.random_weights,
             device=str(self._device),
-            device_name=self._device_name,
-            device_memory_bytes=torch.cuda.memory_reserved(self._device) if on_gpu else 0,
-            shape=self.shape,
+            device_name=device_name,
+            dtype=self.shape.dtype,
+            layer_types=self.shape.layer_types,
+            hidden_size=self.shape.width,
             limits=frontend.limits,
-            pinned_products=runner.pinned_matmuls,
-            graphs=runner.graphs.stats(),
-            warm_up_seconds=self._warm_up_seconds,
-            cache=runner.kv_cache.manager.stats,
-            steps_by_rows=dict(runner.steps_by_rows),
+            pinned_products=self.runner.pinned_matmuls,
+            warm_up_seconds=time.perf_counter() - loaded,
+        )
+
+    def info(self, telemetry: pb.TelemetryInfo) -> pb.GetServerInfoResponse:
+        """Any thread may call this."""
+        on_gpu = self._device.type == "cuda"
+        info = pb.GetServerInfoResponse(
+            device_memory_bytes=torch.cuda.memory_reserved(self._device) if on_gpu else 0,
+            graphs=self.runner.graphs.info(),
+            cache=self.runner.kv_cache.manager.stats,
+            steps={"by_rows": dict(self.runner.steps_by_rows), "rows": self.runner.computed_tokens},
             telemetry=telemetry,
         )
+        info.MergeFrom(self._constant_info)
+        return info

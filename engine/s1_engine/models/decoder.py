@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from s1_engine.core.messages import LayerType, ModelShape
+from s1.v1 import decision_pb2 as pb
+from s1_engine.core.messages import ModelShape
 from s1_engine.models.layers import Linear, Norm, Rotary, Stream
 from s1_engine.models.mixers import Attention, DeltaNet, LayerCache, MixerStep
 from s1_kernels.tables import StepTables, Tap
@@ -80,7 +81,9 @@ class Decoder:
     @functools.cached_property
     def shape(self) -> ModelShape:
         types = (
-            LayerType.ATTENTION if isinstance(layer.mixer, Attention) else LayerType.DELTANET
+            pb.LAYER_TYPE_ATTENTION
+            if isinstance(layer.mixer, Attention)
+            else pb.LAYER_TYPE_DELTANET
             for layer in self.layers
         )
         row = self.embedding[0]

@@ -4,33 +4,25 @@ A batch is queued when its step is scheduled, so that order and losses are settl
 """
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from s1.enums import short_name
+from s1.v1 import decision_pb2 as pb
 from s1_engine.core.faults import log_fault
-from s1_engine.core.messages import ModelShape, Prediction, Question, RecordKind
-from s1_engine.observing.records import (
-    Gap,
-    GapReason,
-    LayerBody,
-    LayerRecords,
-    LayerStats,
-    LogitLenses,
-    Origin,
-    Record,
-    Records,
-    StepReport,
-    Tensors,
-)
+from s1_engine.core.messages import ModelShape, Question
 
 logger = logging.getLogger(__name__)
 
 # This is the decision format's way from the head's outputs to a question's logits.
 Readout = Callable[[Question, Sequence[np.ndarray]], np.ndarray]
+# This appends a blank record to a message. Filling it in place spares a copy of each tensor.
+AddRecord = Callable[[], pb.Record]
+_Begin = Callable[[int], pb.Record]  # This adds the record of the layer at an index of the batch.
 
 
 class Span(NamedTuple):
@@ -38,138 +30,147 @@ class Span(NamedTuple):
 
     question_id: str
     tokens: range
-    places: slice
+    places: list[slice]  # A lens has the reads of each segment, and any other record one slice.
     map_shape: tuple[int, ...] = ()
+    question: Question | None = None  # Only a lens needs it.
 
 
-class LensSpan(NamedTuple):
-    """A question, the last token that it reads, and the places of each of its segments' reads."""
-
-    question: Question
-    tokens: range
-    places: list[slice]
-
-    @property
-    def question_id(self) -> str:
-        return self.question.id
-
-
+@dataclass(eq=False)
 class RecordBatch:
     """Stands for one record, whose body may come later."""
 
-    count = 1
-    body: StepReport | Prediction
+    record: pb.Record
+    nbytes: int  # It keeps about this much in memory.
+    is_ready: bool = field(default=False, kw_only=True)
+    is_void: bool = field(default=False, kw_only=True)  # This is set if its step fails.
 
-    def __init__(self, kind: RecordKind, origin: Origin, nbytes: int) -> None:
-        self.kind, self.origin = kind, origin
-        self.nbytes = nbytes  # It keeps about this much in memory.
-        self.is_ready = False
-        self.is_void = False  # This is set if its step fails.
+    @property
+    def count(self) -> int:
+        return 1
 
-    def fill(self, data: np.ndarray) -> None:
-        """The drain thread calls this with the ring's bytes, once the step has run."""
-
-    def when_whole(self, release: Callable[[], None]) -> None:
-        """Calls `release` once nothing is lacking. It comes after `fill`, and never waits."""
+    def fill(self, data: np.ndarray, release: Callable[[], None]) -> None:
+        """Takes the ring's bytes on the drain thread, and calls `release` once it lacks nothing."""
         release()
 
-    def records(self, first_sequence: int) -> Iterator[Records]:
-        yield Record(first_sequence, self.kind, self.origin, self.body)
+    def write(self, sequence: int, add: AddRecord, max_data_bytes: int) -> Iterator[pb.Record]:
+        """Yields each record once it is complete. A larger tensor is split over several."""
+        (record := add()).CopyFrom(self.record)
+        record.sequence = sequence
+        yield record
 
 
 class GapBatch(RecordBatch):
     """Stands for batches that a subscriber missed one after another."""
 
-    def __init__(self, first: RecordBatch, reason: GapReason) -> None:
-        super().__init__(RecordKind.GAP, first.origin._replace(request_id=""), 0)
-        self.is_ready, self.count = True, 0
-        self._missed: Counter[RecordKind] = Counter()
-        self._reasons: set[GapReason] = set()
-        self._first_step = self._last_step = first.origin.step
+    def __init__(self, first: RecordBatch, reason: pb.GapReason) -> None:
+        step, time = first.record.step, first.record.unix_micros
+        gap = pb.Gap(first_step=step, last_step=step)
+        record = pb.Record(kind=pb.RECORD_KIND_GAP, step=step, unix_micros=time, gap=gap)
+        super().__init__(record, 0, is_ready=True)
         self.extend(first, reason)
 
-    def extend(self, batch: RecordBatch, reason: GapReason) -> None:
-        self.count += batch.count
-        self._missed[batch.kind] += batch.count
-        self._reasons.add(reason)
+    @property
+    def count(self) -> int:
+        return self.record.gap.missed
+
+    def extend(self, batch: RecordBatch, reason: pb.GapReason) -> None:
+        gap = self.record.gap
+        gap.missed += batch.count
+        gap.missed_by_kind[short_name(pb.RecordKind, batch.record.kind)] += batch.count
+        gap.reasons[:] = sorted({*gap.reasons, reason})
         # A decision can come after the next request's first step.
-        self._first_step = min(self._first_step, batch.origin.step)
-        self._last_step = max(self._last_step, batch.origin.step)
-
-    def records(self, first_sequence: int) -> Iterator[Records]:
-        gap = Gap(self._missed, self._first_step, self._last_step, self._reasons)
-        yield Record(first_sequence, self.kind, self.origin, gap)
+        gap.first_step = min(gap.first_step, batch.record.step)
+        gap.last_step = max(gap.last_step, batch.record.step)
 
 
+@dataclass(eq=False)
 class LayerBatch(RecordBatch):
     """Stands for a record of each of some spans in each of some layers."""
 
-    def __init__(
-        self,
-        kind: RecordKind,
-        origin: Origin,
-        nbytes: int,
-        *,
-        layers: list[int],
-        spans: Sequence[Span | LensSpan],
-        shape: ModelShape,
-        readout: Readout,
-        characters: Future[dict[str, np.ndarray]] | None,
-    ) -> None:
-        """`characters` is for the attention maps of a text, and gives offsets by question id."""
-        super().__init__(kind, origin, nbytes)
-        self.count = len(layers) * len(spans)
-        self._layers, self._spans, self._shape, self._readout = layers, spans, shape, readout
-        self._coming_characters = characters
-        self._characters: dict[str, np.ndarray] = {}
+    layers: list[int]
+    spans: list[Span]
+    shape: ModelShape
+    readout: Readout
+    # For the attention maps of a text, a worker finds each question's character offsets.
+    coming_characters: Future[dict[str, np.ndarray]] | None
+    _characters: dict[str, np.ndarray] = field(default_factory=dict)
 
-    def fill(self, data: np.ndarray) -> None:
-        self._data = data  # uint8 [layers, places, bytes]
+    @property
+    def count(self) -> int:
+        return len(self.layers) * len(self.spans)
 
-    def when_whole(self, release: Callable[[], None]) -> None:
+    def fill(self, data: np.ndarray, release: Callable[[], None]) -> None:
         def keep_own(done: Future[dict[str, np.ndarray]]) -> None:
             if error := done.exception():
                 log_fault(logger, "attention maps are lost, for want of offsets", error)
                 self.is_void = True
             else:
-                questions = (span.question_id for span in self._spans)
-                self._characters = {question: done.result()[question] for question in questions}
+                self._characters = {s.question_id: done.result()[s.question_id] for s in self.spans}
             release()
 
-        coming, self._coming_characters = self._coming_characters, None
+        self._data = data  # uint8 [layers, places, bytes]
+        coming, self.coming_characters = self.coming_characters, None
         if coming:
             coming.add_done_callback(keep_own)
         else:
             release()
 
-    def records(self, first_sequence: int) -> Iterator[Records]:
-        for number, span in enumerate(self._spans):
-            sequence = first_sequence + number * len(self._layers)
-            body = self._lenses(span) if isinstance(span, LensSpan) else self._body(span)
-            yield LayerRecords(
-                sequence, self.kind, self.origin, body, span.question_id, span.tokens, self._layers
-            )
+    def write(self, sequence: int, add: AddRecord, max_data_bytes: int) -> Iterator[pb.Record]:
+        for number, span in enumerate(self.spans):
+            yield from self._write(span, sequence + number * len(self.layers), add, max_data_bytes)
 
-    def _body(self, span: Span) -> LayerBody:
-        data, shape = self._data[:, span.places], self._shape
-        if self.kind is RecordKind.ATTENTION_MAP:
-            characters = self._characters.get(span.question_id)
-            return Tensors("float32", span.map_shape, data.reshape(len(data), -1), characters)
-        if self.kind is RecordKind.HIDDEN_STATE:
-            return Tensors(shape.dtype, (data.shape[1], shape.width), data.reshape(len(data), -1))
-        values = data.view(np.float32).astype(float)
-        squares, _, non_finite = values.sum(1).T
-        return LayerStats(
-            [shape.layer_types[layer] for layer in self._layers],
-            np.sqrt(squares).tolist(),
-            values[:, :, 1].max(1).tolist(),
-            non_finite.astype(int).tolist(),
-        )
+    def _write(self, span: Span, first: int, add: AddRecord, max_bytes: int) -> Iterator[pb.Record]:
+        common = pb.Record(token_start=span.tokens.start, token_end=span.tokens.stop)
+        common.MergeFrom(self.record)
+        common.question_id = span.question_id
 
-    def _lenses(self, span: LensSpan) -> LogitLenses:
-        outputs = [self._data[:, places].view(np.float32).astype(float) for places in span.places]
+        def begin(index: int) -> pb.Record:
+            (record := add()).CopyFrom(common)
+            record.sequence, record.layer = first + index, self.layers[index]
+            return record
+
+        data = [self._data[:, places] for places in span.places]
+        if span.question:
+            return self._write_lenses(span.question, data, begin)
+        if common.kind == pb.RECORD_KIND_LAYER_STATS:
+            return self._write_statistics(data[0], begin)
+        if (characters := self._characters.get(span.question_id)) is not None:
+            common.char_starts[:], common.char_ends[:] = characters.T.tolist()
+        common.tensor.dtype = "float32" if span.map_shape else self.shape.dtype
+        common.tensor.shape[:] = span.map_shape or (len(span.tokens), self.shape.width)
+        return self._write_tensors(data[0].reshape(len(self.layers), -1), max_bytes, begin)
+
+    def _write_lenses(
+        self, question: Question, data: list[np.ndarray], begin: _Begin
+    ) -> Iterator[pb.Record]:
         with np.errstate(invalid="ignore"):  # A broken layer's lens is NaN, and should be seen.
-            logits = self._readout(span.question, outputs)
+            logits = self.readout(question, [each.view(np.float32).astype(float) for each in data])
             weights = np.exp(logits - logits.max(1, keepdims=True))
-        option_ids = [option.id for option in span.question.options]
-        return LogitLenses(option_ids, (weights / weights.sum(1, keepdims=True)).tolist())
+        for index, row in enumerate((weights / weights.sum(1, keepdims=True)).tolist()):
+            probabilities = (record := begin(index)).logit_lens.probabilities
+            for option, probability in zip(question.options, row, strict=True):
+                probabilities[option.id] = probability
+            yield record
+
+    def _write_statistics(self, data: np.ndarray, begin: _Begin) -> Iterator[pb.Record]:
+        by_row = data.view(np.float32).astype(float)  # [layers, rows, RowStatistics]
+        maxima = by_row[:, :, 1].max(1).tolist()
+        for index, (squares, _, non_finite) in enumerate(by_row.sum(1).tolist()):
+            stats = (record := begin(index)).layer_stats
+            stats.layer_type = self.shape.layer_types[record.layer]
+            stats.norm, stats.max_abs, stats.non_finite = (
+                squares**0.5,
+                maxima[index],
+                int(non_finite),
+            )
+            yield record
+
+    def _write_tensors(
+        self, data: np.ndarray, max_bytes: int, begin: _Begin
+    ) -> Iterator[pb.Record]:
+        for index, layer in enumerate(data):
+            for offset in range(0, len(layer), max_bytes):
+                tensor = (record := begin(index)).tensor
+                tensor.data = layer[offset : offset + max_bytes].tobytes()
+                tensor.offset, tensor.total_bytes = offset, len(layer)
+                yield record

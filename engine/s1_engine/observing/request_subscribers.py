@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from s1_engine.core.messages import Prediction, RecordKind, Request, Rows
+from s1.v1 import decision_pb2 as pb
+from s1_engine.core.messages import Request
 from s1_engine.observing.batches import RecordBatch, Span
-from s1_engine.observing.records import Origin
 from s1_engine.observing.subscribers import Subscriber
 from s1_engine.scheduler.segments import Job, Piece, Segment
 
@@ -37,31 +37,31 @@ class RequestSubscribers:
         # The lens's outputs [layers, reads, outputs] wait here for the rest of their question.
         self.lens_outputs: dict[Segment, Tensor] = {}
 
-    def wanting(self, kind: RecordKind) -> list[Subscriber]:
-        return [each for each in self.subscribers if kind in each.selection.kinds]
+    def wanting(self, kind: pb.RecordKind) -> list[Subscriber]:
+        return [each for each in self.subscribers if kind in each.selection.layers_by_kind]
 
-    def origin(self, step: int) -> Origin:
-        return Origin(step, time.time_ns() // 1000, self.request.id)
+    def blank_record(self, step: int) -> pb.Record:
+        return pb.Record(step=step, unix_micros=time.time_ns() // 1000, request_id=self.request.id)
 
-    def kept_bytes(self, kind: RecordKind) -> int:
+    def kept_bytes(self, kind: pb.RecordKind) -> int:
         """Estimates what a queued batch keeps of the request. A lens keeps whole questions."""
-        return self._id_bytes + (self._question_bytes if kind is RecordKind.LOGIT_LENS else 0)
+        return self._id_bytes + (self._question_bytes if kind == pb.RECORD_KIND_LOGIT_LENS else 0)
 
-    def spans(self, pieces: list[Piece], rows: Rows) -> tuple[list[Span], list[int]]:
+    def spans(self, pieces: list[Piece], rows: pb.Rows) -> tuple[list[Span], list[int]]:
         """Returns each question's share of these rows, and the row of the step at each place."""
         spans: list[Span] = []
         step_rows: list[int] = []
         for piece in pieces:
             segment = piece.segment
-            if rows is Rows.ANSWER:
+            if rows == pb.ROWS_ANSWER:
                 extents = [(index, 1) for index in piece.reads]
             else:
-                extents = [(0, piece.length)] if rows is Rows.ALL or segment.is_question else []
+                extents = [(0, piece.length)] if rows == pb.ROWS_ALL or segment.is_question else []
             for index, count in extents:
                 first = segment.prompt_tokens - len(segment.tokens) + piece.start + index
                 places = slice(len(step_rows), len(step_rows) + count)
                 spans += (
-                    Span(id, range(first, first + count), places) for id in self._ids[segment]
+                    Span(id, range(first, first + count), [places]) for id in self._ids[segment]
                 )
                 step_rows += range(piece.first_row + index, piece.first_row + index + count)
         return spans, step_rows
@@ -74,7 +74,7 @@ class RequestSubscribers:
             region, shape = map_region(segment.state)
             first = segment.state.prompt_tokens - len(segment.state.tokens) + region.start
             tokens, places = range(first, first + len(region)), slice(place, place + len(region))
-            spans += (Span(id, tokens, places, shape) for id in self._ids[segment])
+            spans += (Span(id, tokens, [places], shape) for id in self._ids[segment])
             place += len(region)
         return spans
 
@@ -86,10 +86,11 @@ class RequestSubscribers:
         needed = {each for own in self.by_question if not self.is_finished(own) for each in own}
         self.lens_outputs = {s: outputs for s, outputs in self.lens_outputs.items() if s in needed}
 
-    def announce(self, prediction: Prediction, step: int) -> None:
-        if subscribers := self.wanting(RecordKind.DECISION):
-            batch = RecordBatch(RecordKind.DECISION, self.origin(step), self._id_bytes)
-            batch.body, batch.is_ready = prediction, True
+    def announce(self, decision: pb.Decision, step: int) -> None:
+        if subscribers := self.wanting(pb.RECORD_KIND_DECISION):
+            record = pb.Record(kind=pb.RECORD_KIND_DECISION, decision=decision)
+            record.MergeFrom(self.blank_record(step))
+            batch = RecordBatch(record, self._id_bytes, is_ready=True)
             for subscriber in subscribers:
                 if subscriber.admits(batch):
                     subscriber.add(batch)

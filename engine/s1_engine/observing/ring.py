@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from s1.v1 import decision_pb2 as pb
 from s1_engine.observing.batches import RecordBatch
-from s1_engine.observing.records import GapReason
 from s1_engine.observing.subscribers import Subscriber
 from s1_engine.observing.telemetry import Telemetry
 from s1_engine.observing.watched_request import TapTables
@@ -45,7 +45,7 @@ class Ring:
             if reservation:
                 subscriber.add(batch)
             else:
-                subscriber.miss(batch, GapReason.RING_FULL)
+                subscriber.miss(batch, pb.GAP_REASON_RING_FULL)
         if error := self.recorder.error:  # The failure may have come before they were waiting.
             raise error
         totals = self._telemetry.totals
@@ -82,6 +82,7 @@ def _deliver(record: Record) -> None:
         for subscriber in takers:
             subscriber.wake()
 
-    if not batch.is_void:
-        batch.fill(record.tensor.numpy())
-    batch.when_whole(release)
+    if batch.is_void:
+        release()
+    else:
+        batch.fill(record.tensor.numpy(), release)

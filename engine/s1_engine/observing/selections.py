@@ -1,39 +1,71 @@
 """Checks what a subscriber asks for against the model."""
 
-import dataclasses
 from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from s1_engine.core.errors import InvalidRequest, OverLimit
-from s1_engine.core.messages import ModelShape, Question, RecordKind, Request, Rows, Selection
+from s1.v1 import decision_pb2 as pb
+from s1_engine.core.errors import InvalidRequest, OverLimit, TelemetryOff
+from s1_engine.core.messages import ModelShape, Question, Request
 from s1_engine.scheduler.segments import Job, Segment
 from s1_engine.scheduler.shapes import MAX_SEGMENTS, STEP_ROWS
 from s1_kernels.tables import PAGE
 
-_DEFAULT_KINDS = frozenset({RecordKind.STEP, RecordKind.DECISION})
-# Upper bounds on what a record, and an option's entry in it, take on the wire beside their ids.
+_DEFAULT_KINDS = frozenset({pb.RECORD_KIND_STEP, pb.RECORD_KIND_DECISION})
+_BY_ROW = frozenset({pb.RECORD_KIND_HIDDEN_STATE, pb.RECORD_KIND_LAYER_STATS})
+# These bound what a record, and an option's entry in it, take on the wire beside their ids.
 _RECORD_BYTES = 112
 _OPTION_BYTES = 24
 _EXECUTION_BYTES = 20
 
 
-def resolve(selection: Selection, shape: ModelShape, prefix: str = "") -> Selection:
-    """Fills in the defaults. `prefix` goes before the name of a field at fault."""
-    layers = frozenset(range(len(shape.layer_types)))
-    if unknown := selection.layers - layers:
-        raise InvalidRequest(
-            f"{prefix}layers",
-            f"there is no layer {min(unknown)}; this model has 0 to {len(layers) - 1}",
-        )
-    without_maps = selection.layers - shape.attention_layers
-    if without_maps and RecordKind.ATTENTION_MAP in selection.kinds:
-        raise InvalidRequest(
-            f"{prefix}layers",
-            f"layer {min(without_maps)} is a DeltaNet layer, which has no attention map; "
-            f"this model's attention layers are {sorted(shape.attention_layers)}",
-        )
-    return dataclasses.replace(
-        selection, kinds=selection.kinds or _DEFAULT_KINDS, layers=selection.layers or layers
-    )
+class Selection(NamedTuple):
+    """Says which records a subscriber wants, with the defaults filled in."""
+
+    layers_by_kind: dict[pb.RecordKind, frozenset[int]]
+    rows: pb.Rows
+    id_prefix: str = ""
+    sample_rate: float = 1.0
+
+    @property
+    def has_state_rows(self) -> bool:
+        return self.rows == pb.ROWS_ALL and not _BY_ROW.isdisjoint(self.layers_by_kind)
+
+    def rows_of(self, kind: pb.RecordKind) -> pb.Rows:
+        return self.rows if kind in _BY_ROW else pb.ROWS_ANSWER
+
+
+def resolve(
+    wanted: pb.Capture | pb.StreamRecordsRequest, layer_types: Sequence[int], is_enabled: bool
+) -> Selection:
+    if not is_enabled:
+        raise TelemetryOff
+    prefix = "capture." if isinstance(wanted, pb.Capture) else ""
+    kinds, layers = frozenset(wanted.kinds) or _DEFAULT_KINDS, frozenset(wanted.layers)
+    if unknown := kinds - set(pb.RecordKind.values()[1:]):
+        raise InvalidRequest(f"{prefix}kinds", f"{min(unknown)} is not a kind of record")
+    if wanted.rows not in pb.Rows.values():
+        raise InvalidRequest(f"{prefix}rows", f"{wanted.rows} is not a choice of rows")
+    all_layers = frozenset(range(len(layer_types)))
+    if missing := layers - all_layers:
+        cause = f"there is no layer {min(missing)}; this model has 0 to {max(all_layers)}"
+        raise InvalidRequest(f"{prefix}layers", cause)
+    by_kind = dict.fromkeys(kinds, layers or all_layers)
+    if pb.RECORD_KIND_ATTENTION_MAP in kinds:
+        with_maps = frozenset(n for n in all_layers if layer_types[n] == pb.LAYER_TYPE_ATTENTION)
+        if without := layers - with_maps:
+            raise InvalidRequest(
+                f"{prefix}layers",
+                f"layer {min(without)} is a DeltaNet layer, which has no attention map; "
+                f"this model's attention layers are {sorted(with_maps)}",
+            )
+        by_kind[pb.RECORD_KIND_ATTENTION_MAP] = layers or with_maps
+    rows = wanted.rows or pb.ROWS_ANSWER
+    if isinstance(wanted, pb.Capture):
+        return Selection(by_kind, rows)
+    if not 0 < (rate := wanted.sample_rate if wanted.HasField("sample_rate") else 1) <= 1:
+        raise InvalidRequest("sample_rate", f"is {rate}; it must be above 0, up to 1")
+    return Selection(by_kind, rows, wanted.request_id_prefix, rate)
 
 
 def check_capture_fits(
@@ -52,7 +84,7 @@ def check_capture_fits(
 def most_response_bytes(selection: Selection, request: Request, job: Job, shape: ModelShape) -> int:
     record = _RECORD_BYTES + len(request.id.encode())
     answers = 8 * record  # A response holds these once: the model's name, usage and timing.
-    in_one_layer: Counter[RecordKind] = Counter()
+    in_one_layer: Counter[pb.RecordKind] = Counter()
     # A token has a value in an attention map, and in a text two offsets as varints.
     map_bytes = 4 + 2 * -(-len(request.text).bit_length() // 7)
     for question, own in zip(request.questions, job.by_question, strict=True):
@@ -60,16 +92,16 @@ def most_response_bytes(selection: Selection, request: Request, job: Job, shape:
         answers += about + 3 * options
         pieces, rows = _extent(own, selection.rows)
         by_kind = {
-            RecordKind.HIDDEN_STATE: pieces * about + rows * shape.row_bytes,
-            RecordKind.LAYER_STATS: pieces * about,
-            RecordKind.LOGIT_LENS: about + options,
-            RecordKind.ATTENTION_MAP: len(own) * (about + len(own[0].state.tokens) * map_bytes),
+            pb.RECORD_KIND_HIDDEN_STATE: pieces * about + rows * shape.row_bytes,
+            pb.RECORD_KIND_LAYER_STATS: pieces * about,
+            pb.RECORD_KIND_LOGIT_LENS: about + options,
+            pb.RECORD_KIND_ATTENTION_MAP: len(own) * (about + len(own[0].state.tokens) * map_bytes),
         }
         in_one_layer.update(by_kind)
     steps = sum(map(_most_pieces, job.segments)) * 2 * record
     steps += MAX_SEGMENTS * _EXECUTION_BYTES  # A step's record names other requests' images too.
-    copies = 1 + (RecordKind.DECISION in selection.kinds)
-    records = sum(len(selection.layers_of(k, shape)) * in_one_layer[k] for k in selection.kinds)
+    copies = 1 + (pb.RECORD_KIND_DECISION in selection.layers_by_kind)
+    records = sum(len(layers) * in_one_layer[k] for k, layers in selection.layers_by_kind.items())
     return copies * answers + steps + records
 
 
@@ -77,11 +109,11 @@ def _option_bytes(question: Question) -> int:
     return sum(_OPTION_BYTES + len(option.id.encode()) for option in question.options)
 
 
-def _extent(question: list[Segment], rows: Rows) -> tuple[int, int]:
+def _extent(question: list[Segment], rows: pb.Rows) -> tuple[int, int]:
     """Returns the most records that these rows of a question make in a layer, and their rows."""
-    if rows is Rows.ANSWER:
+    if rows == pb.ROWS_ANSWER:
         return (num_reads := sum(len(segment.reads) for segment in question)), num_reads
-    segments = [question[0].state, *question] if rows is Rows.ALL else question
+    segments = [question[0].state, *question] if rows == pb.ROWS_ALL else question
     return sum(map(_most_pieces, segments)), sum(len(segment.tokens) for segment in segments)
 
 

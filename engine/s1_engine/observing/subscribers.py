@@ -2,37 +2,34 @@
 
 import asyncio
 import logging
+import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 
+from s1.enums import short_name
+from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import TelemetryFailed
 from s1_engine.core.faults import log_fault, summary
-from s1_engine.core.messages import RecordKind, Selection
-from s1_engine.observing.batches import GapBatch, RecordBatch
-from s1_engine.observing.records import GapReason, Records
+from s1_engine.observing.batches import AddRecord, GapBatch, RecordBatch
+from s1_engine.observing.idle_gate import IdleGate
+from s1_engine.observing.selections import Selection
 
 logger = logging.getLogger(__name__)
 
-
-class Totals:
-    """Counts for all subscribers together, since start-up."""
-
-    def __init__(self) -> None:
-        self.ring_bytes = self.captured_bytes = 0  # Only the engine thread writes these.
-        self.records = dict.fromkeys(map(str, RecordKind), 0)  # Only the event loop writes this.
-        self.missed = dict.fromkeys(map(str, GapReason), 0)
-        self._lock = threading.Lock()
-
-    def add_missed(self, reason: GapReason, count: int) -> None:
-        with self._lock:
-            self.missed[reason] += count
+# A message is closed once it reaches either bound. Encoding it then holds the GIL, and so delays
+# any request that arrives meanwhile, for about a millisecond at most.
+_MESSAGE_RECORDS = 192
+_MESSAGE_BYTES = 512 << 10
+_totals_lock = threading.Lock()
 
 
 class Subscriber:
     """Is a stream, or without `max_bytes` a request's own capture, which may miss nothing."""
 
-    def __init__(self, selection: Selection, max_bytes: int | None, totals: Totals) -> None:
+    def __init__(
+        self, selection: Selection, max_bytes: int | None, totals: pb.TelemetryInfo
+    ) -> None:
         self.selection = selection
         self.queued_bytes = 0
         self._max_bytes, self._totals = max_bytes, totals
@@ -57,7 +54,7 @@ class Subscriber:
     def admits(self, batch: RecordBatch) -> bool:
         """Returns whether to add a batch, and notes it as missed if there is no room."""
         if self._max_bytes is not None and self.queued_bytes + batch.nbytes > self._max_bytes:
-            self.miss(batch, GapReason.QUEUE_FULL)
+            self.miss(batch, pb.GAP_REASON_QUEUE_FULL)
             return False
         return self._is_open
 
@@ -69,7 +66,7 @@ class Subscriber:
         if batch.is_ready:
             self.wake()
 
-    def miss(self, batch: RecordBatch, reason: GapReason) -> None:
+    def miss(self, batch: RecordBatch, reason: pb.GapReason) -> None:
         with self._lock:
             if not self._is_open:
                 return
@@ -77,7 +74,7 @@ class Subscriber:
                 last.extend(batch, reason)
             else:
                 self._queue.append(GapBatch(batch, reason))
-        self._totals.add_missed(reason, batch.count)
+        self._count_missed(batch, reason)
         self.wake()
 
     def end(self, failure: Exception | None = None) -> None:
@@ -93,8 +90,8 @@ class Subscriber:
         if was_awaited:
             self._loop.call_soon_threadsafe(self._changed.set)
 
-    async def wait(self) -> bool:
-        """Returns true once `take` has something to give, and false once it never will."""
+    async def _wait(self) -> bool:
+        """Returns true once `_take` has something to give, and false once it never will."""
         while True:
             with self._lock:
                 if self._queue and self._queue[0].is_ready:
@@ -107,31 +104,54 @@ class Subscriber:
                 self._changed.clear()
             await self._changed.wait()
 
-    async def collect(self) -> list[Records]:
-        """Ends the subscriber, and gives all that it has been promised."""
+    async def collect(self, add: AddRecord) -> None:
+        """Ends a capture, and writes all the records that it has been promised."""
         self.end()
-        records: list[Records] = []
-        while await self.wait():
-            records += self.take()
-        return records
+        while await self._wait():
+            for _ in self._take(add, sys.maxsize):
+                pass
 
-    def take(self) -> Iterator[Records]:
-        """Makes the records that are ready, one by one. Read it to its end."""
+    async def messages(self, idle_gate: IdleGate) -> AsyncIterator[pb.StreamRecordsResponse]:
+        """Encodes a stream's records one message at a time, while no request needs the GIL."""
+        message, size = pb.StreamRecordsResponse(), 0
+
+        def add() -> pb.Record:
+            return message.records.add()
+
+        while await self._wait():
+            await idle_gate.wait()
+            for record in self._take(add, _MESSAGE_BYTES):
+                size += record.ByteSize()
+                is_full = size >= _MESSAGE_BYTES or len(message.records) == _MESSAGE_RECORDS
+                # A tensor's later part ends its message, so streams can be merged between messages.
+                if is_full or record.tensor.offset:
+                    yield message
+                    message, size = pb.StreamRecordsResponse(), 0
+                    await idle_gate.wait()
+            if size:
+                yield message
+                message, size = pb.StreamRecordsResponse(), 0
+
+    def _take(self, add: AddRecord, max_data_bytes: int) -> Iterator[pb.Record]:
+        """Writes the records that are ready, one by one. Read it to its end."""
         while True:
             with self._lock:
                 if not self._queue or not self._queue[0].is_ready:
                     return
-                batch = self._queue.popleft()
-            readable = batch
+                batch = readable = self._queue.popleft()
             if batch.is_void:
-                readable = GapBatch(batch, GapReason.STEP_FAILED)
-                self._totals.add_missed(GapReason.STEP_FAILED, batch.count)
-            is_gap = isinstance(readable, GapBatch)
-            self._totals.records[readable.kind] += 1 if is_gap else batch.count
-            yield from readable.records(self._next_sequence)
+                readable = GapBatch(batch, pb.GAP_REASON_STEP_FAILED)
+                self._count_missed(batch, pb.GAP_REASON_STEP_FAILED)
+            kind = short_name(pb.RecordKind, readable.record.kind)
+            self._totals.records[kind] += 1 if kind == "gap" else batch.count
+            yield from readable.write(self._next_sequence, add, max_data_bytes)
             self._next_sequence += batch.count  # A gap uses up the numbers of what it stands for.
             with self._lock:
                 self.queued_bytes -= batch.nbytes
+
+    def _count_missed(self, batch: RecordBatch, reason: pb.GapReason) -> None:
+        with _totals_lock:
+            self._totals.missed_records[short_name(pb.GapReason, reason)] += batch.count
 
 
 def fail_all(subscribers: Iterable[Subscriber], error: BaseException) -> None:

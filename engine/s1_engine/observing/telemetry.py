@@ -2,52 +2,49 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
+from s1.enums import by_short_name
+from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import Unavailable
-from s1_engine.core.messages import Request, Selection, Subscription, TelemetryStats
+from s1_engine.core.settings import Settings
 from s1_engine.observing.idle_gate import IdleGate
-from s1_engine.observing.subscribers import Subscriber, Totals, fail_all
+from s1_engine.observing.selections import Selection
+from s1_engine.observing.subscribers import Subscriber, fail_all
 
 
 class Telemetry:
-    def __init__(self, max_queued_bytes: int) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.idle_gate = IdleGate()
-        self.totals = Totals()
-        self._streams: dict[Subscriber, Subscription] = {}
+        self.totals = pb.TelemetryInfo(
+            enabled=settings.telemetry,
+            ring_mib=settings.telemetry_ring_mib,
+            queue_mib=settings.telemetry_queue_mib,
+            records=dict.fromkeys(by_short_name(pb.RecordKind), 0),
+            missed_records={"queue_full": 0, "ring_full": 0, "step_failed": 0},
+        )
+        self._streams: set[Subscriber] = set()
         self._captures: set[Subscriber] = set()
-        self._max_queued_bytes = max_queued_bytes
         self._has_ended = False
         self._random = random.Random()
 
     @contextlib.contextmanager
-    def subscription(self, subscription: Subscription) -> Iterator[Subscriber]:
-        subscriber = Subscriber(subscription.selection, self._max_queued_bytes, self.totals)
+    def subscription(self, wanted: Selection) -> Iterator[AsyncIterator[pb.StreamRecordsResponse]]:
+        subscriber = Subscriber(wanted, self.totals.queue_mib << 20, self.totals)
         if self._has_ended:
             subscriber.end()
-        self._streams[subscriber] = subscription
-        try:
-            yield subscriber
-        finally:
-            del self._streams[subscriber]
-            subscriber.end()
+        with _listed(subscriber, self._streams):
+            yield subscriber.messages(self.idle_gate)
 
-    @contextlib.contextmanager
-    def capture(self, selection: Selection) -> Iterator[Subscriber]:
-        subscriber = Subscriber(selection, max_bytes=None, totals=self.totals)
-        self._captures.add(subscriber)
-        try:
-            yield subscriber
-        finally:
-            self._captures.remove(subscriber)
-            subscriber.end()
+    def capture(self, wanted: Selection) -> contextlib.AbstractContextManager[Subscriber]:
+        return _listed(Subscriber(wanted, None, self.totals), self._captures)
 
-    def streams_watching(self, request: Request) -> list[Subscriber]:
+    def streams_watching(self, request_id: str) -> list[Subscriber]:
         draw = self._random.random()  # With one draw for all, sampling streams share their taps.
         return [
-            subscriber
-            for subscriber, (_, prefix, rate) in self._streams.items()
-            if draw < rate and request.id.startswith(prefix)
+            each
+            for each in self._streams
+            if draw < each.selection.sample_rate and request_id.startswith(each.selection.id_prefix)
         ]
 
     def end_subscriptions(self) -> None:
@@ -65,13 +62,17 @@ class Telemetry:
         waiting = (capture for capture in self._captures.copy() if capture.awaits_drain)
         fail_all([*self._streams.copy(), *waiting], error)
 
-    def stats(self) -> TelemetryStats:
-        totals = self.totals
-        return TelemetryStats(
-            subscribers=len(self._streams),
-            ring_bytes=totals.ring_bytes,
-            captured_bytes=totals.captured_bytes,
-            queued_bytes=sum(subscriber.queued_bytes for subscriber in self._streams),
-            records=totals.records.copy(),
-            missed_records=totals.missed.copy(),
-        )
+    def info(self) -> pb.TelemetryInfo:
+        self.totals.subscribers = len(self._streams)
+        self.totals.queued_bytes = sum(subscriber.queued_bytes for subscriber in self._streams)
+        return self.totals
+
+
+@contextlib.contextmanager
+def _listed(subscriber: Subscriber, subscribers: set[Subscriber]) -> Iterator[Subscriber]:
+    subscribers.add(subscriber)
+    try:
+        yield subscriber
+    finally:
+        subscribers.remove(subscriber)
+        subscriber.end()

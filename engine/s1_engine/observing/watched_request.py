@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from s1_engine.core.messages import RecordKind, Rows
+from s1.v1 import decision_pb2 as pb
 from s1_engine.models.decoder import Decoder
 from s1_engine.observing.attention_maps import AttentionMaps
-from s1_engine.observing.batches import LayerBatch, LensSpan, Readout, RecordBatch, Span
-from s1_engine.observing.records import Origin
+from s1_engine.observing.batches import LayerBatch, Readout, RecordBatch, Span
 from s1_engine.observing.request_subscribers import RequestSubscribers
 from s1_engine.observing.subscribers import Subscriber
 from s1_engine.runner.decoder_passes import Pass
@@ -51,9 +50,9 @@ class StepContext(NamedTuple):
 
 class WatchedRequest:
     def __init__(
-        self, watching: RequestSubscribers, pieces: list[Piece], origin: Origin, step: StepContext
+        self, watching: RequestSubscribers, pieces: list[Piece], blank: pb.Record, step: StepContext
     ) -> None:
-        self.watching, self.origin, self._pieces, self._step = watching, origin, pieces, step
+        self.watching, self.blank, self._pieces, self._step = watching, blank, pieces, step
         self._shape = step.decoder.shape
         self._lens_layers: list[int] = []
         self._lens_inputs: Tensor | None = None  # fp32 [lens layers, reads, width]
@@ -66,37 +65,41 @@ class WatchedRequest:
 
         Small records go first, so that large ones cannot crowd them out of the ring.
         """
-        for rows in Rows:
-            targets = self._reserve_lenses() if rows is Rows.ANSWER else []
-            if not targets and not any(s.selection.rows is rows for s in self.watching.subscribers):
+        for row_set, rows in enumerate((pb.ROWS_ANSWER, pb.ROWS_QUESTION, pb.ROWS_ALL)):
+            targets = self._reserve_lenses() if rows == pb.ROWS_ANSWER else []
+            if not targets and not any(s.selection.rows == rows for s in self.watching.subscribers):
                 continue
             spans, step_rows = self.watching.spans(self._pieces, rows)
             for kind, output, row_bytes in (
-                (RecordKind.LAYER_STATS, "statistics", _FP32_BYTES * len(RowStatistics._fields)),
-                (RecordKind.HIDDEN_STATE, "rounded", self._shape.row_bytes),
+                (
+                    pb.RECORD_KIND_LAYER_STATS,
+                    "statistics",
+                    _FP32_BYTES * len(RowStatistics._fields),
+                ),
+                (pb.RECORD_KIND_HIDDEN_STATE, "rounded", self._shape.row_bytes),
             ):
                 reserved = self._reserve(kind, rows, spans, (len(step_rows), row_bytes))
                 targets += ((output, *each) for each in reserved)
-            tables.places[step_rows, rows] = np.arange(len(step_rows))
+            tables.places[step_rows, row_set] = np.arange(len(step_rows))
             tables.places[step_rows, ROW_SETS] = reader
-            first_column = 1 + (reader * ROW_SETS + rows) * len(TapOutputs._fields)
+            first_column = 1 + (reader * ROW_SETS + row_set) * len(TapOutputs._fields)
             for output, layers, target in targets:
                 start, stride = target.data_ptr(), target.stride(0) * target.itemsize
                 column = first_column + TapOutputs._fields.index(output)
                 tables.sites[layers, column] = start + stride * np.arange(len(layers))
                 tables.sites[layers, 0] = 1
                 is_last = layers[-1] == len(self._shape.layer_types) - 1
-                self.wants_skipped_rows |= is_last and rows is not Rows.ANSWER
+                self.wants_skipped_rows |= is_last and rows != pb.ROWS_ANSWER
 
     def finish(self, done: Pass) -> None:
         """Computes lenses and attention maps. The host's work for them hides behind the pass."""
         if self._lens_inputs is not None:
             self._finish_lenses(self._step.decoder.lens(self._lens_inputs))
-        if self.watching.wanting(RecordKind.ATTENTION_MAP):
+        if self.watching.wanting(pb.RECORD_KIND_ATTENTION_MAP):
             spans = self.watching.map_spans(self._pieces)
-            extent = spans[-1].places.stop if spans else 0, _FP32_BYTES
+            extent = spans[-1].places[0].stop if spans else 0, _FP32_BYTES
             if reserved := list(
-                self._reserve(RecordKind.ATTENTION_MAP, Rows.ANSWER, spans, extent)
+                self._reserve(pb.RECORD_KIND_ATTENTION_MAP, pb.ROWS_ANSWER, spans, extent)
             ):
                 maps = AttentionMaps(done, self._pieces)
                 for layers, target in reserved:
@@ -106,7 +109,7 @@ class WatchedRequest:
     def _reserve_lenses(self) -> list[tuple[str, list[int], Tensor]]:
         """A question's lens belongs to the step that computes the last of its segments."""
         watching, decoder = self.watching, self._step.decoder
-        subscribers = watching.wanting(RecordKind.LOGIT_LENS)
+        subscribers = watching.wanting(pb.RECORD_KIND_LOGIT_LENS)
         if not subscribers or not (num_reads := sum(len(piece.reads) for piece in self._pieces)):
             return []
         ending = {piece.segment for piece in self._pieces if piece.ends_question}
@@ -118,12 +121,20 @@ class WatchedRequest:
                         num_places, num_places := num_places + len(segment.reads)
                     )
                 tokens = range(own[-1].prompt_tokens - 1, own[-1].prompt_tokens)
-                spans.append(LensSpan(question, tokens, [places[segment] for segment in own]))
+                spans.append(
+                    Span(question.id, tokens, [places[each] for each in own], (), question)
+                )
         extent = num_places, _FP32_BYTES * decoder.head.num_outputs
-        self._lens_targets += self._reserve(RecordKind.LOGIT_LENS, Rows.ANSWER, spans, extent)
+        self._lens_targets += self._reserve(
+            pb.RECORD_KIND_LOGIT_LENS, pb.ROWS_ANSWER, spans, extent
+        )
         if not self._lens_targets and all(map(watching.is_finished, watching.by_question)):
             return []  # No subscriber has room, and no later step will need these rows.
-        self._lens_layers = sorted(set().union(*(each.selection.layers for each in subscribers)))
+        self._lens_layers = sorted(
+            set().union(
+                *(each.selection.layers_by_kind[pb.RECORD_KIND_LOGIT_LENS] for each in subscribers)
+            )
+        )
         shape = len(self._lens_layers), num_reads, self._shape.width
         self._lens_inputs = decoder.embedding.new_empty(shape, dtype=torch.float32)
         return [("exact", self._lens_layers, self._lens_inputs)]
@@ -144,42 +155,36 @@ class WatchedRequest:
 
     def _reserve(
         self,
-        kind: RecordKind,
-        rows: Rows,
-        spans: Sequence[Span | LensSpan],
+        kind: pb.RecordKind,
+        rows: pb.Rows,
+        spans: list[Span],
         extent: tuple[int, int],
     ) -> Iterator[tuple[list[int], Tensor]]:
         """Posts batches, and yields the layers and bytes [layers, *extent] of those that fit."""
         if not spans:
             return
-        characters = self.watching.characters if kind is RecordKind.ATTENTION_MAP else None
+        characters = self.watching.characters if kind == pb.RECORD_KIND_ATTENTION_MAP else None
         other_bytes = self.watching.kept_bytes(kind) + _OFFSETS_BYTES * extent[0] * bool(characters)
+        record, readout = pb.Record(kind=kind), self._step.readout
+        record.MergeFrom(self.blank)
         max_layers = max(1, self._step.max_batch_bytes // math.prod(extent))
         for subscribers, wanted in self._layer_groups(kind, rows):
             for first in range(0, len(wanted), max_layers):
                 layers = wanted[first : first + max_layers]
-                batch = LayerBatch(
-                    kind,
-                    self.origin,
-                    len(layers) * math.prod(extent) + other_bytes,
-                    layers=layers,
-                    spans=spans,
-                    shape=self._shape,
-                    readout=self._step.readout,
-                    characters=characters,
-                )
+                nbytes = len(layers) * math.prod(extent) + other_bytes
+                batch = LayerBatch(record, nbytes, layers, spans, self._shape, readout, characters)
                 target = self._step.post(batch, subscribers, (len(layers), *extent))
                 if target is not None:
                     yield layers, target
 
     def _layer_groups(
-        self, kind: RecordKind, rows: Rows
+        self, kind: pb.RecordKind, rows: pb.Rows
     ) -> Iterator[tuple[list[Subscriber], list[int]]]:
         """Yields each run of wanted layers that exactly the same subscribers want."""
         layers_of = {
-            subscriber: subscriber.selection.layers_of(kind, self._shape)
+            subscriber: subscriber.selection.layers_by_kind[kind]
             for subscriber in self.watching.wanting(kind)
-            if subscriber.selection.rows_of(kind) is rows
+            if subscriber.selection.rows_of(kind) == rows
         }
         wanting = {
             layer: [subscriber for subscriber, layers in layers_of.items() if layer in layers]

@@ -6,16 +6,15 @@ Whatever fails in here costs records, never an answer.
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from s1_engine.core.messages import Execution, RecordKind
+from s1.v1 import decision_pb2 as pb
 from s1_engine.models.decoder import Decoder
 from s1_engine.observing.batches import Readout, RecordBatch
-from s1_engine.observing.records import StepReport
 from s1_engine.observing.ring import Ring
 from s1_engine.observing.subscribers import Subscriber, fail_all
 from s1_engine.observing.watched_request import StepContext, TapTables, WatchedRequest
@@ -47,19 +46,19 @@ class _Clock:
 
 
 class _StepBatch(RecordBatch):
-    report: StepReport
-
     def __init__(self, requests: Sequence[WatchedRequest], clock: _Clock) -> None:
-        nbytes = sum(request.watching.kept_bytes(RecordKind.STEP) for request in requests)
-        super().__init__(RecordKind.STEP, requests[0].origin, nbytes)
-        self.request_ids = [request.origin.request_id for request in requests]
+        report = pb.StepReport(request_ids=[request.blank.request_id for request in requests])
+        record = pb.Record(kind=pb.RECORD_KIND_STEP, step_report=report)
+        record.MergeFrom(requests[0].blank)
+        super().__init__(record, sum(each.watching.kept_bytes(record.kind) for each in requests))
         self._clock = clock  # It has the vision tower's start and end, and then the decoder's.
 
-    def fill(self, data: np.ndarray) -> None:
-        before, _, decoder_ms = self._clock.spans_ms()
-        vision_ms = before if self.report.vision else 0.0
-        self.body = self.report._replace(gpu_ms=vision_ms + decoder_ms, vision_ms=vision_ms)
+    def fill(self, data: np.ndarray, release: Callable[[], None]) -> None:
+        report, (before, _, decoder_ms) = self.record.step_report, self._clock.spans_ms()
+        report.vision_ms = before if report.vision else 0.0
+        report.gpu_ms = report.vision_ms + decoder_ms
         del self._clock
+        release()
 
 
 class WatchedStep(StepHooks):
@@ -69,13 +68,13 @@ class WatchedStep(StepHooks):
         self._ring, self._decoder = ring, decoder
         context = StepContext(decoder, readout, ring.nbytes // _BATCHES_IN_RING, self._post)
         self._requests = [
-            WatchedRequest(job.subscribers, pieces, job.subscribers.origin(number), context)
+            WatchedRequest(job.subscribers, pieces, job.subscribers.blank_record(number), context)
             for job, pieces, *_ in jobs
         ]
         self._posted: list[tuple[RecordBatch, Reservation]] = []
         self._step_batches: list[_StepBatch] = []
         self._clock = _Clock(decoder.embedding.is_cuda)
-        self._is_timed = any(each.watching.wanting(RecordKind.STEP) for each in self._requests)
+        self._is_timed = any(each.watching.wanting(pb.RECORD_KIND_STEP) for each in self._requests)
         self._is_armed = self._is_finished = False
         self._note_time()
 
@@ -96,13 +95,17 @@ class WatchedStep(StepHooks):
             self._fail(error)
         self._note_time()
 
-    def after_decoder(self, done: Pass, vision: list[Execution], execution: Execution) -> None:
+    def after_decoder(
+        self, done: Pass, vision: list[pb.Execution], execution: pb.Execution
+    ) -> None:
         if not self._is_armed:
             return
         self._note_time()
         rows = sum(piece.length for piece in done.step)
         for batch in self._step_batches:
-            batch.report = StepReport(rows, batch.request_ids, execution, vision)
+            batch.record.step_report.MergeFrom(
+                pb.StepReport(rows=rows, execution=execution, vision=vision)
+            )
         try:
             if any(request.wants_skipped_rows for request in self._requests):
                 self._decoder.run_skipped_rows(done.buffers)
@@ -128,7 +131,7 @@ class WatchedStep(StepHooks):
         """A subscriber gets one record of the step, naming only the requests that it watches."""
         watched_by: dict[Subscriber, list[WatchedRequest]] = defaultdict(list)
         for request in self._requests:
-            for subscriber in request.watching.wanting(RecordKind.STEP):
+            for subscriber in request.watching.wanting(pb.RECORD_KIND_STEP):
                 watched_by[subscriber].append(request)
         watching: dict[tuple[WatchedRequest, ...], list[Subscriber]] = defaultdict(list)
         for subscriber, own in watched_by.items():

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from s1_engine.core.messages import EagerReason, Size, Sparsity
+from s1.v1 import decision_pb2 as pb
+from s1_engine.core.messages import Size, Sparsity
 from s1_engine.inputs.patches import PlacedImage, ResizedImage
 from s1_engine.models.decoder import Decoder, DecoderBuffers
 from s1_engine.models.layers import Stream
@@ -25,7 +26,7 @@ from s1_engine.scheduler.segments import Segment, Step
 from s1_engine.scheduler.step_builder import steps_for
 from s1_kernels.tables import PathEntry, StepTables, Tap
 
-_DUMMY_IMAGES = [PlacedImage(0, ResizedImage(np.empty(0, np.uint8), Size(1, 1)))]
+_DUMMY_IMAGES = [PlacedImage(0, ResizedImage(np.empty(0, np.uint8), Size(1, 1), Size(1, 1)))]
 # After this share of the layers, the rest take about as long as preparing a like step does.
 _NEARLY_DONE = 0.75
 
@@ -91,7 +92,9 @@ class DecoderPasses:
             return Pass(decoder, step, packed, buffers, self.program(decoder, rows))
         chooser = PageChooser(step, packed, buffers.tables, decoder.kv_heads)
         buffers = replace(buffers, choose_pages=chooser.choose)
-        program = replace(self._build(decoder, buffers), eager_reason=EagerReason.SPARSE_ATTENTION)
+        program = replace(
+            self._build(decoder, buffers), eager_reason=pb.EAGER_REASON_SPARSE_ATTENTION
+        )
         return Pass(decoder, step, packed, buffers, program, chooser)
 
     def load(self, planned: Pass) -> None:

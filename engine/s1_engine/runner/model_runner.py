@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from s1_engine.core.messages import Execution, PageScorer, Sparsity
+from s1.v1 import decision_pb2 as pb
+from s1_engine.core.messages import Sparsity
 from s1_engine.core.settings import Settings
 from s1_engine.models.decoder import Decoder
 from s1_engine.models.vision import VisionTower
@@ -48,7 +49,7 @@ class Model:
 
 class Launched(NamedTuple):
     number: int
-    executions: list[list[Execution]]  # There is a list for each job of the batch.
+    executions: list[list[pb.Execution]]  # There is a list for each job of the batch.
     # Waits on any thread for the head's outputs [reads, outputs] of each segment that was read.
     wait: Callable[[], dict[Segment, np.ndarray]]
 
@@ -56,8 +57,8 @@ class Launched(NamedTuple):
 class ModelRunner:
     def __init__(self, model: Model, settings: Settings, observer: Observer) -> None:
         self.model, self._observer = model, observer
-        self.steps_by_rows: Counter[int] = Counter()  # Any thread may copy it.
-        self._num_steps = 0
+        self.steps_by_rows: Counter[int] = Counter()  # pb.Rows are rounded up to a power of two.
+        self.computed_tokens = self._num_steps = 0
         self._first = first = next(iter(model.decoders.values()))
         self._device = first.embedding.device
         self._on_gpu = self._device.type == "cuda"
@@ -101,7 +102,8 @@ class ModelRunner:
     def run(self, batch: Batch) -> Launched:
         """Launches a step, and never waits for a GPU."""
         self._num_steps += 1
-        self.steps_by_rows[sum(piece.length for piece in batch.step)] += 1
+        self.computed_tokens += (rows := sum(piece.length for piece in batch.step))
+        self.steps_by_rows[1 << (rows - 1).bit_length()] += 1
         # A CPU computes as it launches, and that is when torch leaves the interpreter free.
         with contextlib.nullcontext() if self._on_gpu else self._observer.awaiting_device():
             executions = self._launch(batch)
@@ -143,7 +145,7 @@ class ModelRunner:
         gc.collect()  # Programs and the owners of their buffers refer to each other.
         torch.cuda.empty_cache()
 
-    def _launch(self, batch: Batch) -> list[list[Execution]]:
+    def _launch(self, batch: Batch) -> list[list[pb.Execution]]:
         step, jobs = batch
         decoder = self.model.decoders[jobs[0].job.weights]
         rows = shapes.step_bucket(step[-1].first_row + step[-1].length, len(step))
@@ -160,7 +162,7 @@ class ModelRunner:
             hooks.after_decoder(planned, [run for own in vision for run in own], execution)
         return [[*own, execution] for own in vision]
 
-    def _run_vision(self, pieces: list[Piece]) -> list[Execution]:
+    def _run_vision(self, pieces: list[Piece]) -> list[pb.Execution]:
         return [run for piece in pieces for run in self.vision.run(piece)] if self.vision else []
 
     def _programs(self) -> Iterator[Program]:
@@ -179,7 +181,10 @@ class ModelRunner:
         sparsities: list[Sparsity | None] = [None]
         if self._first.shape.attention_layers:
             budget = min_page_budget(self.model.preambles)
-            sparsities += (Sparsity(budget, scorer) for scorer in PageScorer)
+            sparsities += (
+                Sparsity(budget, scorer)
+                for scorer in (pb.PAGE_SCORER_MEAN_KEY, pb.PAGE_SCORER_QUEST)
+            )
         run = functools.partial(self.passes.run_eagerly, self._first, rows=_CROSS_CHECK_ROWS)
         for sparsity in sparsities:
             with ops.cross_checking():

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
-from s1_engine.core.messages import Execution
+from s1.v1 import decision_pb2 as pb
 from s1_engine.models.decoder import Decoder
 from s1_engine.runner.decoder_passes import Pass
 from s1_engine.scheduler.scheduler import Batch
@@ -18,7 +18,9 @@ class StepHooks(contextlib.AbstractContextManager):
     def before_decoder(self, rows: int) -> None:
         """Comes after any graph capture, and before the launch or replay."""
 
-    def after_decoder(self, done: Pass, vision: list[Execution], execution: Execution) -> None:
+    def after_decoder(
+        self, done: Pass, vision: list[pb.Execution], execution: pb.Execution
+    ) -> None:
         """The pass's buffers stay as it leaves them until the next step is loaded."""
 
     def __exit__(self, *exception: object) -> None: ...

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from s1_engine.core.messages import PageScorer
+from s1.v1 import decision_pb2 as pb
 from s1_engine.runner.packing import PackedStep
 from s1_engine.runner.page_lists import PAGES_BEFORE, PATH_START, PageLists, by_head
 from s1_engine.runner.staging import to_device
@@ -81,7 +81,7 @@ class PageChooser:
         """Returns scores [candidates, 1, group]."""
         offsets, indices, _ = self._candidates
         own, dim = (keys, self._own_pages, self._own_lengths), keys.shape[2]
-        is_quest = self._scorer is PageScorer.QUEST
+        is_quest = self._scorer == pb.PAGE_SCORER_QUEST
         if is_quest:
             # In Quest's bound, a query's positive part meets the maxima, and the rest the minima.
             ops.summarize_pages(*own, "max", summaries[:, :dim])

@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import StepFailed
 from s1_engine.core.faults import log_fault, summary
-from s1_engine.core.messages import Execution
 from s1_engine.runner.model_runner import Launched, ModelRunner
 from s1_engine.runner.watchdog import Watchdog
 from s1_engine.scheduler.scheduler import Batch, Scheduler
@@ -33,7 +33,7 @@ class JobOutput:
 
     done: asyncio.Future[None]
     head_outputs: dict[Segment, np.ndarray] = field(default_factory=dict)  # [reads, outputs]
-    executions: list[Execution] = field(default_factory=list)
+    executions: list[pb.Execution] = field(default_factory=list)
     computed_tokens: int = 0
     last_step: int = 0
     started: float = 0.0

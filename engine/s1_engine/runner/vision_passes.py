@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from s1_engine.core.messages import Execution, Size
+from s1.v1 import decision_pb2 as pb
+from s1_engine.core.messages import Size
 from s1_engine.inputs.patches import ResizedImage, patch_coordinates, patch_lines
 from s1_engine.models.vision import VisionBuffers, VisionTower, interpolate_positions
 from s1_engine.runner.graphs.cache import GraphCache
@@ -52,7 +53,7 @@ class VisionPasses:
         patches = self.max_rows * tower.merge**2
         self._variances = embedding.new_zeros(len(tower.blocks), patches, dtype=torch.float32)
 
-    def run(self, piece: Piece) -> list[Execution]:
+    def run(self, piece: Piece) -> list[pb.Execution]:
         """Puts a piece's image features in its rows of `step_features`, and lists the passes."""
         executions, entry = [], piece.segment.entry
         for image, tokens, step_rows in image_spans(piece):

@@ -10,7 +10,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from s1_engine.core.messages import CacheStats
+from s1.v1 import decision_pb2 as pb
 from s1_engine.scheduler.segments import CacheEntry, Segment
 from s1_kernels.tables import NO_SLOT
 
@@ -153,5 +153,11 @@ class CacheManager:
 
     def _publish_stats(self) -> None:
         """Replaces `stats` whole, so that any thread may read it."""
-        counts = self._hits, self._misses, self._evictions
-        self.stats = CacheStats(len(self._cached), self._cached_bytes, *counts)
+        self.stats = pb.CacheInfo(
+            max_mib=self._budget.max_bytes >> 20,
+            states=len(self._cached),
+            bytes=self._cached_bytes,
+            hits=self._hits,
+            misses=self._misses,
+            evictions=self._evictions,
+        )

@@ -263,7 +263,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("models", "random_weights", "device", "device_name", "dtype", "limits", "graphs", "pinned_products", "layer_types", "hidden_size", "telemetry", "cache", "warm_up_seconds", "queue", "device_memory_bytes", "replicas", "format")
+    __slots__ = ("models", "random_weights", "device", "device_name", "dtype", "limits", "graphs", "pinned_products", "layer_types", "hidden_size", "telemetry", "cache", "warm_up_seconds", "queue", "device_memory_bytes", "replicas", "format", "model_alias", "steps")
     class ModelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -295,6 +295,8 @@ class GetServerInfoResponse(_message.Message):
     DEVICE_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_ALIAS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
     models: _containers.ScalarMap[str, str]
     random_weights: bool
     device: str
@@ -312,7 +314,24 @@ class GetServerInfoResponse(_message.Message):
     device_memory_bytes: int
     replicas: _containers.MessageMap[str, GetServerInfoResponse]
     format: str
-    def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ..., layer_types: _Optional[_Iterable[_Union[LayerType, str]]] = ..., hidden_size: _Optional[int] = ..., telemetry: _Optional[_Union[TelemetryInfo, _Mapping]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., warm_up_seconds: _Optional[float] = ..., queue: _Optional[_Union[QueueInfo, _Mapping]] = ..., device_memory_bytes: _Optional[int] = ..., replicas: _Optional[_Mapping[str, GetServerInfoResponse]] = ..., format: _Optional[str] = ...) -> None: ...
+    model_alias: str
+    steps: StepInfo
+    def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ..., layer_types: _Optional[_Iterable[_Union[LayerType, str]]] = ..., hidden_size: _Optional[int] = ..., telemetry: _Optional[_Union[TelemetryInfo, _Mapping]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., warm_up_seconds: _Optional[float] = ..., queue: _Optional[_Union[QueueInfo, _Mapping]] = ..., device_memory_bytes: _Optional[int] = ..., replicas: _Optional[_Mapping[str, GetServerInfoResponse]] = ..., format: _Optional[str] = ..., model_alias: _Optional[str] = ..., steps: _Optional[_Union[StepInfo, _Mapping]] = ...) -> None: ...
+
+class StepInfo(_message.Message):
+    __slots__ = ("rows", "by_rows")
+    class ByRowsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    BY_ROWS_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    by_rows: _containers.ScalarMap[int, int]
+    def __init__(self, rows: _Optional[int] = ..., by_rows: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class QueueInfo(_message.Message):
     __slots__ = ("requests", "bytes", "refusals")

@@ -19,13 +19,13 @@ from cyclopts import Parameter
 
 from s1.v1 import decision_pb2 as pb
 from s1_client import Client
+from s1_engine.core.messages import Request
 from s1_engine.core.settings import GraphBounds, Modality, ModelSettings, Settings
 from s1_server import cases
 from s1_server.cli.flags import GraphFlags, ModelFlags, PositiveInt
 from s1_server.cli.graph_modes import graph_modes
 from s1_server.cli.process import server_process
 from s1_server.cli.terminal import CommandError, as_json, print_table, printable
-from s1_server.translation import to_request
 
 _WARM_UP_CALLS = 2
 _ONE_AT_A_TIME, _BATCHED = "transformers", "transformers batched"
@@ -114,7 +114,7 @@ def _select_cases(names: list[str] | None, modalities: list[Modality]) -> Cases:
     served = {
         name: case
         for name, case in every.items()
-        if to_request(case.request).modality in modalities
+        if Request.of(case.request).modality in modalities
     }
     for name in names or ():
         if name not in served:
@@ -177,7 +177,7 @@ def _time_baselines(settings: Settings, chosen: Cases, runs: int, results: Resul
         names = [
             name
             for name, case in chosen.items()
-            if results.samples[name] and to_request(case.request).modality == modality
+            if results.samples[name] and Request.of(case.request).modality == modality
         ]
         if not names:
             continue
@@ -187,7 +187,7 @@ def _time_baselines(settings: Settings, chosen: Cases, runs: int, results: Resul
             for baseline in baselines:
                 _progress(f"{baseline}: {name}")
                 call = functools.partial(
-                    lambda f, request: f(to_request(request)), baselines[baseline]
+                    lambda f, request: f(Request.of(request)), baselines[baseline]
                 )
                 try:
                     samples = _time_calls(call, chosen[name], runs)

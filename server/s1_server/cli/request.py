@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 from google.protobuf import json_format
 
+from s1.enums import by_short_name, number_of
 from s1.v1.decision_pb2 import Option, PageScorer, PredictRequest, Question
-from s1_client.enums import by_short_name, number_of
 from s1_server import strict_json
 from s1_server.cli.files import read_text
 from s1_server.cli.flags import INT32, flag_name

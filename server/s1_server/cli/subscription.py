@@ -11,9 +11,9 @@ from typing import Annotated, Self
 
 from cyclopts import Parameter
 
+from s1.enums import by_short_name
 from s1.v1 import decision_pb2 as pb
 from s1_client import Client
-from s1_client.enums import by_short_name
 from s1_server.cli.flags import INT32, PositiveInt
 from s1_server.cli.terminal import STOP_SIGNALS, CommandError
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from s1.v1 import decision_pb2 as pb
 from s1_client import Client
+from s1_engine.core.messages import Request
 from s1_engine.core.settings import GraphBounds, Modality, ModelSettings, Settings
 from s1_engine.formats.answers import softmax
 from s1_server import cases
@@ -15,7 +16,6 @@ from s1_server.cli.flags import GraphFlags, ModelFlags
 from s1_server.cli.graph_modes import graph_modes
 from s1_server.cli.terminal import print_table, printable
 from s1_server.local import LocalServer
-from s1_server.translation import to_request
 
 _FP32_TOLERANCE = 1e-4
 _BF16_ERROR_RATIO = 1.25
@@ -120,7 +120,7 @@ def _reference_logits(settings: Settings) -> Iterator[Logits]:
     for dtype in dict.fromkeys([torch.float32, served_dtype]):
         logits: Logits = {}
         for modality in checkpoint.adapters:
-            asked = map(to_request, _requests(modality))
+            asked = map(Request.of, _requests(modality))
             reference = Reference(checkpoint, modality, device, dtype)
             logits[modality] = [
                 row for request in asked for row in reference.one_at_a_time(request)

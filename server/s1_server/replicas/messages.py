@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from s1_engine.core.errors import CallError
-from s1_engine.core.messages import Subscription
+from s1_engine.observing.selections import Selection
 
 # An item is either serialized stream messages that split no tensor between items, the error that
 # ended the stream, or None for a normal end.
@@ -14,7 +14,7 @@ class Subscriptions(NamedTuple):
     """Every call carries these, so that even a new replica serves no request unobserved."""
 
     version: int  # Calls can overtake each other, so a replica ignores older versions.
-    by_id: dict[int, Subscription]
+    by_id: dict[int, Selection]
     have_ended: bool
 
 

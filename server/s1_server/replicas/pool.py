@@ -2,17 +2,23 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
+import itertools
 import logging
+import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any
+
+from google.protobuf.message import Message
 
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import CallError, LoadError, Unavailable
-from s1_engine.core.messages import EngineInfo, Request, Subscription
+from s1_engine.core.messages import Request
 from s1_engine.core.settings import Settings
 from s1_engine.inputs.hashing import digest
+from s1_engine.observing.selections import Selection
 from s1_server.availability import Availability, InFlightCalls
 from s1_server.backends import RecordMessages
 from s1_server.replicas import router_listeners
@@ -26,6 +32,8 @@ logger = logging.getLogger(__name__)
 _ATTEMPTS = 2  # The request itself may be what crashes replicas, so it is resent only once.
 _RETRY_SECONDS = 1.0
 _INFO_SECONDS = 2  # A replica that takes longer to report is left out of the totals.
+# These fields of a server's info are the same in every replica, and are not summed.
+_NOT_COUNTS = re.compile(r"max_.*|min_uses|mode|layouts|enabled|ring_mib|queue_mib|subscribers")
 _ALL_DOWN = "every replica is down; Ray is starting others"
 
 
@@ -41,17 +49,14 @@ class ReplicaPool:
         self._broadcasts: set[asyncio.Task] = set()
         self._has_started = False
 
-    async def start(self) -> EngineInfo:
+    async def start(self) -> None:
         router_listeners.append(self._replicas_changed)
         self._handle = await self._cluster.deploy()
         # The handle makes its router at its first call, which names no replica and so finds none.
         await self._handle.remote("", self._subscriptions, "info")
-        try:
-            info, *_ = (await self.infos()).values()
-        except Unavailable:
-            raise LoadError("the replicas ended as soon as they had started") from None
+        if not await self._ask_all():
+            raise LoadError("the replicas ended as soon as they had started")
         self._has_started = True
-        return info
 
     async def predict(self, request: Request) -> pb.PredictResponse:
         # The key leaves out the goal, so that all questions about a text go to one replica.
@@ -59,9 +64,7 @@ class ReplicaPool:
         key = uuid.uuid4().bytes if request.skip_cache else digest(request.tenant, "", screen)
         for replica in self._router.owners(key.hex())[:_ATTEMPTS]:
             with contextlib.suppress(ReplicaLost):
-                response = pb.PredictResponse.FromString(
-                    await self._call(replica, "predict", request)
-                )
+                response = await self._call(replica, "predict", request)
                 response.replica = replica
                 for record in response.records:
                     record.replica = replica
@@ -69,7 +72,7 @@ class ReplicaPool:
         raise Unavailable("the replicas that this request was sent to are lost", _RETRY_SECONDS)
 
     @contextlib.contextmanager
-    def subscription(self, wanted: Subscription) -> Iterator[RecordMessages]:
+    def subscription(self, wanted: Selection) -> Iterator[RecordMessages]:
         key = self._subscriptions.version
         self._update(by_id=self._subscriptions.by_id | {key: wanted})
         stream = MergedStream(lambda replica: self._call(replica, "read", key), self._calls)
@@ -84,10 +87,16 @@ class ReplicaPool:
             self._update(by_id={k: v for k, v in self._subscriptions.by_id.items() if k != key})
             self._broadcast()
 
-    async def infos(self) -> dict[str, EngineInfo]:
+    async def info(self) -> pb.GetServerInfoResponse:
         if not (infos := await self._ask_all()):
             raise Unavailable(_ALL_DOWN, _RETRY_SECONDS)
-        return infos
+        total, *others = map(copy.deepcopy, infos.values())
+        for other in others:
+            _add_counts(
+                total, other, "device_memory_bytes", "cache", "graphs", "steps", "telemetry"
+            )
+        total.MergeFrom(pb.GetServerInfoResponse(replicas=infos))
+        return total
 
     def end_subscriptions(self) -> None:
         self._update(have_ended=True)
@@ -119,11 +128,11 @@ class ReplicaPool:
             raise reply
         return reply
 
-    async def _ask_all(self) -> dict[str, EngineInfo]:
+    async def _ask_all(self) -> dict[str, pb.GetServerInfoResponse]:
         replicas = sorted(self._calls)
         calls = (asyncio.wait_for(self._call(name, "info"), _INFO_SECONDS) for name in replicas)
         replies = zip(replicas, await asyncio.gather(*calls, return_exceptions=True), strict=True)
-        return {name: reply for name, reply in replies if isinstance(reply, EngineInfo)}
+        return {name: reply for name, reply in replies if not isinstance(reply, BaseException)}
 
     def _update(self, **changes: Any) -> None:
         version = self._subscriptions.version + 1
@@ -149,3 +158,14 @@ class ReplicaPool:
             self.availability.serve()
         elif self._has_started:
             self.availability.pause(_ALL_DOWN, _RETRY_SECONDS)
+
+
+def _add_counts(total: Message, other: Message, *names: str) -> None:
+    for name in itertools.filterfalse(_NOT_COUNTS.fullmatch, names):
+        own, added = getattr(total, name), getattr(other, name)
+        if isinstance(own, Message):
+            _add_counts(own, added, *own.DESCRIPTOR.fields_by_name)
+        elif isinstance(own, MutableMapping):
+            own.update({key: own.get(key, 0) + count for key, count in added.items()})
+        else:
+            setattr(total, name, own + added)

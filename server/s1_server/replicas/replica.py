@@ -11,9 +11,9 @@ from ray import serve
 
 from s1_engine.core.errors import CallError
 from s1_engine.core.faults import for_client
-from s1_engine.core.messages import EngineInfo, Request, Subscription
 from s1_engine.core.settings import Settings
 from s1_engine.inputs import images
+from s1_engine.observing.selections import Selection
 from s1_server.backends import LocalEngine, RecordMessages
 from s1_server.replicas.messages import ReplicaLost, StreamItem, Subscriptions
 
@@ -43,18 +43,13 @@ class Replica:
             return ReplicaLost()
         try:
             self._update(subscriptions)
-            return await getattr(self, f"_{method}")(*arguments)
+            call = self._read if method == "read" else getattr(self._engine, method)
+            return await call(*arguments)
         except Exception as error:
             return for_client(logger, error)
 
-    async def _predict(self, request: Request) -> bytes:
-        return (await self._engine.predict(request)).SerializeToString()
-
     async def _read(self, key: int) -> list[StreamItem]:
         return await self._streams[key].read() if key in self._streams else [None]
-
-    async def _info(self) -> EngineInfo:
-        return (await self._engine.infos())[""]
 
     def _update(self, subscriptions: Subscriptions) -> None:
         if subscriptions.version <= self._version:
@@ -71,7 +66,7 @@ class Replica:
 class _StreamBuffer:
     """Holds records until the frontend pulls them. Ray would buffer a stream without bound."""
 
-    def __init__(self, engine: LocalEngine, wanted: Subscription) -> None:
+    def __init__(self, engine: LocalEngine, wanted: Selection) -> None:
         self._items: asyncio.Queue[StreamItem] = asyncio.Queue(_READ_AHEAD)
         self._stack = contextlib.ExitStack()
         messages = self._stack.enter_context(engine.subscription(wanted))

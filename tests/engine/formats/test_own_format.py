@@ -18,13 +18,13 @@ from transformers import AutoTokenizer, Qwen3_5ForCausalLM
 from s1.v1.decision_pb2 import PredictRequest
 from s1_client import to_numpy
 from s1_engine import Settings
+from s1_engine.core.messages import Request
 from s1_engine.formats.base import DecisionFormat
 from s1_engine.inputs.parts import Control, MarkedText, Prompt
 from s1_engine.loading import registry
 from s1_engine.loading.checkpoint import open_checkpoint
 from s1_engine.reference import Reference
 from s1_kernels import ops
-from s1_server.translation import to_request
 from support.calls import refused
 from support.records import assert_numbered, of_kind, subscribed, through_decisions
 from support.samples import TREE, launches, logits, png, question, serve, tree
@@ -287,7 +287,7 @@ def test_the_engine_refuses_what_the_format_cannot_take(client):
 def test_the_reference_of_s1_verify_follows_the_format(folder, oracle):
     checkpoint = open_checkpoint(Settings(model=folder))
     reference = Reference(checkpoint, "text", torch.device("cpu"), torch.float32)
-    request = to_request(PredictRequest(questions=ASKED, text=TREE))
+    request = Request.of(PredictRequest(questions=ASKED, text=TREE))
     for rows in (reference.one_at_a_time(request), reference.batched(request)):
         for asked, row in zip(ASKED, rows, strict=True):
             expected = oracle.lenses(asked, TREE)[-1]

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 from s1.v1.decision_pb2 import Option, PredictRequest, Question
 from s1_engine import Settings
+from s1_engine.core.messages import Request
 from s1_engine.core.workers import Workers
 from s1_engine.inputs import words
 from s1_engine.inputs.patches import patch_coordinates, patch_lines
@@ -20,7 +21,6 @@ from s1_engine.loading.checkpoint import open_checkpoint
 from s1_engine.loading.startup import Frontend
 from s1_engine.preprocessing import Preprocessor
 from s1_server import cases
-from s1_server.translation import to_request
 from support.samples import SHARED, encode, needs_shared, png, question
 from support.stock import cua_prompt, smol_prompt
 
@@ -54,7 +54,7 @@ class Prompter:
         self.jobs = Preprocessor(Frontend.of(checkpoint, settings, "cpu"), workers, workers)
 
     def job(self, **fields):
-        return asyncio.run(self.jobs.build(to_request(PredictRequest(**fields))))
+        return asyncio.run(self.jobs.build(Request.of(PredictRequest(**fields))))
 
     def ids(self, question, **screen):
         [[last]] = self.job(questions=[question], **screen).by_question

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from s1.v1.decision_pb2 import PredictRequest
 from s1_engine import LoadError
+from s1_engine.core.messages import Request
 from s1_engine.loading import memory
 from s1_engine.loading.checkpoint import open_checkpoint
 from s1_engine.models.mixers import Attention
@@ -21,7 +22,6 @@ from s1_engine.reference import Reference
 from s1_engine.runner import kv_cache
 from s1_server import LocalServer, cli
 from s1_server.cli.flags import flags_for
-from s1_server.translation import to_request
 from support.samples import QUESTIONS, TREE, logits, png, serve
 from support.waiting import PATIENCE
 
@@ -74,7 +74,7 @@ def answers(client):
 
 def reference_answers(settings):
     checkpoint, cpu = open_checkpoint(settings), torch.device("cpu")
-    requests = (to_request(PredictRequest(questions=ASKED, **screen)) for screen in SCREENS)
+    requests = (Request.of(PredictRequest(questions=ASKED, **screen)) for screen in SCREENS)
     return [
         Reference(checkpoint, r.modality, cpu, torch.float32).one_at_a_time(r) for r in requests
     ]

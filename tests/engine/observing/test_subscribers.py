@@ -10,15 +10,14 @@ import grpc
 import numpy as np
 import pytest
 
+from s1.v1 import decision_pb2 as pb
 from s1.v1.decision_pb2 import StreamRecordsRequest
 from s1.v1.decision_pb2_grpc import DecisionServiceStub
 from s1_client import AsyncClient, Capture, Client, GapReason, RecordKind, Rows, to_numpy
 from s1_engine import Settings
-from s1_engine.core.messages import RecordKind as Kind
-from s1_engine.observing import records as engine_records
 from s1_engine.observing import selections
 from s1_engine.observing.batches import RecordBatch
-from s1_engine.observing.subscribers import Subscriber, Totals
+from s1_engine.observing.subscribers import Subscriber
 from s1_kernels import ops
 from s1_server import LocalServer
 from support import checkpoints
@@ -253,15 +252,22 @@ def test_a_subscriber_that_never_reads_costs_nothing_more_and_learns_what_it_mis
 
 def test_a_long_run_of_missed_records_takes_one_entry_in_the_queue():
     async def miss():
-        subscriber = Subscriber(selection=None, max_bytes=10, totals=Totals())
+        subscriber = Subscriber(selection=None, max_bytes=10, totals=pb.TelemetryInfo())
         for step in range(1, 1001):
             assert not subscriber.admits(
-                RecordBatch(Kind.STEP, engine_records.Origin(step, 0, "r"), 11)
+                RecordBatch(pb.Record(kind=pb.RECORD_KIND_STEP, step=step), 11)
             )
-        return await subscriber.collect()
+        await subscriber.collect((response := pb.PredictResponse()).records.add)
+        return response.records
 
     [record] = asyncio.run(miss())
-    assert record.body == ({"step": 1000}, 1, 1000, {"queue_full"})
+    assert record.gap == pb.Gap(
+        missed=1000,
+        missed_by_kind={"step": 1000},
+        first_step=1,
+        last_step=1000,
+        reasons=[pb.GAP_REASON_QUEUE_FULL],
+    )
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

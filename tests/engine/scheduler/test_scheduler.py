@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from s1_engine.core.messages import PageScorer, Sparsity
+from s1.v1.decision_pb2 import PAGE_SCORER_QUEST, CacheInfo
+from s1_engine.core.messages import Sparsity
 from s1_engine.scheduler import shapes
 from s1_engine.scheduler.cache_manager import CacheBudget, CacheManager
 from s1_engine.scheduler.scheduler import Scheduler, StepBudget
@@ -119,7 +120,7 @@ def test_jobs_are_batched_only_up_to_the_largest_graph_but_none_is_cut_for_it():
 def test_a_long_sparse_job_takes_larger_steps():
     bench = Bench()
     for segment in bench.add("sparse", 1100, 10).segments:
-        segment.sparsity = Sparsity(8, PageScorer.QUEST)
+        segment.sparsity = Sparsity(8, PAGE_SCORER_QUEST)
     bench.add("dense", 300, 10)
     steps = [{"dense": 256}, {"sparse": 512}, {"dense": 54}, {"sparse": 512}, {"sparse": 86}]
     assert bench.run() == steps
@@ -187,7 +188,7 @@ def test_a_step_has_one_adapter_and_one_sparsity():
     for name in ("text", "image", "sparse", "text again", "image again"):
         job = bench.add(name, 20, 10, weights="image" if "image" in name else "text")
         for segment in job.segments:
-            segment.sparsity = Sparsity(5, PageScorer.QUEST) if name == "sparse" else None
+            segment.sparsity = Sparsity(5, PAGE_SCORER_QUEST) if name == "sparse" else None
     steps = [list(step) for step in bench.run()]
     assert steps == [["text", "text again"], ["image", "image again"], ["sparse"]]
 
@@ -207,13 +208,7 @@ def test_a_state_seen_before_costs_no_rows():
     for name, key in (("first", "k"), ("again", "k"), ("other", "j"), ("skips", None)):
         bench.add(name, 100, 10, key=key)
         assert bench.run() == [{name: 10 if name == "again" else 110}]
-    assert bench.cache.stats._asdict() == {
-        "states": 2,
-        "bytes": 6,
-        "hits": 1,
-        "misses": 2,
-        "evictions": 0,
-    }
+    assert bench.cache.stats == CacheInfo(states=2, bytes=6, hits=1, misses=2, evictions=0)
 
 
 @pytest.mark.parametrize("length", [100, 1000])

@@ -1,11 +1,13 @@
 """Decides whether a program is replayed, captured or run eagerly, within the configured bounds."""
 
+import copy
 import logging
 import threading
 import time
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, deque
 
-from s1_engine.core.messages import EagerReason, Execution, GraphStats
+from s1.enums import short_name
+from s1.v1 import decision_pb2 as pb
 from s1_engine.core.settings import Settings
 from s1_engine.runner.graphs.gate import CapturedProgram, GateFailure
 from s1_engine.runner.graphs.program import Capturer, Launch, Layout, Program
@@ -22,14 +24,18 @@ class GraphCache:
         self._capturer = capturer
         # The least recently used layout is first.
         self._captured: OrderedDict[Layout, CapturedProgram] = OrderedDict()
-        self._refused: dict[Layout, EagerReason] = {}
+        self._refused: dict[Layout, pb.EagerReason] = {}
         self._recent: deque[Layout] = deque(maxlen=max(_RECENT_RUNS, 8 * settings.graph_min_uses))
 
-        self._lock = threading.Lock()  # Other threads call `stats`.
-        self._layout_names: tuple[str, ...] = ()
-        self._runs: Counter[EagerReason | None] = Counter()
-        self._memory_bytes = self._captures = self._evictions = 0
-        self._capture_seconds = 0.0
+        mode = settings.graph_mode if self.max_rows else "eager"
+        self._lock = threading.Lock()  # Other threads copy the counts.
+        self._info = pb.GraphInfo(
+            mode=f"EXECUTION_MODE_{mode.upper()}",
+            max_shapes=settings.graph_max_shapes,
+            max_memory_mib=settings.graph_max_memory_mib,
+            max_tokens=settings.graph_max_tokens,
+            min_uses=settings.graph_min_uses,
+        )
 
     @property
     def max_rows(self) -> int:
@@ -44,7 +50,7 @@ class GraphCache:
         allowed = [program for program in programs if not self._ruled_out(program.layout)]
         return allowed if len(allowed) <= self._settings.graph_max_shapes else []
 
-    def run(self, program: Program, load_inputs: Launch) -> Execution:
+    def run(self, program: Program, load_inputs: Launch) -> pb.Execution:
         layout, reason = program.layout, program.eager_reason
         if not reason:
             self._recent.append(layout)
@@ -57,10 +63,14 @@ class GraphCache:
             self._captured.move_to_end(layout)
             self._captured[layout].replay()
         with self._lock:
-            self._runs[reason] += 1
-        return Execution(str(layout), "eager" if reason else self._settings.graph_mode, reason)
+            if reason:
+                self._info.eager_runs[short_name(pb.EagerReason, reason)] += 1
+            else:
+                self._info.replays += 1
+        mode = pb.EXECUTION_MODE_EAGER if reason else self._info.mode
+        return pb.Execution(layout=str(layout), mode=mode, eager_reason=reason)
 
-    def capture(self, program: Program) -> EagerReason | None:
+    def capture(self, program: Program) -> pb.EagerReason | None:
         """Adds a layout, or remembers and returns why it must run eagerly."""
         assert self._capturer
         started = time.perf_counter()
@@ -76,59 +86,51 @@ class GraphCache:
             # A pool returns memory only once its last graph is gone. The others come back with use.
             self._evict_down_to(0)
             memory_bytes = self._capturer.pool_bytes()
-            reason = reason or EagerReason.MEMORY_BUDGET
+            reason = reason or pb.EAGER_REASON_MEMORY_BUDGET
         with self._lock:
             if reason:
                 self._refused[program.layout] = reason
-            self._captures += 1
-            self._capture_seconds += time.perf_counter() - started
-            self._memory_bytes = memory_bytes
-            self._layout_names = tuple(map(str, sorted(self._captured)))
+            self._info.gate_failures += reason == pb.EAGER_REASON_GATE_FAILED
+            self._info.captures += 1
+            self._info.capture_seconds += time.perf_counter() - started
+            self._info.memory_bytes = memory_bytes
+            self._info.layouts[:] = map(str, sorted(self._captured))
         return reason
 
-    def stats(self) -> GraphStats:
+    def info(self) -> pb.GraphInfo:
         with self._lock:
-            return GraphStats(
-                layouts=self._layout_names,
-                memory_bytes=self._memory_bytes,
-                captures=self._captures,
-                capture_seconds=self._capture_seconds,
-                evictions=self._evictions,
-                gate_failures=list(self._refused.values()).count(EagerReason.GATE_FAILED),
-                replays=self._runs[None],
-                eager_runs={str(reason): runs for reason, runs in self._runs.items() if reason},
-            )
+            return copy.deepcopy(self._info)
 
     def close(self) -> None:
         self._evict_down_to(0)
 
-    def _ruled_out(self, layout: Layout) -> EagerReason | None:
+    def _ruled_out(self, layout: Layout) -> pb.EagerReason | None:
         if not self._settings.graph:
-            return EagerReason.DISABLED
+            return pb.EAGER_REASON_DISABLED
         if not self._capturer:
-            return EagerReason.NO_CUDA
+            return pb.EAGER_REASON_NO_CUDA
         if layout.rows > self._settings.graph_max_tokens:
-            return EagerReason.TOO_MANY_TOKENS
+            return pb.EAGER_REASON_TOO_MANY_TOKENS
         return self._refused.get(layout)
 
-    def _not_yet(self, layout: Layout) -> EagerReason | None:
+    def _not_yet(self, layout: Layout) -> pb.EagerReason | None:
         spare_uses = self._recent.count(layout) - self._settings.graph_min_uses
         if spare_uses < 0:
-            return EagerReason.TOO_FEW_USES
+            return pb.EAGER_REASON_TOO_FEW_USES
         # A capture costs several eager runs, so layouts in like demand must not evict each other.
         is_full = len(self._captured) >= self._settings.graph_max_shapes
         if is_full and spare_uses < 2 * self._recent.count(next(iter(self._captured))):
-            return EagerReason.CACHE_FULL
+            return pb.EAGER_REASON_CACHE_FULL
         return None
 
-    def _try_capture(self, captured: CapturedProgram, program: Program) -> EagerReason | None:
+    def _try_capture(self, captured: CapturedProgram, program: Program) -> pb.EagerReason | None:
         try:
             captured.capture(program, self._settings.graph_mode)
             return None
         except GateFailure as failure:
-            reason, cause = EagerReason.GATE_FAILED, str(failure)
+            reason, cause = pb.EAGER_REASON_GATE_FAILED, str(failure)
         except RuntimeError as error:
-            reason, cause = EagerReason.CAPTURE_FAILED, f"capture failed: {error}"
+            reason, cause = pb.EAGER_REASON_CAPTURE_FAILED, f"capture failed: {error}"
         # A retained log record would keep the model alive through a traceback, so it gets text.
         logger.error("layout %s will run eagerly: %s", program.layout, cause)
         return reason
@@ -136,4 +138,4 @@ class GraphCache:
     def _evict_down_to(self, size: int) -> None:
         while len(self._captured) > size:
             self._captured.popitem(last=False)[1].release()
-            self._evictions += 1
+            self._info.evictions += 1

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from s1_engine.core.messages import EagerReason
+from s1.v1 import decision_pb2 as pb
 
 Launch = Callable[[], None]
 
@@ -34,7 +34,7 @@ class Program:
     load_dummy: Callable[[bool], None]
     outputs: list[Tensor]
     layer_traces: Tensor  # [layers, rows]: a number for each row of each layer's output
-    eager_reason: EagerReason | None = None  # It is set if the launches suit one step only.
+    eager_reason: pb.EagerReason | None = None  # It is set if the launches suit one step only.
 
     def run_eagerly(self) -> None:
         launch_all([stage.launch for stage in self.stages])

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from s1.enums import short_name
 from s1.v1 import decision_pb2 as pb
 from s1_client import to_numpy
-from s1_client.enums import short_name
 
 _FORMAT_VERSION = 1
 _BY_OPTION = pa.map_(pa.string(), pa.float64())

@@ -11,9 +11,9 @@ from rich.console import Console, ConsoleOptions, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from s1.enums import short_name
 from s1.v1 import decision_pb2 as pb
 from s1_client import to_numpy
-from s1_client.enums import short_name
 from s1_server.cli.terminal import describe_gap, printable, sparkline
 
 _SHOWN_ANSWERS = 8

@@ -64,7 +64,9 @@ class DecisionService:
         return response
 
     async def _stream_records(self, context: ServicerContext) -> None:
-        parse = functools.partial(parsing.subscription, limits=self._service.settings)
+        def parse(data: bytes) -> pb.StreamRecordsRequest:
+            return parsing.subscription(data, self._service.model.limits)
+
         async with self._service.subscribe(_call(context), parse) as messages:
             self._track_record_call(context)
             try:

@@ -11,12 +11,10 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.message import DecodeError
 
-from s1.v1.decision_pb2 import PredictRequest, StreamRecordsRequest
+from s1.v1.decision_pb2 import Limits, PredictRequest, StreamRecordsRequest
 from s1_engine.core.errors import InvalidRequest, OverLimit
-from s1_engine.core.messages import Request, Subscription
-from s1_engine.core.settings import Limits, ServedLimits
+from s1_engine.core.messages import Request
 from s1_engine.core.validation import check_counts
-from s1_server import translation
 
 _FRAMING_BYTES = 48  # This bounds the tags and lengths of one question or option.
 _OTHER_BYTES = 1 << 16  # This allows for the fields that are not text, such as a list of layers.
@@ -29,7 +27,7 @@ _FILE.message_type.add(name="PredictRequest").field.add(
 _ImageOnly = message_factory.GetMessages([_FILE])["PredictRequest"]
 
 
-def predict_request(data: bytes, limits: ServedLimits, tenant: str) -> Request:
+def predict_request(data: bytes, limits: Limits, tenant: str) -> Request:
     num_entries = limits.max_questions * (1 + limits.max_options)
     max_bytes = limits.max_text_bytes + num_entries * _FRAMING_BYTES + _OTHER_BYTES
     if len(data) > max_bytes:
@@ -37,15 +35,15 @@ def predict_request(data: bytes, limits: ServedLimits, tenant: str) -> Request:
         if size > max_bytes:
             raise _too_long("text, questions, request_id", size, limits)
     message = _parse(PredictRequest, data)
-    # The engine counts too, but translating the 700,000 entries that fit would take over a second.
+    # The engine counts too, but copying the 700,000 entries that fit would take over a second.
     check_counts(message.questions, limits)
-    return translation.to_request(message, tenant)
+    return Request.of(message, tenant)
 
 
-def subscription(data: bytes, limits: Limits) -> Subscription:
+def subscription(data: bytes, limits: Limits) -> StreamRecordsRequest:
     if len(data) > limits.max_text_bytes + _OTHER_BYTES:
         raise _too_long("request_id_prefix, kinds, layers", len(data), limits)
-    return translation.to_subscription(_parse(StreamRecordsRequest, data))
+    return _parse(StreamRecordsRequest, data)
 
 
 def _parse(kind: Any, data: bytes) -> Any:

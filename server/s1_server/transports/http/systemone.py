@@ -7,8 +7,7 @@ from typing import Any
 
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import InvalidRequest, OverLimit
-from s1_engine.core.messages import EngineInfo, Option, Question, Request
-from s1_engine.core.settings import ServedLimits
+from s1_engine.core.messages import Option, Question, Request
 from s1_engine.core.validation import check_counts
 from s1_server import strict_json
 
@@ -32,7 +31,7 @@ class Malformed(InvalidRequest):
         super().__init__("body", cause)
 
 
-def to_request(data: bytes, model: EngineInfo, tenant: str) -> Request:
+def to_request(data: bytes, model: pb.GetServerInfoResponse, tenant: str) -> Request:
     body = _parse(data, model.limits)
     _check_model(body.get("model"), model)
     if not isinstance(named := body.get("questions"), dict):
@@ -74,7 +73,7 @@ def error_detail(error: InvalidRequest) -> str:
     return f"{', '.join(filter(None, fields))}: {error.cause}"
 
 
-def _parse(data: bytes, limits: ServedLimits) -> dict[str, Any]:
+def _parse(data: bytes, limits: pb.Limits) -> dict[str, Any]:
     most = limits.max_text_bytes + _FRAMING_BYTES * limits.max_questions * (1 + limits.max_options)
     if len(data) > _ALWAYS_PARSED_BYTES and (size := _bytes_outside_strings(data, most)) > most:
         amount = f"has at least {size} bytes of text"
@@ -103,9 +102,9 @@ def _bytes_outside_strings(data: bytes, enough: int) -> int:
     return len(parts) - 1 + len(around) + around.count(b",") + around.count(b":")
 
 
-def _check_model(name: object, model: EngineInfo) -> None:
-    loaded = list(model.models.values())
-    family, checkpoint = model.alias, loaded[0].rpartition(":")[0]
+def _check_model(name: object, model: pb.GetServerInfoResponse) -> None:
+    loaded = sorted(model.models.values())
+    family, checkpoint = model.model_alias, loaded[0].rpartition(":")[0]
     if not name or name not in (family, checkpoint, *loaded):
         served = " or ".join(f'"{own}"' for own in (family, checkpoint) if own)
         raise InvalidRequest("model", f"must be {served}, which this server has loaded")
