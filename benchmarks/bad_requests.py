@@ -6,7 +6,7 @@ import zlib
 
 from PIL import Image
 
-from s1.v1.decision_pb2 import GetServerInfoResponse, LayerType, PredictRequest, Question
+from s1.v1.decision_pb2 import GetServerInfoResponse, PredictRequest, Question
 from s1_server import cases
 
 PREDICT = "/s1.v1.DecisionService/Predict"
@@ -74,7 +74,8 @@ def over_limits(info: GetServerInfoResponse) -> dict[tuple[str, str], bytes]:
             text="7" * (longest - 999), capture=every_row
         ),
     }
-    if LayerType.LAYER_TYPE_DELTANET not in info.layer_types:  # SmolVLM's goals share a tree.
+    if info.format != "cua":  # In other formats, goals share a tree.
+        del requests["max_expanded_text_bytes", "a tree under every goal"]
         del requests["max_request_tokens", "digits under every goal"]
     return requests
 

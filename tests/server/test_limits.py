@@ -293,13 +293,14 @@ def test_bytes_that_are_no_request_are_refused_as_such(address):
         assert "(max_text_bytes)" in refused(next, subscribe(huge, timeout=PATIENCE)).details()
 
 
-def test_the_longest_request_with_fields_from_a_later_release_is_parsed_whole(tiny):
+def test_the_longest_request_with_fields_from_a_later_release_is_parsed_whole(client):
     asked = [question("g", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ", id=str(n)) for n in range(256)]
     for option in (option for own in asked for option in own.options):
         option.role = option.action = option.entity_id = "x" * 50
     request = PredictRequest(questions=asked, image=bytes(3 << 20), page_budget=-1)
     unknown = b"\xa1\6" + bytes(8) + b"\xad\6" + bytes(4)
-    parsed = parsing.predict_request(unknown + request.SerializeToString(), tiny, "")
+    limits = client.server_info().limits
+    parsed = parsing.predict_request(unknown + request.SerializeToString(), limits, "")
     assert parsed.questions == Request.of(request).questions
 
 

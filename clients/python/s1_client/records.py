@@ -41,15 +41,18 @@ class _Stream:
         self._is_closed = True
         self._call.cancel()
 
-    def _whole_records(self, message: StreamRecordsResponse) -> Iterator[Record]:
-        for record in message.records:
-            tensor = record.tensor
-            if tensor.total_bytes and len(data := tensor.data) < tensor.total_bytes:
-                self._parts.append(data)
-                if tensor.offset + len(data) < tensor.total_bytes:
-                    continue
-                tensor.data, tensor.offset, self._parts = b"".join(self._parts), 0, []
-            yield record
+
+def _whole_records(message: StreamRecordsResponse, parts: list[bytes]) -> Iterator[Record]:
+    """Joins split tensors. As a method it would make a cycle, and keep a dropped stream open."""
+    for record in message.records:
+        tensor = record.tensor
+        if tensor.total_bytes and len(data := tensor.data) < tensor.total_bytes:
+            parts.append(data)
+            if tensor.offset + len(data) < tensor.total_bytes:
+                continue
+            tensor.data, tensor.offset = b"".join(parts), 0
+            parts.clear()
+        yield record
 
 
 class RecordStream(_Stream, Iterator[Record]):
@@ -58,7 +61,7 @@ class RecordStream(_Stream, Iterator[Record]):
     def __next__(self) -> Record:
         while (record := next(self._unread, None)) is None:
             try:
-                self._unread = self._whole_records(next(self._call))
+                self._unread = _whole_records(next(self._call), self._parts)
             except grpc.RpcError:
                 if self._is_closed:
                     raise StopIteration from None
@@ -87,7 +90,7 @@ class AsyncRecordStream(_Stream, AsyncIterator[Record]):
             read, self._reading = self._reading, None
             if read.cancelled() or not isinstance(message := read.result(), StreamRecordsResponse):
                 raise StopAsyncIteration
-            self._unread = self._whole_records(message)
+            self._unread = _whole_records(message, self._parts)
         return record
 
     async def __aenter__(self) -> Self:
