@@ -1,79 +1,44 @@
-"""What computes the service's answers: an engine in this process, or replicas of one elsewhere."""
+"""A backend computes the answers: it is an engine in this process, or a pool of replicas."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from typing import Protocol
 
 from s1.v1 import decision_pb2 as pb
-from s1_engine.core.messages import EngineInfo, Request, Subscription
+from s1_engine.core.messages import Request
 from s1_engine.core.settings import Settings
 from s1_engine.engine import Engine
-from s1_engine.observing.subscribers import Subscriber
-from s1_server import record_messages, translation
+from s1_engine.observing.selections import Selection
 from s1_server.availability import Availability
 
 RecordMessages = AsyncIterator[pb.StreamRecordsResponse]
 
 
 class Backend(Protocol):
-    """Used on the event loop. The selections that it is given have been resolved."""
+    """Every method is called on the event loop."""
 
     settings: Settings
-    availability: Availability  # It reports its own failures and outages there.
-    num_lost: int  # Replicas, since start-up.
+    availability: Availability  # The backend reports its failures and outages here.
+    num_lost_replicas: int
 
-    async def start(self) -> EngineInfo: ...
+    async def start(self) -> None: ...
 
     async def predict(self, request: Request) -> pb.PredictResponse: ...
 
-    def subscription(
-        self, wanted: Subscription
-    ) -> contextlib.AbstractContextManager[RecordMessages]:
-        """Covers every request whose `predict` begins while it is entered."""
+    def subscription(self, wanted: Selection) -> contextlib.AbstractContextManager[RecordMessages]:
+        """Covers every `predict` that begins while it is entered."""
 
-    async def infos(self) -> dict[str, EngineInfo]:
-        """At least one, by replica. An engine in this process is under ""."""
+    async def info(self) -> pb.GetServerInfoResponse: ...
 
     def end_subscriptions(self) -> None:
-        """Each stream ends once its last record has been read."""
+        """Makes each stream end once its last record has been read."""
 
     async def close(self) -> None: ...
 
 
-class LocalEngine:
-    num_lost = 0
+class LocalEngine(Engine):
+    num_lost_replicas = 0
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.availability = settings, Availability()
-        self._engine = Engine(settings, self.availability.fail)
-
-    async def start(self) -> EngineInfo:
-        await self._engine.start()
-        return self._engine.info()
-
-    async def predict(self, request: Request) -> pb.PredictResponse:
-        prediction, records = await self._engine.predict(request)
-        response = translation.to_response(prediction)
-        record_messages.add_whole(response, records)
-        return response
-
-    @contextlib.contextmanager
-    def subscription(self, wanted: Subscription) -> Iterator[RecordMessages]:
-        with self._engine.subscription(wanted) as watcher:
-            yield self._messages(watcher)
-
-    async def infos(self) -> dict[str, EngineInfo]:
-        return {"": self._engine.info()}
-
-    def end_subscriptions(self) -> None:
-        self._engine.end_subscriptions()
-
-    async def close(self) -> None:
-        await self._engine.close()
-
-    async def _messages(self, watcher: Subscriber) -> RecordMessages:
-        while await watcher.wait():
-            await self._engine.idle_gate.wait()
-            for message in record_messages.to_stream(watcher.take()):
-                yield message
-                await self._engine.idle_gate.wait()
+        self.availability = Availability()
+        super().__init__(settings, self.availability.fail)

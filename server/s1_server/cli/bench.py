@@ -18,12 +18,12 @@ from cyclopts import Parameter
 
 from s1.v1 import decision_pb2 as pb
 from s1_client import Client
+from s1_engine.core.messages import Request
 from s1_engine.core.settings import GraphBounds, Modality, ModelSettings, Settings
 from s1_server import cases
 from s1_server.cli.flags import GraphFlags, ModelFlags, PositiveInt
 from s1_server.cli.process import started_server
 from s1_server.cli.terminal import CommandError, as_dict, print_table, printable
-from s1_server.translation import to_request
 
 _WARM_UP_CALLS = 2
 _MODES = ("eager", "segmented", "whole")
@@ -104,7 +104,7 @@ def run(
 def _select_cases(names: list[str] | None, modalities: list[Modality]) -> Cases:
     every = cases.load()
     every[_SEEN_CASE] = every["1280x800-1"]
-    served = {name: case for name, case in every.items() if to_request(case).modality in modalities}
+    served = {name: case for name, case in every.items() if Request.of(case).modality in modalities}
     for name in names or ():
         if name not in served:
             raise CommandError(f"there is no case {name!r}; choose from {', '.join(served)}")
@@ -158,8 +158,8 @@ def _time_baselines(settings: Settings, chosen: Cases, runs: int, results: Resul
 
     def time_reference(reference: Reference, names: list[str]) -> None:
         baselines = {
-            _ONE_AT_A_TIME: lambda request: reference.one_at_a_time(to_request(request)),
-            _BATCHED: lambda request: reference.batched(to_request(request)),
+            _ONE_AT_A_TIME: lambda request: reference.one_at_a_time(Request.of(request)),
+            _BATCHED: lambda request: reference.batched(Request.of(request)),
         }
         for name, baseline in itertools.product(names, baselines):
             _progress(f"{baseline}: {name}")
@@ -172,7 +172,7 @@ def _time_baselines(settings: Settings, chosen: Cases, runs: int, results: Resul
     checkpoint = open_checkpoint(settings)
     timed = [name for name in chosen if results.samples[name]]
     for modality in checkpoint.adapters:
-        if names := [name for name in timed if to_request(chosen[name]).modality == modality]:
+        if names := [name for name in timed if Request.of(chosen[name]).modality == modality]:
             time_reference(Reference(checkpoint, modality, *pick_device(settings)), names)
             gc.collect()
 
