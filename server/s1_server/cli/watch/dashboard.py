@@ -1,6 +1,7 @@
 """The live view of `s1 watch`. One thread adds records while another draws them."""
 
 import math
+import statistics
 import threading
 import time
 from collections import Counter, deque
@@ -17,6 +18,7 @@ from s1_server.cli.terminal import describe_gap, printable, sparkline
 
 _SHOWN_ANSWERS = 8
 _SHOWN_OPTIONS = 4
+_LATENCY_WINDOW = 200
 
 
 class Dashboard:
@@ -26,6 +28,7 @@ class Dashboard:
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
         self._missed, self._last_gap = 0, ""
+        self._latencies: deque[float] = deque(maxlen=_LATENCY_WINDOW)
         self._answers: deque[tuple[pb.Record, pb.Answer]] = deque(maxlen=_SHOWN_ANSWERS)
         self._step: pb.Record | None = None
         self._non_finite: pb.Record | None = None
@@ -41,6 +44,7 @@ class Dashboard:
             elif record.kind == pb.RECORD_KIND_STEP:
                 self._step = record
             elif record.kind == pb.RECORD_KIND_DECISION:
+                self._latencies.append(record.decision.timing.total_ms)
                 self._answers += ((record, answer) for answer in record.decision.answers)
             elif record.HasField("layer"):
                 self._add_layer(record)
@@ -68,12 +72,22 @@ class Dashboard:
             yield _line(
                 f"Non-finite values in layer {bad.layer} of {_question_label(bad)}", "bold red"
             )
+        if latencies := self._latencies:
+            yield _line(
+                f"Latency of the last {len(latencies)}: median {statistics.median(latencies):.1f} "
+                f"ms, worst {max(latencies):.1f} ms"
+            )
         if self._step:
             report = self._step.step_report
             mode = short_name(pb.ExecutionMode, report.execution.mode)
             yield _line(
                 f"Step {self._step.step}: {report.rows} rows in {report.execution.layout}, "
                 f"{mode}, {report.gpu_ms:.1f} ms"
+            )
+        for record in list(self._by_layer.get(pb.RECORD_KIND_HIDDEN_STATE, {}).values())[-1:]:
+            yield _line(
+                f"Hidden state of {_question_label(record)}, layer {record.layer}: "
+                f"{record.tensor.dtype} {list(record.tensor.shape)}"
             )
 
     def _decisions(self) -> Iterator[RenderableType]:
