@@ -4,11 +4,11 @@ Users keep these files, so a column never changes its name, type or meaning with
 New columns go last. The comments in the schema name the kinds of record that fill each column.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from google.protobuf.message import Message
 
 from s1.enums import short_name
 from s1.v1 import decision_pb2 as pb
@@ -89,37 +89,68 @@ SCHEMA = pa.schema(
 
 
 def to_row(record: pb.Record, run: str) -> dict[str, Any]:
-    """The row may also have keys that are not columns, which Arrow ignores."""
-    row = _flatten(record) | {"run": run, "time": record.unix_micros}
-    row |= {name: row.get(name) or None for name in ("request_id", "replica", "eager_reason")}
-    if not record.HasField("layer"):
-        row |= dict.fromkeys(("question_id", "layer", "token_start", "token_end"))
-    for name in ("char_starts", "char_ends"):
-        row[name] = np.array(row[name], np.int32) if row[name] else None
-    if record.HasField("tensor"):
-        row["values"] = to_numpy(record.tensor).ravel()
-    if record.HasField("step_report"):
-        row["vision_layouts"] = [execution.layout for execution in record.step_report.vision]
+    row = _fields(record, "sequence", "step") | _body_columns(record)
+    row |= {"run": run, "time": record.unix_micros, "kind": short_name(pb.RecordKind, record.kind)}
+    row |= {"request_id": record.request_id or None, "replica": record.replica or None}
+    if record.HasField("layer"):
+        row |= _fields(record, "question_id", "layer", "token_start", "token_end")
+    if record.char_ends:
+        row |= {
+            name: np.array(getattr(record, name), np.int32) for name in ("char_starts", "char_ends")
+        }
+    if record.decision.HasField("sparse_attention"):
+        sparse = record.decision.sparse_attention
+        row |= _fields(sparse, "page_budget", "dense_questions", "exact_page_budget")
+        row["page_scorer"] = short_name(pb.PageScorer, sparse.page_scorer)
     return row
 
 
-def _flatten(message: Message) -> dict[str, Any]:
-    """Returns by name the fields of the message, and of the messages that are set within it."""
-    row: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields:
-        name = field.name
-        if field.is_repeated:
-            value = getattr(message, name)
-            is_map = hasattr(value, "items")
-            row[name] = sorted(value.items()) if is_map else [_cell(field, item) for item in value]
-        elif field.message_type:
-            row |= _flatten(getattr(message, name)) if message.HasField(name) else {}
-        elif name != "data":  # A tensor's data is stored as `values`.
-            row[name] = _cell(field, getattr(message, name))
-    return row
+def _body_columns(record: pb.Record) -> dict[str, Any]:
+    match record.WhichOneof("body"):
+        case "tensor":
+            values = to_numpy(record.tensor)
+            return {"dtype": record.tensor.dtype, "shape": values.shape, "values": values.ravel()}
+        case "layer_stats":
+            stats = record.layer_stats
+            layer_type = short_name(pb.LayerType, stats.layer_type)
+            return _fields(stats, "norm", "max_abs", "non_finite") | {"layer_type": layer_type}
+        case "logit_lens":
+            return {"probabilities": _map_entries(record.logit_lens.probabilities)}
+        case "step_report":
+            report = record.step_report
+            return _fields(report, "rows", "gpu_ms", "vision_ms") | {
+                "request_ids": list(report.request_ids),
+                "layout": report.execution.layout,
+                "mode": short_name(pb.ExecutionMode, report.execution.mode),
+                "eager_reason": short_name(pb.EagerReason, report.execution.eager_reason) or None,
+                "vision_layouts": [run.layout for run in report.vision],
+            }
+        case "decision":
+            decision = record.decision
+            return (
+                {"answers": list(map(_answer, decision.answers)), "model": decision.model}
+                | _fields(decision.usage, "prompt_tokens", "computed_tokens")
+                | _fields(decision.timing, "prepare_ms", "queue_ms", "model_ms", "total_ms")
+            )
+        case "gap":
+            return _fields(record.gap, "missed", "first_step", "last_step") | {
+                "missed_by_kind": _map_entries(record.gap.missed_by_kind),
+                "reasons": [short_name(pb.GapReason, reason) for reason in record.gap.reasons],
+            }
+    return {}
 
 
-def _cell(field: Any, value: Any) -> Any:
-    if field.enum_type:
-        return short_name(getattr(pb, field.enum_type.name), value)
-    return _flatten(value) if field.message_type else value
+def _answer(answer: pb.Answer) -> dict[str, Any]:
+    maps = {
+        "probabilities": _map_entries(answer.probabilities),
+        "logits": _map_entries(answer.logits),
+    }
+    return _fields(answer, "question_id", "choice", "confidence") | maps
+
+
+def _fields(message: object, *names: str) -> dict[str, Any]:
+    return {name: getattr(message, name) for name in names}
+
+
+def _map_entries(mapping: Mapping[str, float]) -> list[tuple[str, float]]:
+    return sorted(mapping.items())
