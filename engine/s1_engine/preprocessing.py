@@ -55,10 +55,22 @@ class Preprocessor:
         self._image_locks: WeakValueDictionary[Hashable, threading.Lock] = WeakValueDictionary()
 
     async def build(self, request: Request) -> Job:
-        prompts, scope = self._frontend.format.prompts(request), await self._scope(request)
-        known = {prompt.state: self._states.get((scope, prompt.state)) for prompt in prompts}
-        new = [parts for parts, state in known.items() if not state]
-        encoded, image = await self._read(request, prompts, new, scope)
+        scope = await self._scope(request)
+        image, decoding = self._images.get(scope), None
+        try:
+            if request.image and not image:  # A worker decodes it while the text is tokenized.
+                lock = self._image_locks.setdefault(scope, threading.Lock())
+                decoding = self._image_workers.submit(self._decode, request, scope, lock)
+                if self._image_workers.is_backed_up:  # A refusal must not wait for other images.
+                    sent = request.image, self._frontend.limits.max_sent_pixels, request.rgb_size
+                    await self._call(False, images.check_header, *sent)
+            prompts = self._frontend.format.prompts(request)
+            known = {prompt.state: self._states.get((scope, prompt.state)) for prompt in prompts}
+            encoded = await self._tokenize(request, prompts, [p for p in known if not known[p]])
+            image = await asyncio.wrap_future(decoding) if decoding else image
+        finally:
+            if decoding:
+                decoding.cancel()
         states = {
             parts: state or self._states.setdefault((scope, parts), State.of(encoded[parts], image))
             for parts, state in known.items()
@@ -82,23 +94,6 @@ class Preprocessor:
             return request.tenant
         is_light, kind = len(request.image) <= _LIGHT_BYTES, f"image {request.rgb_size}"
         return await self._call(is_light, digest, request.tenant, kind, request.image)
-
-    async def _read(
-        self, request: Request, prompts: list[Prompt], new_states: list[Parts], scope: Hashable
-    ) -> tuple[dict[Parts, Encoded], ResizedImage | None]:
-        """Tokenizes, while an image worker decodes the image if a new state needs it."""
-        if not (request.image and new_states):
-            return await self._tokenize(request, prompts, new_states), None
-        lock = self._image_locks.setdefault(scope, threading.Lock())
-        decoding = self._image_workers.submit(self._decode, request, scope, lock)
-        try:
-            if self._image_workers.is_backed_up:  # A refusal must not wait for other images.
-                sent = request.image, self._frontend.limits.max_sent_pixels, request.rgb_size
-                await self._call(False, images.check_header, *sent)
-            encoded = await self._tokenize(request, prompts, new_states)
-            return encoded, await asyncio.wrap_future(decoding)
-        finally:
-            decoding.cancel()
 
     def _decode(self, request: Request, scope: Hashable, lock: threading.Lock) -> ResizedImage:
         """Requests that bring the same image wait on `lock` for the first, and then find it."""

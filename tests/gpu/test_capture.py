@@ -36,7 +36,7 @@ def test_matmuls_that_vary_with_the_batch_move_to_the_pinned_kernel(settings, st
     linear = torch.nn.functional.linear
 
     def varying(x, weight, bias=None):
-        return linear(x, weight, bias) + (weight.shape == (88, 136)) * len(x) * 1e-3
+        return linear(x, weight, bias) + (weight.shape == (88, 136)) * len(x) * 5e-5
 
     with monkeypatch.context() as patch:
         patch.setattr(torch.nn.functional, "linear", varying)

@@ -130,7 +130,10 @@ def test_an_expired_long_request_ends_with_its_step(client, monkeypatch):
 def test_a_failed_step_costs_only_the_requests_in_it(client, monkeypatch):
     expected = client.predict(ONE, text=TREE)
     with monkeypatch.context() as patch:
-        patch.setattr("s1_engine.models.vision.VisionTower.run", lambda *_: 1 / 0)
+        patch.setattr(
+            "s1_engine.runner.vision_passes.image_spans",
+            lambda piece: [1 / 0 for _ in piece.segment.images],
+        )
         with held_engine(client) as send:
             images = [send(ONE, image=png(90, 70, seed)) for seed in range(2)]
             text = send(ONE, text=TREE)
