@@ -91,7 +91,7 @@ class Engine:
             subscribers.append(capture)
         if not subscribers:
             return None
-        watching = RequestSubscribers(request, job, subscribers)
+        watching = RequestSubscribers(request, job, subscribers, self._model.frontend.format.logits)
         if not request.image and watching.wanting(pb.RECORD_KIND_ATTENTION_MAP):
             watching.characters = self._workers.submit(self._preprocessor.characters, request)
         return watching

@@ -1,9 +1,8 @@
 """The blocking client and its asyncio counterpart. Failed calls raise `grpc.RpcError`."""
 
 import asyncio
-import functools
 import time
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import grpc
 
@@ -17,14 +16,12 @@ from s1.v1.decision_pb2_grpc import DecisionServiceStub
 from s1_client.credentials import File, metadata_for, tls_for
 from s1_client.records import SUBSCRIBED_KEY, AsyncRecordStream, RecordStream
 from s1_client.requests import (
-    CaptureLike,
-    ImageLike,
     Kinds,
     Layers,
     Questions,
+    RequestFields,
     build_request,
     build_subscription,
-    sparsity_fields,
 )
 from s1_client.retries import Retries
 
@@ -65,35 +62,10 @@ class Client(_Connection):
     _grpc = grpc
 
     def predict(
-        self,
-        questions: Questions,
-        *,
-        image: ImageLike | None = None,
-        text: str = "",
-        app: str = "",
-        task_family: str = "",
-        request_id: str = "",
-        capture: CaptureLike | None = None,
-        page_budget: int | None = None,
-        page_scorer: int | str | None = None,
-        dense_questions: bool = False,
-        skip_cache: bool = False,
-        timeout: float | None = None,
+        self, questions: Questions, *, timeout: float | None = None, **fields: Unpack[RequestFields]
     ) -> PredictResponse:
-        """Asks about either `image` or `text`.
-
-        An image is a file's bytes, its path, a PIL image, or a uint8 [height, width, 3] array of
-        RGB, which is sent as it is. `skip_cache` neither reads nor writes the server's state cache.
-        A question is a `Question` or a dict of its fields. `capture` is a `Capture`, or a dict with
-        any of `stream_records`'s `kinds`, `layers` and `rows`. `page_budget` asks for sparse
-        attention, whose `page_scorer` is "mean_key" or "quest"; `dense_questions` holds only the
-        screen to the budget. `timeout` is in seconds, for all attempts together.
-        """
-        fields = {"text": text, "app": app, "task_family": task_family, "request_id": request_id}
-        modes = sparsity_fields(page_budget, page_scorer, dense_questions)
-        modes["skip_cache"] = skip_cache
-        request = build_request(questions, image, capture, **fields, **modes)
-        return self.send(request, timeout=timeout)
+        """Asks about an `image` or a `text`. `timeout` is in seconds, for all attempts together."""
+        return self.send(build_request(questions, fields), timeout=timeout)
 
     def send(self, request: PredictRequest, *, timeout: float | None = None) -> PredictResponse:
         """Works like `predict`, for a request that is already built."""
@@ -144,29 +116,12 @@ class AsyncClient(_Connection):
     _grpc = grpc.aio
 
     async def predict(
-        self,
-        questions: Questions,
-        *,
-        image: ImageLike | None = None,
-        text: str = "",
-        app: str = "",
-        task_family: str = "",
-        request_id: str = "",
-        capture: CaptureLike | None = None,
-        page_budget: int | None = None,
-        page_scorer: int | str | None = None,
-        dense_questions: bool = False,
-        skip_cache: bool = False,
-        timeout: float | None = None,
+        self, questions: Questions, *, timeout: float | None = None, **fields: Unpack[RequestFields]
     ) -> PredictResponse:
-        fields = {"text": text, "app": app, "task_family": task_family, "request_id": request_id}
-        modes = sparsity_fields(page_budget, page_scorer, dense_questions)
-        modes["skip_cache"] = skip_cache
-        build = functools.partial(build_request, questions, image, capture, **fields, **modes)
-        if image is None or isinstance(image, bytes):
-            request = build()
+        if isinstance(fields.get("image"), bytes | None):
+            request = build_request(questions, fields)
         else:  # Reading or encoding the image would block the event loop.
-            request = await asyncio.to_thread(build)
+            request = await asyncio.to_thread(build_request, questions, fields)
         return await self.send(request, timeout=timeout)
 
     async def send(

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
 from s1.enums import number_of
 from s1.v1.decision_pb2 import (
@@ -30,26 +30,35 @@ class Pixels(Protocol):
 
 ImageLike = bytes | bytearray | memoryview | str | os.PathLike[str] | Pixels
 Questions = Iterable[Question | Mapping[str, Any]]
-CaptureLike = Capture | Mapping[str, Any]
 Kinds = Iterable[int | str] | int | str
 Layers = Iterable[int] | int
 
 
-def build_request(
-    questions: Questions, image: ImageLike | None, capture: CaptureLike | None, **fields: Any
-) -> PredictRequest:
-    if image is not None:
+class RequestFields(TypedDict, total=False):
+    """The keywords of `predict`. `PredictRequest` documents the fields of the same names."""
+
+    image: ImageLike | None  # An array is uint8 [height, width, 3] of RGB, and is sent as it is.
+    text: str
+    app: str
+    task_family: str
+    request_id: str
+    capture: Capture | Mapping[str, Any] | None  # A dict may have `kinds`, `layers` and `rows`.
+    page_budget: int | None
+    page_scorer: int | str | None  # The short names are "mean_key" and "quest".
+    dense_questions: bool
+    skip_cache: bool
+
+
+def build_request(questions: Questions, given: RequestFields) -> PredictRequest:
+    if unknown := given.keys() - RequestFields.__annotations__:
+        raise TypeError(f"predict() got an unexpected keyword argument {min(unknown)!r}")
+    fields: dict[str, Any] = dict(given)
+    fields["page_scorer"] = number_of(PageScorer, given.get("page_scorer") or 0)
+    if (image := given.get("image")) is not None:
         fields |= _image_fields(image)
-    if isinstance(capture, Mapping):
-        capture = Capture(**_selection_fields(**capture))
-    return PredictRequest(questions=questions, capture=capture, **fields)
-
-
-def sparsity_fields(
-    page_budget: int | None, page_scorer: int | str | None, dense_questions: bool
-) -> dict[str, Any]:
-    scorer = number_of(PageScorer, page_scorer or 0)
-    return {"page_budget": page_budget, "page_scorer": scorer, "dense_questions": dense_questions}
+    if isinstance(capture := given.get("capture"), Mapping):
+        fields["capture"] = _selection_fields(**capture)
+    return PredictRequest(questions=questions, **fields)
 
 
 def build_subscription(

@@ -9,7 +9,6 @@ import torch
 
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import LoadError
-from s1_engine.core.messages import ModelShape
 from s1_engine.core.settings import Limits, Modality, Settings
 from s1_engine.formats.base import DecisionFormat
 from s1_engine.inputs.tokenizer import PlainTokenizer
@@ -89,7 +88,7 @@ class LoadedModel:
         self.frontend = frontend = Frontend.of(checkpoint, settings, self._device.type)
         decoders, tower = load_weights(checkpoint, frontend.tokenizer, self._device, dtype)
         loaded, first = time.perf_counter(), next(iter(decoders.values()))
-        self.shape: ModelShape = first.shape
+        self.shape = first.shape
         model = Model(
             decoders,
             tower,
@@ -100,8 +99,7 @@ class LoadedModel:
         )
         observer = Observer(len(first.layers))
         if settings.telemetry:
-            ring_bytes = settings.telemetry_ring_mib << 20
-            observer = RingObserver(telemetry, first, ring_bytes, frontend.format.logits)
+            observer = RingObserver(telemetry, first, settings.telemetry_ring_mib << 20)
         self.runner = ModelRunner(model, settings, observer)
         try:
             self.runner.start()

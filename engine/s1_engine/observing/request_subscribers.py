@@ -11,12 +11,12 @@ import numpy as np
 
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.messages import Request
-from s1_engine.observing.batches import RecordBatch, Span
+from s1_engine.observing.batches import Readout, RecordBatch, Span
 from s1_engine.observing.subscribers import Subscriber
 from s1_engine.scheduler.segments import Job, Piece, Segment
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from s1_engine.observing.lenses import Lenses
 
 _BYTES_PER_STRING = 256  # Python's objects around one string take about this much in a queue.
 
@@ -29,13 +29,14 @@ def map_region(state: Segment) -> tuple[range, tuple[int, ...]]:
 
 
 class RequestSubscribers:
-    def __init__(self, request: Request, job: Job, subscribers: list[Subscriber]) -> None:
-        self.request, self.subscribers = request, subscribers
-        self.by_question = job.by_question  # The job refers to this object, so it is not kept.
+    def __init__(
+        self, request: Request, job: Job, subscribers: list[Subscriber], readout: Readout
+    ) -> None:
+        self.request, self.subscribers, self.readout = request, subscribers, readout
+        self._by_question = job.by_question  # The job refers to this object, so it is not kept.
         # A worker finds these for a text whose attention maps are wanted, while the model runs.
         self.characters: Future[dict[str, np.ndarray]] | None = None
-        # The lens's outputs [layers, reads, outputs] wait here for the rest of their question.
-        self.lens_outputs: dict[Segment, Tensor] = {}
+        self.lenses: Lenses | None = None  # The first step that needs it makes it.
 
     def wanting(self, kind: pb.RecordKind) -> list[Subscriber]:
         return [each for each in self.subscribers if kind in each.selection.layers_by_kind]
@@ -59,10 +60,9 @@ class RequestSubscribers:
                 extents = [(0, piece.length)] if rows == pb.ROWS_ALL or segment.is_question else []
             for index, count in extents:
                 first = segment.prompt_tokens - len(segment.tokens) + piece.start + index
+                tokens = range(first, first + count)
                 places = slice(len(step_rows), len(step_rows) + count)
-                spans += (
-                    Span(id, range(first, first + count), [places]) for id in self._ids[segment]
-                )
+                spans += (Span(id, tokens, [places]) for id in self._ids[segment])
                 step_rows += range(piece.first_row + index, piece.first_row + index + count)
         return spans, step_rows
 
@@ -77,14 +77,6 @@ class RequestSubscribers:
             spans += (Span(id, tokens, [places], shape) for id in self._ids[segment])
             place += len(region)
         return spans
-
-    def is_finished(self, question: list[Segment]) -> bool:
-        """Returns whether the steps scheduled so far compute all of a question's segments."""
-        return all(segment.entry.num_scheduled == len(segment.tokens) for segment in question)
-
-    def forget_finished_lenses(self) -> None:
-        needed = {each for own in self.by_question if not self.is_finished(own) for each in own}
-        self.lens_outputs = {s: outputs for s, outputs in self.lens_outputs.items() if s in needed}
 
     def announce(self, decision: pb.Decision, step: int) -> None:
         if subscribers := self.wanting(pb.RECORD_KIND_DECISION):
@@ -111,7 +103,7 @@ class RequestSubscribers:
     def _ids(self) -> dict[Segment, list[str]]:
         """Maps each segment to the ids of the questions whose prompts hold it."""
         by_segment = defaultdict(list)
-        for question, own in zip(self.request.questions, self.by_question, strict=True):
+        for question, own in zip(self.request.questions, self._by_question, strict=True):
             for segment in {own[0].state, *own}:
                 by_segment[segment].append(question.id)
         return by_segment

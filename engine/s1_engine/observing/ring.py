@@ -2,18 +2,29 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from s1.v1 import decision_pb2 as pb
 from s1_engine.observing.batches import RecordBatch
 from s1_engine.observing.subscribers import Subscriber
 from s1_engine.observing.telemetry import Telemetry
-from s1_engine.observing.watched_request import TapTables
 from s1_engine.runner.staging import Staging
 from s1_engine.scheduler.shapes import MAX_STEP_ROWS
-from s1_kernels.tables import Tap
+from s1_kernels.tables import NO_PLACE, PLACE_FIELDS, SITE_FIELDS, Tap
 from s1_telemetry import DrainError, Record, Recorder, Reservation
+
+
+class TapTables(NamedTuple):
+    sites: np.ndarray  # [layers, SITE_FIELDS]
+    places: np.ndarray  # [rows, PLACE_FIELDS]
+
+    @classmethod
+    def blank(cls, num_layers: int, rows: int) -> "TapTables":
+        sites = np.zeros((num_layers, SITE_FIELDS), np.int64)
+        return cls(sites, np.full((rows, PLACE_FIELDS), NO_PLACE, np.int32))
 
 
 class Ring:
@@ -25,13 +36,14 @@ class Ring:
         self._staging = Staging(largest, device)
         self._sites, places = self._staging.views(largest)
         self.taps = [Tap(site, places) for site in self._sites]
-        self.recorder = self._new_recorder()
+        self._posted: list[tuple[RecordBatch, Reservation]] = []
+        self._recorder = self._new_recorder()
 
     def begin_step(self) -> None:
-        if self.recorder.error:  # Its subscribers have been told, and later ones get a new start.
+        if self._recorder.error:  # Its subscribers have been told, and later ones get a new start.
             self.close()
-            self.recorder = self._new_recorder()
-        self.recorder.begin_step()
+            self._recorder = self._new_recorder()
+        self._recorder.begin_step()
 
     def post(
         self, batch: RecordBatch, subscribers: Sequence[Subscriber], shape: tuple[int, ...]
@@ -40,28 +52,36 @@ class Ring:
         if not (takers := [subscriber for subscriber in subscribers if subscriber.admits(batch)]):
             return None
         wait = any(subscriber.is_lossless for subscriber in takers)
-        reservation = self.recorder.reserve(shape, torch.uint8, (batch, takers), wait=wait)
+        reservation = self._recorder.reserve(shape, torch.uint8, (batch, takers), wait=wait)
         for subscriber in takers:
             if reservation:
                 subscriber.add(batch)
             else:
                 subscriber.miss(batch, pb.GAP_REASON_RING_FULL)
-        if error := self.recorder.error:  # The failure may have come before they were waiting.
+        if error := self._recorder.error:  # The failure may have come before they were waiting.
             raise error
         totals = self._telemetry.totals
-        totals.captured_bytes += reservation.tensor.nbytes if reservation else 0
-        totals.ring_bytes = self.recorder.held_bytes
+        totals.ring_bytes = self._recorder.held_bytes
+        if reservation:
+            totals.captured_bytes += reservation.tensor.nbytes
+            self._posted.append((batch, reservation))
         return reservation
 
     def arm(self, tables: TapTables) -> None:
         self._staging.upload(tables)
 
-    def disarm(self) -> None:
+    def end_step(self, has_failed: bool) -> None:
+        """Turns the taps off, and lets the drain deliver the step's batches once it has run."""
         self._sites.zero_()
+        posted, self._posted = self._posted, []
+        for batch, reservation in posted:
+            batch.is_void = has_failed
+            reservation.publish()
+        self._recorder.allow_flush_step()
 
     def close(self) -> None:
         with contextlib.suppress(DrainError):  # The subscribers have been told of it.
-            self.recorder.close()
+            self._recorder.close()
         self._telemetry.totals.ring_bytes = 0
 
     def _new_recorder(self) -> Recorder:

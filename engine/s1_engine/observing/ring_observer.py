@@ -2,11 +2,8 @@
 
 import contextlib
 
-import torch
-
 from s1_engine.models.decoder import Decoder
 from s1_engine.observing.attention_maps import AttentionMaps
-from s1_engine.observing.batches import Readout
 from s1_engine.observing.ring import Ring
 from s1_engine.observing.telemetry import Telemetry
 from s1_engine.observing.watched_step import WatchedStep
@@ -16,10 +13,8 @@ from s1_engine.scheduler.scheduler import Batch
 
 
 class RingObserver(Observer):
-    def __init__(
-        self, telemetry: Telemetry, decoder: Decoder, ring_bytes: int, readout: Readout
-    ) -> None:
-        self._idle_gate, self._readout = telemetry.idle_gate, readout
+    def __init__(self, telemetry: Telemetry, decoder: Decoder, ring_bytes: int) -> None:
+        self._idle_gate = telemetry.idle_gate
         self._ring = Ring(telemetry, len(decoder.layers), decoder.embedding.device, ring_bytes)
         self.taps = self._ring.taps
 
@@ -27,14 +22,11 @@ class RingObserver(Observer):
         done.decoder.lens(done.buffers.read_stream.residual)
         if layers := done.decoder.shape.attention_layers:
             maps = AttentionMaps(done, done.step)
-            device = done.decoder.embedding.device
-            maps.compute(
-                min(layers), torch.empty(maps.num_values, dtype=torch.float32, device=device)
-            )
+            maps.compute(min(layers), done.buffers.outputs.new_empty(maps.num_values))
 
     def step(self, batch: Batch, number: int, decoder: Decoder) -> StepHooks:
         if watched := [scheduled for scheduled in batch.jobs if scheduled.job.subscribers]:
-            return WatchedStep(self._ring, watched, number, decoder, self._readout)
+            return WatchedStep(self._ring, watched, number, decoder)
         return StepHooks()
 
     def awaiting_device(self) -> contextlib.AbstractContextManager[None]:

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -12,52 +11,31 @@ from torch import Tensor
 from s1.v1 import decision_pb2 as pb
 from s1_engine.models.decoder import Decoder
 from s1_engine.observing.attention_maps import AttentionMaps
-from s1_engine.observing.batches import LayerBatch, Readout, RecordBatch, Span
+from s1_engine.observing.batches import LayerBatch, Span
+from s1_engine.observing.lenses import Lenses
 from s1_engine.observing.request_subscribers import RequestSubscribers
+from s1_engine.observing.ring import Ring, TapTables
 from s1_engine.observing.subscribers import Subscriber
 from s1_engine.runner.decoder_passes import Pass
-from s1_engine.scheduler.segments import Piece, Segment
-from s1_kernels.tables import (
-    NO_PLACE,
-    PLACE_FIELDS,
-    ROW_SETS,
-    SITE_FIELDS,
-    RowStatistics,
-    TapOutputs,
-)
+from s1_engine.scheduler.scheduler import ScheduledJob
+from s1_kernels.tables import ROW_SETS, RowStatistics, TapOutputs
 
 _FP32_BYTES = torch.float32.itemsize
+_STATISTICS_BYTES = _FP32_BYTES * len(RowStatistics._fields)
 _OFFSETS_BYTES = 2 * torch.int32.itemsize  # A token of a text has a start and an end.
+_BATCHES_IN_RING = 8  # A larger batch is cut by layer, so that what fits still arrives.
 
-
-class TapTables(NamedTuple):
-    sites: np.ndarray  # [layers, SITE_FIELDS]
-    places: np.ndarray  # [rows, PLACE_FIELDS]
-
-    @classmethod
-    def blank(cls, num_layers: int, rows: int) -> "TapTables":
-        sites = np.zeros((num_layers, SITE_FIELDS), np.int64)
-        return cls(sites, np.full((rows, PLACE_FIELDS), NO_PLACE, np.int32))
-
-
-class StepContext(NamedTuple):
-    decoder: Decoder
-    readout: Readout
-    max_batch_bytes: int
-    # Queues a batch for subscribers, and returns the bytes of this shape that will fill it.
-    post: Callable[[RecordBatch, Sequence[Subscriber], tuple[int, ...]], Tensor | None]
+Target = tuple[list[int], Tensor]  # These layers' values are written to this tensor.
 
 
 class WatchedRequest:
-    def __init__(
-        self, watching: RequestSubscribers, pieces: list[Piece], blank: pb.Record, step: StepContext
-    ) -> None:
-        self.watching, self.blank, self._pieces, self._step = watching, blank, pieces, step
-        self._shape = step.decoder.shape
-        self._lens_layers: list[int] = []
-        self._lens_inputs: Tensor | None = None  # fp32 [lens layers, reads, width]
-        self._lens_segments: dict[Segment, slice] = {}  # These places are theirs in the targets.
-        self._lens_targets: list[tuple[list[int], Tensor]] = []
+    def __init__(self, scheduled: ScheduledJob, number: int, decoder: Decoder, ring: Ring) -> None:
+        self.watching: RequestSubscribers = scheduled.job.subscribers
+        self.blank = self.watching.blank_record(number)
+        self._job, self._pieces = scheduled.job, scheduled.pieces
+        self._decoder, self._shape, self._ring = decoder, decoder.shape, ring
+        self._lens_inputs: Target | None = None
+        self._lens_targets: list[Target] = []
         self.wants_skipped_rows = False
 
     def aim_taps(self, tables: TapTables, reader: int) -> None:
@@ -65,120 +43,84 @@ class WatchedRequest:
 
         Small records go first, so that large ones cannot crowd them out of the ring.
         """
+        self._reserve_lenses()
+        wanted = {subscriber.selection.rows for subscriber in self.watching.subscribers}
         for row_set, rows in enumerate((pb.ROWS_ANSWER, pb.ROWS_QUESTION, pb.ROWS_ALL)):
-            targets = self._reserve_lenses() if rows == pb.ROWS_ANSWER else []
-            if not targets and not any(s.selection.rows == rows for s in self.watching.subscribers):
+            exact = [self._lens_inputs] if self._lens_inputs and rows == pb.ROWS_ANSWER else []
+            if not exact and rows not in wanted:
                 continue
             spans, step_rows = self.watching.spans(self._pieces, rows)
-            for kind, output, row_bytes in (
-                (
-                    pb.RECORD_KIND_LAYER_STATS,
-                    "statistics",
-                    _FP32_BYTES * len(RowStatistics._fields),
-                ),
-                (pb.RECORD_KIND_HIDDEN_STATE, "rounded", self._shape.row_bytes),
-            ):
-                reserved = self._reserve(kind, rows, spans, (len(step_rows), row_bytes))
-                targets += ((output, *each) for each in reserved)
             tables.places[step_rows, row_set] = np.arange(len(step_rows))
             tables.places[step_rows, ROW_SETS] = reader
+            extent = len(step_rows), _STATISTICS_BYTES
+            statistics = self._reserve(pb.RECORD_KIND_LAYER_STATS, spans, extent, rows)
+            extent = len(step_rows), self._shape.row_bytes
+            rounded = self._reserve(pb.RECORD_KIND_HIDDEN_STATE, spans, extent, rows)
             first_column = 1 + (reader * ROW_SETS + row_set) * len(TapOutputs._fields)
-            for output, layers, target in targets:
-                start, stride = target.data_ptr(), target.stride(0) * target.itemsize
-                column = first_column + TapOutputs._fields.index(output)
-                tables.sites[layers, column] = start + stride * np.arange(len(layers))
-                tables.sites[layers, 0] = 1
-                is_last = layers[-1] == len(self._shape.layer_types) - 1
-                self.wants_skipped_rows |= is_last and rows != pb.ROWS_ANSWER
+            for column, targets in enumerate((rounded, exact, statistics), first_column):
+                for layers, target in targets:
+                    start, stride = target.data_ptr(), target.stride(0) * target.itemsize
+                    tables.sites[layers, column] = start + stride * np.arange(len(layers))
+                    tables.sites[layers, 0] = 1
+                    is_last = layers[-1] == len(self._shape.layer_types) - 1
+                    self.wants_skipped_rows |= is_last and rows != pb.ROWS_ANSWER
 
     def finish(self, done: Pass) -> None:
         """Computes lenses and attention maps. The host's work for them hides behind the pass."""
-        if self._lens_inputs is not None:
-            self._finish_lenses(self._step.decoder.lens(self._lens_inputs))
-        if self.watching.wanting(pb.RECORD_KIND_ATTENTION_MAP):
-            spans = self.watching.map_spans(self._pieces)
-            extent = spans[-1].places[0].stop if spans else 0, _FP32_BYTES
-            if reserved := list(
-                self._reserve(pb.RECORD_KIND_ATTENTION_MAP, pb.ROWS_ANSWER, spans, extent)
-            ):
-                maps = AttentionMaps(done, self._pieces)
-                for layers, target in reserved:
-                    for layer, values in zip(layers, target.view(torch.float32), strict=True):
-                        maps.compute(layer, values.flatten())
-
-    def _reserve_lenses(self) -> list[tuple[str, list[int], Tensor]]:
-        """A question's lens belongs to the step that computes the last of its segments."""
-        watching, decoder = self.watching, self._step.decoder
-        subscribers = watching.wanting(pb.RECORD_KIND_LOGIT_LENS)
-        if not subscribers or not (num_reads := sum(len(piece.reads) for piece in self._pieces)):
-            return []
-        ending = {piece.segment for piece in self._pieces if piece.ends_question}
-        spans, places, num_places = [], self._lens_segments, 0
-        for question, own in zip(watching.request.questions, watching.by_question, strict=True):
-            if ending.intersection(own) and watching.is_finished(own):
-                for segment in (segment for segment in own if segment not in places):
-                    places[segment] = slice(
-                        num_places, num_places := num_places + len(segment.reads)
-                    )
-                tokens = range(own[-1].prompt_tokens - 1, own[-1].prompt_tokens)
-                spans.append(
-                    Span(question.id, tokens, [places[each] for each in own], (), question)
-                )
-        extent = num_places, _FP32_BYTES * decoder.head.num_outputs
-        self._lens_targets += self._reserve(
-            pb.RECORD_KIND_LOGIT_LENS, pb.ROWS_ANSWER, spans, extent
-        )
-        if not self._lens_targets and all(map(watching.is_finished, watching.by_question)):
-            return []  # No subscriber has room, and no later step will need these rows.
-        self._lens_layers = sorted(
-            set().union(
-                *(each.selection.layers_by_kind[pb.RECORD_KIND_LOGIT_LENS] for each in subscribers)
-            )
-        )
-        shape = len(self._lens_layers), num_reads, self._shape.width
-        self._lens_inputs = decoder.embedding.new_empty(shape, dtype=torch.float32)
-        return [("exact", self._lens_layers, self._lens_inputs)]
-
-    def _finish_lenses(self, outputs: Tensor) -> None:
-        waiting, pieces = self.watching.lens_outputs, [p for p in self._pieces if p.reads]
-        for piece, own in zip(
-            pieces, outputs.split([len(p.reads) for p in pieces], 1), strict=True
-        ):
-            earlier = waiting.get(piece.segment)
-            waiting[piece.segment] = own if earlier is None else torch.cat([earlier, own], dim=1)
-        if self._lens_targets:
-            finished = torch.cat([waiting[segment] for segment in self._lens_segments], dim=1)
+        if self._lens_inputs and self.watching.lenses:
+            lens_layers, hidden = self._lens_inputs
+            outputs = self.watching.lenses.end_step(self._decoder.lens(hidden))
             for layers, target in self._lens_targets:
-                own = finished.narrow(0, self._lens_layers.index(layers[0]), len(layers))
+                own = outputs.narrow(0, lens_layers.index(layers[0]), len(layers))
                 target.view(torch.float32).copy_(own, non_blocking=True)
-        self.watching.forget_finished_lenses()
+        kind = pb.RECORD_KIND_ATTENTION_MAP
+        if self.watching.wanting(kind) and (spans := self.watching.map_spans(self._pieces)):
+            targets = self._reserve(kind, spans, (spans[-1].places[0].stop, _FP32_BYTES))
+            maps = AttentionMaps(done, self._pieces)
+            for layers, target in targets:
+                for layer, values in zip(layers, target.view(torch.float32), strict=True):
+                    maps.compute(layer, values.flatten())
+
+    def _reserve_lenses(self) -> None:
+        """The taps write fp32 rows to a scratch tensor, and the ring gets the head's outputs."""
+        watching, kind = self.watching, pb.RECORD_KIND_LOGIT_LENS
+        num_reads = sum(len(piece.reads) for piece in self._pieces)
+        if not num_reads or not (subscribers := watching.wanting(kind)):
+            return
+        watching.lenses = watching.lenses or Lenses(watching.request.questions, self._job)
+        spans, num_places = watching.lenses.begin_step(num_reads)
+        extent = num_places, _FP32_BYTES * self._decoder.head.num_outputs
+        self._lens_targets = self._reserve(kind, spans, extent)
+        layers = sorted({n for each in subscribers for n in each.selection.layers_by_kind[kind]})
+        shape = len(layers), num_reads, self._shape.width
+        self._lens_inputs = layers, self._decoder.embedding.new_empty(shape, dtype=torch.float32)
 
     def _reserve(
         self,
         kind: pb.RecordKind,
-        rows: pb.Rows,
         spans: list[Span],
         extent: tuple[int, int],
-    ) -> Iterator[tuple[list[int], Tensor]]:
-        """Posts batches, and yields the layers and bytes [layers, *extent] of those that fit."""
+        rows: int = pb.ROWS_ANSWER,
+    ) -> list[Target]:
+        """Posts batches, and returns the bytes [layers, *extent] of those that found room."""
         if not spans:
-            return
+            return []
         characters = self.watching.characters if kind == pb.RECORD_KIND_ATTENTION_MAP else None
         other_bytes = self.watching.kept_bytes(kind) + _OFFSETS_BYTES * extent[0] * bool(characters)
-        record, readout = pb.Record(kind=kind), self._step.readout
+        record, readout, targets = pb.Record(kind=kind), self.watching.readout, []
         record.MergeFrom(self.blank)
-        max_layers = max(1, self._step.max_batch_bytes // math.prod(extent))
+        max_layers = max(1, self._ring.nbytes // _BATCHES_IN_RING // math.prod(extent))
         for subscribers, wanted in self._layer_groups(kind, rows):
             for first in range(0, len(wanted), max_layers):
                 layers = wanted[first : first + max_layers]
                 nbytes = len(layers) * math.prod(extent) + other_bytes
                 batch = LayerBatch(record, nbytes, layers, spans, self._shape, readout, characters)
-                target = self._step.post(batch, subscribers, (len(layers), *extent))
-                if target is not None:
-                    yield layers, target
+                if reservation := self._ring.post(batch, subscribers, (len(layers), *extent)):
+                    targets.append((layers, reservation.tensor))
+        return targets
 
     def _layer_groups(
-        self, kind: pb.RecordKind, rows: pb.Rows
+        self, kind: pb.RecordKind, rows: int
     ) -> Iterator[tuple[list[Subscriber], list[int]]]:
         """Yields each run of wanted layers that exactly the same subscribers want."""
         layers_of = {

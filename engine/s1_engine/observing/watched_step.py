@@ -10,20 +10,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from s1.v1 import decision_pb2 as pb
 from s1_engine.models.decoder import Decoder
-from s1_engine.observing.batches import Readout, RecordBatch
-from s1_engine.observing.ring import Ring
+from s1_engine.observing.batches import RecordBatch
+from s1_engine.observing.ring import Ring, TapTables
 from s1_engine.observing.subscribers import Subscriber, fail_all
-from s1_engine.observing.watched_request import StepContext, TapTables, WatchedRequest
+from s1_engine.observing.watched_request import WatchedRequest
 from s1_engine.runner.decoder_passes import Pass
 from s1_engine.runner.observer import StepHooks
 from s1_engine.scheduler.scheduler import ScheduledJob
-from s1_telemetry import Reservation
-
-_BATCHES_IN_RING = 8  # A larger batch is cut by layer, so that what fits still arrives.
 
 
 class _Clock:
@@ -62,16 +58,9 @@ class _StepBatch(RecordBatch):
 
 
 class WatchedStep(StepHooks):
-    def __init__(
-        self, ring: Ring, jobs: list[ScheduledJob], number: int, decoder: Decoder, readout: Readout
-    ) -> None:
+    def __init__(self, ring: Ring, jobs: list[ScheduledJob], number: int, decoder: Decoder) -> None:
         self._ring, self._decoder = ring, decoder
-        context = StepContext(decoder, readout, ring.nbytes // _BATCHES_IN_RING, self._post)
-        self._requests = [
-            WatchedRequest(job.subscribers, pieces, job.subscribers.blank_record(number), context)
-            for job, pieces, *_ in jobs
-        ]
-        self._posted: list[tuple[RecordBatch, Reservation]] = []
+        self._requests = [WatchedRequest(scheduled, number, decoder, ring) for scheduled in jobs]
         self._step_batches: list[_StepBatch] = []
         self._clock = _Clock(decoder.embedding.is_cuda)
         self._is_timed = any(each.watching.wanting(pb.RECORD_KIND_STEP) for each in self._requests)
@@ -116,12 +105,7 @@ class WatchedStep(StepHooks):
             self._fail(error)
 
     def __exit__(self, *exception: object) -> None:
-        self._ring.disarm()
-        for batch, reservation in self._posted:
-            batch.is_void = not self._is_finished
-            reservation.publish()
-        self._ring.recorder.allow_flush_step()
-        self._requests.clear()  # They refer back to this object, and hold device memory.
+        self._ring.end_step(has_failed=not self._is_finished)
 
     def _note_time(self) -> None:
         if self._is_timed:
@@ -138,15 +122,7 @@ class WatchedStep(StepHooks):
             watching[tuple(own)].append(subscriber)
         for requests, subscribers in watching.items():
             self._step_batches.append(batch := _StepBatch(requests, self._clock))
-            self._post(batch, subscribers, (0,))
-
-    def _post(
-        self, batch: RecordBatch, subscribers: Sequence[Subscriber], shape: tuple[int, ...]
-    ) -> Tensor | None:
-        if not (reservation := self._ring.post(batch, subscribers, shape)):
-            return None
-        self._posted.append((batch, reservation))
-        return reservation.tensor
+            self._ring.post(batch, subscribers, (0,))
 
     def _fail(self, error: Exception) -> None:
         fail_all(

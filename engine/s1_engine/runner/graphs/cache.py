@@ -9,8 +9,9 @@ from collections import OrderedDict, deque
 from s1.enums import short_name
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.settings import Settings
+from s1_engine.runner.graphs.cuda import Capturer
 from s1_engine.runner.graphs.gate import CapturedProgram, GateFailure
-from s1_engine.runner.graphs.program import Capturer, Launch, Layout, Program
+from s1_engine.runner.graphs.program import Launch, Layout, Program
 
 logger = logging.getLogger(__name__)
 

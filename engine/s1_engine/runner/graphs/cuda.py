@@ -8,22 +8,22 @@ import contextlib
 import torch
 from torch.cuda import CUDAGraph
 
-from s1_engine.runner.graphs.program import Capturer, Graph, Launch
+from s1_engine.runner.graphs.program import Launch
 
 # Torch's allocator of pinned memory may keep a pointer to each of these for good.
 _voided_graphs: list[CUDAGraph] = []
 
 
-class CudaCapturer:
+class Capturer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         # Nothing may run eagerly on this stream. Destroying a graph can free the stream's cuBLAS
         # workspace (pytorch#193402); that is harmless only if it was allocated in the pool.
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
-        self._pools: dict[Graph, tuple[int, int]] = {}  # It maps each live graph to its pool.
+        self._pools: dict[CUDAGraph, tuple[int, int]] = {}  # It maps each live graph to its pool.
 
-    def capture(self, launch: Launch) -> Graph:
+    def capture(self, launch: Launch) -> CUDAGraph:
         if self._pool not in self._pools.values():  # A pool dies with its last graph.
             self._pool = torch.cuda.graph_pool_handle()
         graph = CUDAGraph()
@@ -40,8 +40,7 @@ class CudaCapturer:
         self._pools[graph] = self._pool
         return graph
 
-    def release(self, graph: Graph) -> None:
-        assert isinstance(graph, CUDAGraph)
+    def release(self, graph: CUDAGraph) -> None:
         torch.cuda.current_stream().synchronize()  # It may still be replaying.
         graph.reset()
         if self._pools.pop(graph) not in self._pools.values():
@@ -68,4 +67,4 @@ class CudaCapturer:
 
 
 def capturer_for(device: torch.device) -> Capturer | None:
-    return CudaCapturer(device) if device.type == "cuda" else None
+    return Capturer(device) if device.type == "cuda" else None

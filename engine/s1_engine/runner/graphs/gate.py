@@ -6,7 +6,8 @@ import itertools
 import torch
 
 from s1_engine.core.settings import GraphMode
-from s1_engine.runner.graphs.program import Capturer, Graph, Launch, Program, launch_all
+from s1_engine.runner.graphs.cuda import Capturer
+from s1_engine.runner.graphs.program import Launch, Program, launch_all
 
 
 class GateFailure(Exception):
@@ -18,7 +19,7 @@ class CapturedProgram:
 
     def __init__(self, capturer: Capturer) -> None:
         self._capturer = capturer
-        self._graphs: list[Graph] = []
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         self._launches: list[Launch] = []
 
     def capture(self, program: Program, mode: GraphMode) -> None:

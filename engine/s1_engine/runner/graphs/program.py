@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -42,18 +42,6 @@ class Program:
     def run_dummy(self, full: bool) -> None:
         self.load_dummy(full)
         self.run_eagerly()
-
-
-class Graph(Protocol):
-    def replay(self) -> None: ...
-
-
-class Capturer(Protocol):
-    """Records launches as graphs that share one memory pool."""
-
-    def capture(self, launch: Launch) -> Graph: ...
-    def release(self, graph: Graph) -> None: ...
-    def pool_bytes(self) -> int: ...
 
 
 def launch_all(launches: Sequence[Launch]) -> None:
