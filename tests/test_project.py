@@ -216,7 +216,7 @@ def test_help_imports_no_command_and_nothing_heavy():
 
 
 def test_every_link_in_the_docs_leads_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[ce]*/**/README.md")]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[ce]*/**/README.md")]
     for page in (page for page in pages if "node_modules" not in page.parts):
         for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
