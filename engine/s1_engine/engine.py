@@ -67,7 +67,7 @@ class Engine:
             return response
 
     def _accept(self, request: Request) -> tuple[Request, selections.Selection | None]:
-        """Is the one place that refuses a request for its fields. It also fills in the defaults."""
+        """Checks the request's fields for every transport and format, and fills in the defaults."""
         frontend, shape, wanted = self._model.frontend, self._model.shape, None
         if request.capture:
             wanted = selections.resolve(request.capture, shape.layer_types, self.settings.telemetry)

@@ -79,7 +79,7 @@ class Preprocessor:
 
     def characters(self, request: Request) -> dict[str, np.ndarray]:
         """Maps each question's id to where its state's tokens lie in the text, [tokens, 2]."""
-        prompts, tokenizer = self._frontend.format.prompts(request), self._frontend.tokenizer
+        prompts, tokenizer = self._frontend.format.prompts(request), self._frontend.format.tokenizer
         in_text = {
             state: (tokenizer.offsets(state) - start).clip(0, len(request.text))
             for state, start in {(prompt.state, prompt.text_start) for prompt in prompts}
@@ -113,7 +113,7 @@ class Preprocessor:
     async def _tokenize(
         self, request: Request, prompts: list[Prompt], new_states: list[Parts]
     ) -> dict[Parts, Encoded]:
-        tokenizer, limits = self._frontend.tokenizer, self._frontend.limits
+        tokenizer, limits = self._frontend.format.tokenizer, self._frontend.limits
         segments = list({*new_states, *(s for prompt in prompts for s in prompt.question_segments)})
         characters = sum(len(spell(parts)) for parts in segments)
         if characters > token_limits.EARLY_COUNT_CHARACTERS:

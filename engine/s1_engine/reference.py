@@ -1,7 +1,7 @@
 """Stock Transformers and unmerged PEFT: what the engine is verified and timed against.
 
-It shares the decision format with the engine, and nothing below that. Each prompt is tokenized and
-run whole, without a cache, and the image goes through Transformers' own processor.
+It shares the decision format with the engine, and nothing below that. Each prompt goes through
+Transformers' own tokenizer and image processor, and runs whole, without a cache.
 """
 
 import io
@@ -21,7 +21,6 @@ from s1_engine.core.errors import LoadError
 from s1_engine.core.messages import Request
 from s1_engine.core.settings import Modality
 from s1_engine.inputs.parts import Control, ImageSlot, MarkedText, Parts, spell
-from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.loading.memory import refusing_failures, require_host_room
 from s1_engine.loading.stock import LM_HEAD, STOCK_ATTENTION, quietly, stock_model
@@ -48,8 +47,7 @@ class Reference:
         # The head runs in fp32, since bf16's steps of 0.125 in a logit would flatter the engine.
         # On the CPU it uses none of our kernels.
         lm_head = self._model.get_output_embeddings().weight.detach()
-        plain = PlainTokenizer(self._tokenizer.backend_tokenizer)
-        self._head = self._format.head(plain, lambda ids: lm_head[ids].float().cpu(), "cpu")
+        self._head = self._format.head(lambda ids: lm_head[ids].float().cpu(), "cpu")
         [decoder] = (each for each in self._model.modules() if "embed_tokens" in each._modules)
         self._hidden = hidden = list[Tensor]()
         decoder.norm.register_forward_hook(lambda _, __, output: hidden.append(output))
@@ -86,10 +84,10 @@ class Reference:
             if "image_grid_thw" in inputs:
                 count = int(inputs["image_grid_thw"][0].prod()) // self._vision.merge**2
             rows = [tuple(p.text * count if type(p) is ImageSlot else p for p in r) for r in rows]
-        tokens = self._tokenizer(
-            list(map(spell, rows)), add_special_tokens=False, padding=True, padding_side="left"
+        ids, reads = zip(*map(self._tokenize, rows), strict=True)
+        inputs |= self._tokenizer.pad(
+            {"input_ids": list(ids)}, padding_side="left", return_tensors="pt"
         )
-        inputs |= {name: torch.tensor(tokens[name]) for name in ("input_ids", "attention_mask")}
         if "image_grid_thw" in inputs:
             is_image = inputs["input_ids"] == self._model.config.image_token_id
             inputs["mm_token_type_ids"] = is_image.int()
@@ -98,13 +96,21 @@ class Reference:
             self._model(**on_device, use_cache=False, logits_to_keep=1)
 
         outputs = []
-        for row, encoding, hidden in zip(rows, tokens.encodings, self._hidden.pop(), strict=True):
-            ends = [end for _, end in encoding.offsets]
-            reads = (np.searchsorted(ends, _read_characters(row), "right") - 1).tolist()
-            out = torch.empty(len(reads), self._head.num_outputs)
-            self._head(hidden[reads].float().cpu(), out)
-            outputs.append(out.double().numpy())
-        return outputs
+        for own, hidden in zip(reads, self._hidden.pop(), strict=True):
+            outputs.append(out := torch.empty(len(own), self._head.num_outputs))
+            self._head(hidden[own].float().cpu(), out)
+        return [out.double().numpy() for out in outputs]
+
+    def _tokenize(self, row: Parts) -> tuple[list[int], list[int]]:
+        """Returns a prompt's ids, and the indices from its end of the tokens that are read."""
+        texts = [spell(row)] if self._format.is_tokenized_whole else [spell((p,)) for p in row]
+        ids, ends, start = [], [], 0
+        for text in texts:
+            encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+            ids += encoded.input_ids
+            ends += [start + end for _, end in encoded.offset_mapping]
+            start += len(text)
+        return ids, (np.searchsorted(ends, _read_characters(row), "right") - 1 - len(ids)).tolist()
 
 
 def _read_characters(parts: Parts) -> list[int]:

@@ -42,10 +42,15 @@ class DecisionFormat(ABC):
     alias = ""  # An HTTP request may name the model so.
     modalities: tuple[Modality, ...] = ("text",)
     max_options: int
+    max_prompt_tokens = sys.maxsize  # The model's context and `--max-prompt-tokens` bound it too.
     max_step_reads = 64  # One step reads at most this many rows, and longer work takes more steps.
     max_pixels = sys.maxsize  # The smaller of this and `--max-pixels` is the pixel budget.
-    base_model: tuple[str, str | None] | None = None  # The id and revision of weights held apart.
-    vision_folder: Path | None = None  # It has a tower's config, processor and weights, if apart.
+    # If the model's folder has no config.json, the weights come from this hub id and revision.
+    base_model: tuple[str, str | None] | None = None
+    vision_folder: Path | None = None  # A tower's config, processor and weights may lie apart here.
+    # If the makers tokenize a prompt whole, the reference does too, and so checks the parts' cuts.
+    is_tokenized_whole = False
+    tokenizer: PlainTokenizer  # The loader sets this before it asks for a prompt or a head.
 
     def __init__(self, folders: Folders) -> None:
         self.folders = folders
@@ -76,7 +81,7 @@ class DecisionFormat(ABC):
         """Returns one for each question. Render a shared state once, since it may be large."""
 
     @abstractmethod
-    def head(self, tokenizer: PlainTokenizer, lm_head_rows: LmHeadRows, device: str) -> Head: ...
+    def head(self, lm_head_rows: LmHeadRows, device: str) -> Head: ...
 
     @abstractmethod
     def logits(self, question: Question, outputs: Sequence[np.ndarray]) -> np.ndarray:

@@ -11,7 +11,6 @@ from s1_engine.core.messages import Option, Question
 from s1_engine.core.settings import MODALITIES, Modality
 from s1_engine.formats.base import DecisionFormat, LmHeadRows
 from s1_engine.formats.heads import LinearHead, label_head
-from s1_engine.inputs.tokenizer import PlainTokenizer
 
 LETTERS = string.ascii_uppercase
 ADAPTER_FOLDERS: dict[Modality, str] = {"image": "multimodal", "text": "text"}
@@ -25,6 +24,7 @@ def lettered(question: Question) -> Iterator[tuple[str, Option]]:
 class LetteredFormat(DecisionFormat):
     modalities = MODALITIES
     max_options = len(LETTERS)
+    is_tokenized_whole = True
     labels: Sequence[str] = LETTERS  # The model would write one of these next.
 
     def adapter(self, modality: Modality) -> Path | None:
@@ -41,8 +41,8 @@ class LetteredFormat(DecisionFormat):
     def model_name(self, checkpoint: str, modality: Modality) -> str:
         return f"{checkpoint}:{ADAPTER_FOLDERS[modality]}"
 
-    def head(self, tokenizer: PlainTokenizer, lm_head_rows: LmHeadRows, device: str) -> LinearHead:
-        return label_head(self.labels, tokenizer, lm_head_rows)
+    def head(self, lm_head_rows: LmHeadRows, device: str) -> LinearHead:
+        return label_head(self.labels, self.tokenizer, lm_head_rows)
 
     def logits(self, question: Question, outputs: Sequence[np.ndarray]) -> np.ndarray:
         return outputs[0][..., 0, : len(question.options)]

@@ -67,6 +67,8 @@ class PlainTokenizer:
                     ids.append(self._control_id(text))
         if len(ids) - 1 not in reads:
             reads.append(len(ids) - 1)
+        if reads != sorted(set(reads)) or (ids and reads[0] < 0):
+            raise ValueError("marks must fall on different tokens, in order")
         return Encoded(tuple(ids), tuple(reads), tuple(image_slots))
 
     def _offsets(self, text: str) -> np.ndarray:

@@ -8,11 +8,11 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from s1_engine.core.errors import LoadError
-from s1_engine.core.files import blaming, read_json
+from s1_engine.core.files import blaming
 from s1_engine.core.messages import Option, Question, Request
 from s1_engine.core.settings import Modality, Settings
 from s1_engine.formats.base import DecisionFormat, Folders
-from s1_engine.inputs.parts import Control, ImageSlot, Parts
+from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.loading import registry
 from s1_engine.loading.lora import CONFIG_FILE, Adapter
 from s1_engine.loading.sources import Source, sources
@@ -53,11 +53,12 @@ class Checkpoint:
 def open_checkpoint(settings: Settings) -> Checkpoint:
     format_name, format, label = _open_format(settings)
     is_random, folder = settings.random_weights, format.folders.model
-    if format.base_model:
+    if format.base_model and not (folder / "config.json").exists():
         folder = Source(*format.base_model).fetch(with_weights=not is_random)
+    kind = registry.architecture_of(folder)
+    stored = None if is_random else _open_weights(folder, format.vision_folder)
     with blaming(folder / "config.json"):
-        config, kind = _read_config(folder, format.vision_folder)
-        stored = None if is_random else _open_weights(folder, format.vision_folder)
+        config = _read_config(folder, format.vision_folder)
         config = _without_absent_tower(config, kind, stored)
         architecture = kind(config.get_text_config())
         modalities = _modalities(settings, format, has_tower=hasattr(config, "vision_config"))
@@ -68,9 +69,9 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
         with torch.device("meta"):
             skeleton = stock_model(config)
     tensors = _checked_tensors(folder, skeleton, stored)
-    tokenizer = _read_tokenizer(
-        folder, architecture.config.vocab_size, _control_tokens(format, modalities)
-    )
+    tokenizer = _read_tokenizer(folder)
+    format.tokenizer = PlainTokenizer(tokenizer.backend_tokenizer)
+    _check_token_ids(folder, tokenizer, format, modalities, architecture.config.vocab_size)
 
     paths, opened = {modality: format.adapter(modality) for modality in modalities}, {}
     for path in filter(None, dict.fromkeys(paths.values())):
@@ -101,23 +102,17 @@ def _open_format(settings: Settings) -> tuple[str, DecisionFormat, str]:
         return Folders(model.fetch(with_weights), adapter and adapter.fetch(with_weights))
 
     label = (adapter or model).label()
-    name = settings.format or registry.recognise_format(fetch(False), preset_format, label)
+    name = settings.format or registry.recognise_format(fetch(False), preset_format)
     return name, registry.format_named(name)(fetch(not settings.random_weights)), label
 
 
-def _read_config(folder: Path, vision_folder: Path | None) -> tuple[Any, type[Architecture]]:
-    content = read_json(folder / "config.json")
-    if content.get("quantization_config"):
-        raise LoadError(f"{folder}: quantized checkpoints are not supported")
-    if (model_type := content.get("model_type")) not in list(registry.ARCHITECTURES):
-        supported = ", ".join(registry.ARCHITECTURES)
-        raise LoadError(f"{folder}: model_type is {model_type!r}; {supported} are supported")
+def _read_config(folder: Path, vision_folder: Path | None) -> Any:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if vision_folder:
         whole = {"text_config": config, "tie_word_embeddings": config.tie_word_embeddings}
         config = AutoConfig.from_pretrained(vision_folder, trust_remote_code=False)
         config.update(whole)
-    return config, registry.ARCHITECTURES[model_type]
+    return config
 
 
 def _open_weights(folder: Path, vision_folder: Path | None) -> StoredTensors:
@@ -161,32 +156,28 @@ def _checked_tensors(folder: Path, skeleton: Any, stored: StoredTensors | None) 
     return stored
 
 
-def _read_tokenizer(folder: Path, rows: int, control_tokens: list[str]) -> Any:
+def _read_tokenizer(folder: Path) -> Any:
     with blaming(folder / "tokenizer.json", *(folder / name for name in _TOKENIZER_EXTRAS)):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        added = tokenizer.get_added_vocab()
-        vocabulary = tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
-        if not vocabulary.keys() - added.keys():  # Without files, Transformers makes a blank one.
+        # Without files, Transformers makes a tokenizer of its special tokens alone.
+        if len(tokenizer) == len(tokenizer.get_added_vocab()):
             raise ValueError("it has no vocabulary")
-    if missing := [token for token in control_tokens if token not in added]:
-        raise LoadError(f"{folder}: the tokenizer lacks the control token {missing[0]}")
-    # Added tokens that no prompt holds are never looked up, so they need no row.
-    largest = max([*vocabulary.values(), *map(added.get, control_tokens)])
-    if largest >= rows:
-        raise LoadError(
-            f"{folder}: the tokenizer has ids up to {largest}, but the embedding has {rows} rows; "
-            "it is another model's"
-        )
     return tokenizer
 
 
-def _control_tokens(format: DecisionFormat, modalities: list[Modality]) -> list[str]:
-    """Lists those in the prompts of a small request of each modality."""
-    questions = (Question("q", "?", (Option("a"), Option("b"))),)
-    parts: Parts = ()
+def _check_token_ids(
+    folder: Path, tokenizer: Any, format: DecisionFormat, modalities: list[Modality], rows: int
+) -> None:
+    """Added tokens that no prompt holds are never looked up, so they need no embedding."""
+    questions = (Question("q", "?", (Option("a", "a"), Option("b", "b"))),)
+    ids = list(tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False).values())
     for modality in modalities:
         request = Request(questions, b"?") if modality == "image" else Request(questions, text="?")
         [prompt] = format.prompts(request)
-        for segment in (format.preamble(modality), prompt.state, *prompt.question_segments):
-            parts += segment
-    return [part.text for part in parts if isinstance(part, Control | ImageSlot)]
+        segments = format.preamble(modality), prompt.state, *prompt.question_segments
+        ids += (id for encoded in format.tokenizer.encode(segments) for id in encoded.ids)
+    if max(ids) >= rows:
+        raise LoadError(
+            f"{folder}: the tokenizer has ids up to {max(ids)}, but the embedding has {rows} rows; "
+            "it is another model's"
+        )

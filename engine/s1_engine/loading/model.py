@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-import os
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,7 +9,6 @@ from tqdm import tqdm
 
 from s1_engine.core.errors import LoadError
 from s1_engine.core.settings import Modality
-from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.loading.stock import EMBEDDING, LM_HEAD
 from s1_engine.loading.weights import MergedWeights
@@ -21,11 +18,10 @@ from s1_engine.models.vision import VisionTower
 
 def weights_names(checkpoint: Checkpoint) -> dict[Modality, str]:
     """Names the weights that serve each modality. Equal names mean the very same weights."""
-    folders = {m: each.folder if each else Path("base") for m, each in checkpoint.adapters.items()}
-    if len(set(folders.values())) == 1:
-        return dict.fromkeys(folders, "decoder")
-    root = os.path.commonpath([folder.absolute() for folder in folders.values()])
-    return {modality: os.path.relpath(folder, root) for modality, folder in folders.items()}
+    names = {adapter: modality for modality, adapter in reversed(checkpoint.adapters.items())}
+    return {
+        m: names[each] if len(names) > 1 else "decoder" for m, each in checkpoint.adapters.items()
+    }
 
 
 def weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
@@ -40,7 +36,7 @@ def weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
 
 
 def load_weights(
-    checkpoint: Checkpoint, tokenizer: PlainTokenizer, device: torch.device, dtype: torch.dtype
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
 ) -> tuple[dict[str, Decoder], VisionTower | None]:
     """Returns the decoders by name, and the tower if images are served."""
     adapters = {name: checkpoint.adapters[m] for m, name in weights_names(checkpoint).items()}
@@ -61,7 +57,7 @@ def load_weights(
                 )
             return base.linear(prefix + EMBEDDING.removesuffix(".weight")).weight[ids].float()
 
-        head = checkpoint.format.head(tokenizer, lm_head_rows, str(device))
+        head = checkpoint.format.head(lm_head_rows, str(device))
         decoders = {
             name: checkpoint.architecture.decoder(
                 name, dataclasses.replace(base, adapter=adapter), prefix, head

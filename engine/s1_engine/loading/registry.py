@@ -1,6 +1,10 @@
 """The architectures and decision formats that are served, and the rule that picks a format."""
 
+import itertools
+from pathlib import Path
+
 from s1_engine.core.errors import LoadError
+from s1_engine.core.files import read_json
 from s1_engine.formats.base import DecisionFormat, Folders
 from s1_engine.formats.cua import Cua
 from s1_engine.formats.smolvlm import SmolVlm
@@ -42,19 +46,31 @@ def format_named(name: str) -> type[DecisionFormat]:
     return FORMATS[name]
 
 
-def recognise_format(folders: Folders, preset_format: str | None, label: str) -> str:
+def architecture_of(folder: Path) -> type[Architecture]:
+    config = read_json(folder / "config.json")
+    if (model_type := config.get("model_type")) not in list(ARCHITECTURES):
+        supported = ", ".join(ARCHITECTURES)
+        raise LoadError(f"{folder}: model_type is {model_type!r}; {supported} are supported")
+    if config.get("quantization_config"):
+        raise LoadError(f"{folder}: quantized checkpoints are not supported")
+    return ARCHITECTURES[model_type]
+
+
+def recognise_format(folders: Folders, preset_format: str | None) -> str:
     """Names the format that a checkpoint says it has. It never guesses."""
-    for marker, family in _OTHER_MARKERS.items():
-        if folders.hold(marker) and marker not in _claimed_markers():
-            raise LoadError(f"{label} has {marker}, so it is a {family} model, which is not served")
+    for (marker, family), folder in itertools.product(
+        _OTHER_MARKERS.items(), filter(None, folders)
+    ):
+        if (folder / marker).exists() and marker not in _claimed_markers():
+            raise LoadError(f"{folder} has {marker}, the marker of {family}, which is not served")
     if preset_format:
         return preset_format
     marked_first = sorted(FORMATS, key=lambda name: not FORMATS[name].markers)
     if name := next((name for name in marked_first if FORMATS[name].recognises(folders)), None):
         return name
-    raise LoadError(
-        f"{label} does not say what prompt it was trained on; give --format, as {_choices()}"
-    )
+    architecture_of(folders.model)  # No format would help a model that cannot be loaded.
+    advice = f"give --format, as {_choices()}"
+    raise LoadError(f"{folders.model} does not say what prompt it was trained on; {advice}")
 
 
 def _claimed_markers() -> list[str]:

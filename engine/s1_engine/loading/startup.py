@@ -11,7 +11,6 @@ from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import LoadError
 from s1_engine.core.settings import Limits, Modality, Settings
 from s1_engine.formats.base import DecisionFormat
-from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.loading.checkpoint import Checkpoint, open_checkpoint
 from s1_engine.loading.device import pick_device
 from s1_engine.loading.memory import require_host_room
@@ -43,7 +42,6 @@ class Frontend:
     """The part of a model that is used on the host, before and after its steps."""
 
     format: DecisionFormat
-    tokenizer: PlainTokenizer
     vision: Vision | None
     routes: dict[Modality, Route]
     limits: pb.Limits
@@ -51,9 +49,8 @@ class Frontend:
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings, device_type: str) -> "Frontend":
         format, routes = checkpoint.format, {}
-        tokenizer = PlainTokenizer(checkpoint.tokenizer.backend_tokenizer)
         for modality, weights in weights_names(checkpoint).items():
-            [(ids, *_)] = tokenizer.encode([format.preamble(modality)])
+            [(ids, *_)] = format.tokenizer.encode([format.preamble(modality)])
             preamble = Segment(ids) if ids else None
             routes[modality] = Route(checkpoint.names[modality], weights, preamble)
 
@@ -64,12 +61,12 @@ class Frontend:
         limits = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Limits)}
         limits |= {
             "max_options": max_options,
-            "max_prompt_tokens": min(settings.max_prompt_tokens, context),
+            "max_prompt_tokens": min(settings.max_prompt_tokens, context, format.max_prompt_tokens),
             "max_step_seconds": settings.max_step_seconds or _MAX_STEP_SECONDS[device_type],
             "min_page_budget": min_page_budget(r.preamble for r in routes.values() if r.preamble),
         }
         served = pb.Limits(max_pixels=min(settings.max_pixels, format.max_pixels), **limits)
-        return cls(format, tokenizer, checkpoint.vision, routes, served)
+        return cls(format, checkpoint.vision, routes, served)
 
 
 class LoadedModel:
@@ -86,7 +83,7 @@ class LoadedModel:
         if self._device.type == "cpu":
             require_host_room(weight_bytes(checkpoint, dtype), settings.cache_mib << 20)
         self.frontend = frontend = Frontend.of(checkpoint, settings, self._device.type)
-        decoders, tower = load_weights(checkpoint, frontend.tokenizer, self._device, dtype)
+        decoders, tower = load_weights(checkpoint, self._device, dtype)
         loaded, first = time.perf_counter(), next(iter(decoders.values()))
         self.shape = first.shape
         model = Model(

@@ -18,7 +18,7 @@ from s1_engine.core.messages import ModelShape, Question
 
 logger = logging.getLogger(__name__)
 
-# This is the decision format's way from the head's outputs to a question's logits.
+# The decision format turns the head's outputs into a question's logits with this.
 Readout = Callable[[Question, Sequence[np.ndarray]], np.ndarray]
 # This appends a blank record to a message. Filling it in place spares a copy of each tensor.
 AddRecord = Callable[[], pb.Record]
@@ -49,7 +49,7 @@ class RecordBatch:
         return 1
 
     def fill(self, data: np.ndarray, release: Callable[[], None]) -> None:
-        """Takes the ring's bytes on the drain thread, and calls `release` once it lacks nothing."""
+        """Takes the ring's bytes on the drain thread, and calls `release` once it can be read."""
         release()
 
     def write(self, sequence: int, add: AddRecord, max_data_bytes: int) -> Iterator[pb.Record]:

@@ -25,7 +25,7 @@ _totals_lock = threading.Lock()
 
 
 class Subscriber:
-    """Is a stream, or without `max_bytes` a request's own capture, which may miss nothing."""
+    """Queues a stream's records or, without `max_bytes`, a capture's, which may miss nothing."""
 
     def __init__(
         self, selection: Selection, max_bytes: int | None, totals: pb.TelemetryInfo

@@ -57,12 +57,13 @@ class Launched(NamedTuple):
 class ModelRunner:
     def __init__(self, model: Model, settings: Settings, observer: Observer) -> None:
         self.model, self._observer = model, observer
-        self.steps_by_rows: Counter[int] = Counter()  # pb.Rows are rounded up to a power of two.
+        self.steps_by_rows: Counter[int] = Counter()  # Rows are rounded up to a power of two.
         self.computed_tokens = self._num_steps = 0
         self._first = first = next(iter(model.decoders.values()))
         self._device = first.embedding.device
         self._on_gpu = self._device.type == "cuda"
-        max_prompt_tokens = max(model.max_prompt_tokens, shapes.STEP_ROWS)  # Dummies fill a step.
+        # A dummy prompt may fill a whole step, whatever the limit on requests.
+        max_prompt_tokens = max(model.max_prompt_tokens, shapes.STEP_ROWS)
         max_dummy_rows = max(_CROSS_CHECK_ROWS, settings.graph_max_tokens)
         self.kv_cache = KVCache(
             first, model.preambles, max_prompt_tokens, max_dummy_rows, settings.cache_mib << 20

@@ -11,7 +11,7 @@ from s1_kernels.tables import Tap
 
 
 class StepHooks(contextlib.AbstractContextManager):
-    """Is entered around one step's launches, and called in this order on the engine thread."""
+    """The runner enters this around a step's launches, and calls its hooks in this order."""
 
     def after_vision(self) -> None: ...
 
@@ -38,7 +38,7 @@ class Observer:
         return StepHooks()
 
     def awaiting_device(self) -> contextlib.AbstractContextManager[None]:
-        """Is entered while the runner only waits for the device, and leaves the GIL free."""
+        """The runner enters this while it only waits for the device, and leaves the GIL free."""
         return contextlib.nullcontext()
 
     def close(self) -> None: ...

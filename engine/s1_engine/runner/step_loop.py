@@ -41,7 +41,7 @@ class JobOutput:
 
 
 class StepLoop:
-    """`run` and `post` are for the event loop. The rest runs on the engine thread, or says not."""
+    """The event loop calls `run` and `post`. Other methods run on the engine thread by default."""
 
     def __init__(
         self, runner: ModelRunner, engine_thread: futures.Executor, loop: asyncio.AbstractEventLoop
@@ -62,7 +62,7 @@ class StepLoop:
             await output.done
         except BaseException:
             try:
-                self._tasks.remove(addition)  # Or a long step would keep every such job's pixels.
+                self._tasks.remove(addition)  # This frees its pixels without waiting for a step.
             except ValueError:
                 self.post(functools.partial(self._drop, job))
             raise

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 
-# A stuck step is timed in polls, not by the clock, so that a pause of this process is only one.
+# A stuck step is timed in polls, not by the clock, so a pause of this process counts once.
 _POLLS = 10
 
 

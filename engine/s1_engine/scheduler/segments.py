@@ -46,7 +46,7 @@ class Segment:
 
     @property
     def state(self) -> "Segment":
-        """Is the parent of a question segment, and otherwise the segment itself."""
+        """Returns the parent of a question segment, and otherwise the segment itself."""
         return self.parent if self.reads and self.parent else self
 
     def lineage(self) -> Iterator["Segment"]:

@@ -40,7 +40,7 @@ class StepBuilder:
         cache, slots = self._cache, 0
         rows, pieces = self._rows + size.question_rows, len(self.step) + size.num_questions
         pages = size.question_pages
-        for state in size.states[:MAX_SEGMENTS]:  # A job with more has too many questions too.
+        for state in size.states[:MAX_SEGMENTS]:  # More could never fit, so they need no look.
             left = len(state.tokens)
             if cached := cache.find(state):
                 left -= cached.num_scheduled

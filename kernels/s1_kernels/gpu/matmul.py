@@ -146,4 +146,5 @@ def _head_logits(
 
 def head_logits(x: Tensor, weight: Tensor, out: Tensor) -> None:
     num_outputs, width = weight.shape
+    assert x.shape[1] == width, "the head is for a model of another width"
     _head_logits[len(x), num_outputs](x, weight, out, width, padded(width))

@@ -19,6 +19,7 @@ from s1_server.cli.flags import INT32, PositiveInt
 from s1_server.cli.terminal import STOP_SIGNALS, CommandError
 
 _KINDS = [name for name in by_short_name(pb.RecordKind) if name != "gap"]
+_READ_AHEAD = 16  # Handing over one record at a time would wake a thread for each.
 _IDLE_SECONDS = 0.5  # A stream that is idle for this long has no record in flight.
 _TICK_SECONDS = 0.05
 
@@ -57,7 +58,7 @@ def subscribe(client: Client, flags: SubscriptionFlags) -> Iterator[Iterator[pb.
 
     def until_stopped() -> Iterator[pb.Record | None]:
         idle_since = 0.0
-        for record in read_ahead(itertools.islice(stream, flags.count), 1, _TICK_SECONDS):
+        for record in read_ahead(itertools.islice(stream, flags.count), _READ_AHEAD, _TICK_SECONDS):
             if record and record.unix_micros / 1e6 > stopped_at:
                 return
             if not record and time.time() - max(idle_since, stopped_at) > _IDLE_SECONDS:

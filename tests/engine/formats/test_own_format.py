@@ -52,6 +52,7 @@ class PointerHead:
 class BothWays(DecisionFormat):
     markers = ("both_ways.json",)
     max_options = 200
+    max_prompt_tokens = 5000
     max_step_reads = 128
 
     def __init__(self, folders):
@@ -64,7 +65,7 @@ class BothWays(DecisionFormat):
         state = (f"Context:\n{request.text}",)
         return [Prompt(state, self._segments(q), len("Context:\n")) for q in request.questions]
 
-    def head(self, tokenizer, lm_head_rows, device):
+    def head(self, lm_head_rows, device):
         return PointerHead(load_file(self.folders.model / "pointer.safetensors", device)["weight"])
 
     def logits(self, question, outputs):
@@ -281,14 +282,26 @@ def test_the_engine_refuses_what_the_format_cannot_take(client):
     assert (
         "the limit is 200 (max_options)" in refused(client.predict, [too_many], text="x").details()
     )
+    assert (
+        "is 5000 (max_prompt_tokens)" in refused(client.predict, ASKED, text=tree(5000)).details()
+    )
     assert "for text only" in refused(client.predict, ASKED, image=png(64, 64)).details()
+
+
+@pytest.mark.parametrize("marks", [(4, 2), (2, 2), (0,)])
+def test_marks_that_name_no_tokens_in_order_are_an_error(folder, marks):
+    tokenizer = open_checkpoint(Settings(model=folder)).format.tokenizer
+    with pytest.raises(ValueError, match="different tokens, in order"):
+        tokenizer.encode([(MarkedText("123456", marks),)])
 
 
 def test_the_reference_of_s1_verify_follows_the_format(folder, oracle):
     checkpoint = open_checkpoint(Settings(model=folder))
     reference = Reference(checkpoint, "text", torch.device("cpu"), torch.float32)
-    request = Request.of(PredictRequest(questions=ASKED, text=TREE))
+    # Tokenized whole, this goal would merge with the label after it.
+    questions = [*ASKED, question("Confirm add", "ress", "Go back")]
+    request = Request.of(PredictRequest(questions=questions, text=TREE))
     for rows in (reference.one_at_a_time(request), reference.batched(request)):
-        for asked, row in zip(ASKED, rows, strict=True):
+        for asked, row in zip(questions, rows, strict=True):
             expected = oracle.lenses(asked, TREE)[-1]
             np.testing.assert_allclose(torch.tensor(row).softmax(0), expected, atol=1e-4)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import json
 import shutil
 from pathlib import Path
 
@@ -91,7 +92,22 @@ def test_a_family_that_is_not_served_is_refused_by_name(copied, marker, family, 
     path = getattr(copied, beside) / marker
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("{}")
-    assert f"{marker}, so it is a {family} model" in refusal(copied)
+    assert f"{path.parents[marker.count('/')]} has {marker}, the marker of {family}," in refusal(
+        copied
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
+    ],
+)
+def test_a_model_that_no_format_could_serve_is_not_asked_for_one(copied, change, words):
+    path = copied.model / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert words in refusal(copied, adapter=None)
 
 
 def test_no_weight_is_downloaded_before_the_format_is_known(copied, monkeypatch):

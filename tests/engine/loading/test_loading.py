@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from transformers import Qwen3_5ForCausalLM, Qwen3_5ForConditionalGeneration
 
 from s1_engine import LoadError, Settings
-from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.loading.checkpoint import open_checkpoint
 from s1_engine.loading.model import load_weights, weight_bytes
 from support.checkpoints import LANGUAGE_TARGETS, VISION_TARGETS, write_adapter
@@ -198,13 +197,12 @@ def test_settings_that_cannot_work(copied):
 
 
 def decoders_of(checkpoint, dtype=torch.float32):
-    tokenizer = PlainTokenizer(checkpoint.tokenizer.backend_tokenizer)
-    return load_weights(checkpoint, tokenizer, torch.device("cpu"), dtype)[0]
+    return load_weights(checkpoint, torch.device("cpu"), dtype)[0]
 
 
 def test_adapters_share_what_neither_adapts(tiny):
     decoders = decoders_of(open_checkpoint(tiny))
-    image, text = decoders["multimodal"], decoders["text"]
+    image, text = decoders["image"], decoders["text"]
     assert image.embedding is text.embedding
     assert image.layers[0].mixer.project is text.layers[0].mixer.project
     assert not torch.equal(image.layers[0].down.weight, text.layers[0].down.weight)

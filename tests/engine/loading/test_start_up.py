@@ -263,13 +263,15 @@ def test_a_checkpoints_own_code_is_neither_run_nor_offered(
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_each_way_of_running_out_is_one_line_that_names_memory(tiny, monkeypatch, error, words):
+def test_each_way_of_running_out_is_blamed_on_memory_and_not_on_a_file(
+    tiny, monkeypatch, error, words
+):
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr("s1_engine.loading.checkpoint.stock_model", fail)
+    monkeypatch.setattr("s1_engine.loading.tensors.safe_open", fail)
     line = refusal(tiny)
-    assert words in line
+    assert words in line and str(tiny.model) not in line
 
 
 def test_another_failure_is_not_blamed_on_memory(tiny, monkeypatch):

@@ -40,7 +40,7 @@ class GraphCache:
 
     @property
     def max_rows(self) -> int:
-        """Is the size of the largest layout that may be captured."""
+        """No larger layout may be captured."""
         return self._settings.graph_max_tokens if self._settings.graph and self._capturer else 0
 
     def wanted_at_start(self, programs: list[Program]) -> list[Program]:
