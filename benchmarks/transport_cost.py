@@ -98,8 +98,8 @@ def main(*, replicas: PositiveInt | None = None, settings: SettingsFlags = Setti
         }
         if replicas:
             share = [] if info.device == "cpu" else [f"--gpus-per-replica={1 / replicas}"]
-            fleet = started_server(settings, f"--replicas={replicas}", *share)
-            addresses["replicas"], _ = stack.enter_context(fleet)
+            replicated = started_server(settings, f"--replicas={replicas}", *share)
+            addresses["replicas"], _ = stack.enter_context(replicated)
             front = stack.enter_context(Client(addresses["replicas"]))
             ways["gRPC to replicas"] = functools.partial(over_grpc, front)
         print(info.device_name)

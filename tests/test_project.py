@@ -63,7 +63,8 @@ def test_nothing_below_the_formats_speaks_of_one():
     folders = [engine / name for name in ("scheduler", "runner", "models", "observing")]
     folders += ROOT / "kernels", ROOT / "telemetry"
     files = [path for folder in folders for path in folder.rglob("*.py")]
-    words = re.compile(r"cua\b|letter|modalit|\bgoal", re.IGNORECASE)
+    # Idefics3's checkpoints have a tensor named modality_projection.
+    words = re.compile(r"cua\b|letter|modalit(?!y_projection)|\bgoal", re.IGNORECASE)
     assert len(files) > 50 and [path for path in files if words.search(path.read_text())] == []
 
 

@@ -71,7 +71,8 @@ class Engine:
         frontend, shape, wanted = self._model.frontend, self._model.shape, None
         if request.capture:
             wanted = selections.resolve(request.capture, shape.layer_types, self.settings.telemetry)
-        check_request(request, frontend.limits, frontend.routes.keys())
+        takes_both = frontend.format.takes_image_with_text
+        check_request(request, frontend.limits, frontend.routes.keys(), takes_both)
         frontend.format.check(request, frontend.limits)
         sparsity = request.sparsity if shape.attention_layers else None
         if sparsity and not sparsity.page_scorer:

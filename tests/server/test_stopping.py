@@ -77,7 +77,7 @@ def test_a_capture_over_a_slow_network_arrives_whole(server):
 def test_a_pause_of_the_server_is_not_held_against_a_subscriber(server, pool, monkeypatch):
     wait = IdleGate.wait
 
-    async def pause(lulls):
+    async def pause(gate):
         monkeypatch.setattr(IdleGate, "wait", wait)
         await asyncio.sleep(0.2)
         time.sleep(2.5)  # Holds the event loop, as a long garbage collection would.

@@ -31,6 +31,9 @@ class Question(NamedTuple):
         options = (Option(o.id, o.label, o.role, o.action, o.entity_id) for o in message.options)
         return cls(message.id, message.goal, tuple(options))
 
+    def texts(self) -> list[str]:
+        return [self.id, self.goal, *(text for option in self.options for text in option)]
+
 
 class Sparsity(NamedTuple):
     page_budget: int

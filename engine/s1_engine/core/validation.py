@@ -9,8 +9,12 @@ from s1_engine.core.messages import Option, Question, Request, Sparsity
 from s1_engine.core.settings import Modality
 
 
-def check_request(request: Request, limits: pb.Limits, modalities: Collection[Modality]) -> None:
+def check_request(
+    request: Request, limits: pb.Limits, modalities: Collection[Modality], takes_both: bool
+) -> None:
     check_counts(request.questions, limits)
+    if request.image and request.text and not takes_both:
+        raise InvalidRequest("image, text", "both are set; send one of them")
     if not request.image and not request.text:
         raise InvalidRequest("image, text", "both are empty; send one of them")
     if request.rgb_size and not request.image:
@@ -25,9 +29,7 @@ def check_request(request: Request, limits: pb.Limits, modalities: Collection[Mo
     texts = [request.id, request.text, request.app, request.task_family]
     for index, question in enumerate(request.questions):
         _check_ids(f"questions[{index}].options", question.options)
-        texts += [question.id, question.goal]
-        for option in question.options:
-            texts += option
+        texts += question.texts()
     size = len("".join(texts).encode())
     if size > limits.max_text_bytes:
         fields, amount = "text, questions, request_id", f"{size} bytes of text in all"

@@ -11,7 +11,6 @@ import numpy as np
 from torch import Tensor
 
 from s1.v1 import decision_pb2 as pb
-from s1_engine.core.errors import InvalidRequest
 from s1_engine.core.messages import Question, Request
 from s1_engine.core.settings import Modality
 from s1_engine.inputs.parts import Parts, Prompt
@@ -41,6 +40,7 @@ class DecisionFormat(ABC):
     markers: ClassVar[tuple[str, ...]] = ()  # Any of these files identifies its checkpoints.
     alias = ""  # An HTTP request may name the model so.
     modalities: tuple[Modality, ...] = ("text",)
+    takes_image_with_text = False
     max_options: int
     max_prompt_tokens = sys.maxsize  # The model's context and `--max-prompt-tokens` bound it too.
     max_step_reads = 64  # One step reads at most this many rows, and longer work takes more steps.
@@ -71,10 +71,8 @@ class DecisionFormat(ABC):
         """Returns what every prompt begins with. It is computed once, at start-up."""
         return ()
 
-    def check(self, request: Request, limits: pb.Limits) -> None:
-        """Refuses a request that `prompts` would not render whole."""
-        if request.image and request.text:
-            raise InvalidRequest("image, text", "both are set; send one of them")
+    def check(self, request: Request, limits: pb.Limits) -> None:  # noqa: B027
+        """Refuses what the attributes above allow, but `prompts` could not render whole."""
 
     @abstractmethod
     def prompts(self, request: Request) -> list[Prompt]:

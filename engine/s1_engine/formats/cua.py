@@ -40,7 +40,6 @@ class Cua(LetteredFormat):
 
     def check(self, request: Request, limits: pb.Limits) -> None:
         """A small request can spell out to huge prompts, since the goal precedes these fields."""
-        super().check(request, limits)
         copies = len({q.goal for q in request.questions} if request.text else request.questions)
         expanded = copies * len((request.text + request.app + request.task_family).encode())
         if expanded > limits.max_expanded_text_bytes:

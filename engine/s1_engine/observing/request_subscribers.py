@@ -96,8 +96,7 @@ class RequestSubscribers:
 
     @functools.cached_property
     def _question_bytes(self) -> int:
-        questions = self.request.questions
-        return sum(len(q.goal) + sum(len("".join(o)) for o in q.options) for q in questions)
+        return sum(len("".join(question.texts())) for question in self.request.questions)
 
     @functools.cached_property
     def _ids(self) -> dict[Segment, list[str]]:
