@@ -187,6 +187,7 @@ class ImagesAmidText(Cua):
     """Shows the image twice, with the request's text between, from a tower in its own folder."""
 
     max_pixels = 90_000
+    takes_image_with_text = True
 
     def __init__(self, folders):
         super().__init__(folders)
@@ -194,9 +195,6 @@ class ImagesAmidText(Cua):
 
     def preamble(self, modality):
         return ()
-
-    def check(self, request, limits):
-        pass
 
     def prompts(self, request):
         image = Control("<|vision_start|>"), ImageSlot("<|image_pad|>"), Control("<|vision_end|>")
