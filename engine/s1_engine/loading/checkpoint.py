@@ -39,6 +39,7 @@ class Checkpoint:
     config: Any  # This is Transformers' config, with a vision config if a tower is stored.
     architecture: Architecture
     vision: Vision | None  # It is None unless images are served.
+    max_pixels: int
     tokenizer: Any  # This is Transformers' own.
     tensors: Tensors  # They are named as in Transformers' model for `config`.
     adapters: dict[Modality, Adapter | None]  # Each modality that is served has an entry.
@@ -62,9 +63,8 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
         config = _without_absent_tower(config, kind, stored)
         architecture = kind(config.get_text_config())
         modalities = _modalities(settings, format, has_tower=hasattr(config, "vision_config"))
-        vision = None
+        max_pixels, vision = min(settings.max_pixels, format.max_pixels), None
         if "image" in modalities and kind.vision:
-            max_pixels = min(settings.max_pixels, format.max_pixels)
             vision = kind.vision(config, format.vision_folder or folder, max_pixels)
         with torch.device("meta"):
             skeleton = stock_model(config)
@@ -87,6 +87,7 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
         config,
         architecture,
         vision,
+        max_pixels,
         tokenizer,
         tensors,
         adapters,

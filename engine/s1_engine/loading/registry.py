@@ -18,7 +18,8 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "qwen3_5_text": Qwen35,
     "idefics3": Idefics3,
 }
-# The key is the name for `--format`. The first format that recognises a checkpoint takes it.
+# The key is the name for `--format`. The first format that recognises a checkpoint takes it, and
+# those with markers are asked before the others.
 FORMATS: dict[str, type[DecisionFormat]] = {
     "smolvlm": SmolVlm,
     "cua": Cua,

@@ -65,7 +65,7 @@ class Frontend:
             "max_step_seconds": settings.max_step_seconds or _MAX_STEP_SECONDS[device_type],
             "min_page_budget": min_page_budget(r.preamble for r in routes.values() if r.preamble),
         }
-        served = pb.Limits(max_pixels=min(settings.max_pixels, format.max_pixels), **limits)
+        served = pb.Limits(max_pixels=checkpoint.max_pixels, **limits)
         return cls(format, checkpoint.vision, routes, served)
 
 

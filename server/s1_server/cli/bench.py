@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import grpc
 import numpy as np
@@ -24,6 +24,9 @@ from s1_server import cases
 from s1_server.cli.flags import GraphFlags, ModelFlags, PositiveInt
 from s1_server.cli.process import started_server
 from s1_server.cli.terminal import CommandError, as_dict, print_table, printable
+
+if TYPE_CHECKING:
+    from s1_engine.loading.checkpoint import Checkpoint
 
 _WARM_UP_CALLS = 2
 _MODES = ("eager", "segmented", "whole")
@@ -71,7 +74,8 @@ def run(
     from s1_engine.loading.device import pick_device
 
     settings = Settings(**vars(model), **vars(graph_bounds))
-    chosen = _select_cases(case, list(open_checkpoint(settings).adapters))
+    checkpoint = open_checkpoint(settings)
+    chosen = _select_cases(case, list(checkpoint.adapters))
     if save:
         save.touch()  # Fail now rather than after the measuring.
     device, _ = pick_device(settings)
@@ -94,7 +98,7 @@ def run(
                 info = as_dict(client.server_info())
                 results.servers[name] = info | {"card_memory_bytes": free_before - free_bytes()}
         if baseline_runs:
-            _time_baselines(settings, chosen, baseline_runs, results)
+            _time_baselines(checkpoint, settings, chosen, baseline_runs, results)
     finally:
         if save and results.servers:
             save.write_text(json.dumps(asdict(results), indent=1))
@@ -149,10 +153,11 @@ def _time_server(client: Client, mode: str, chosen: Cases, runs: int, results: R
         ]
 
 
-def _time_baselines(settings: Settings, chosen: Cases, runs: int, results: Results) -> None:
+def _time_baselines(
+    checkpoint: "Checkpoint", settings: Settings, chosen: Cases, runs: int, results: Results
+) -> None:
     import torch
 
-    from s1_engine.loading.checkpoint import open_checkpoint
     from s1_engine.loading.device import pick_device
     from s1_engine.reference import Reference
 
@@ -169,7 +174,6 @@ def _time_baselines(settings: Settings, chosen: Cases, runs: int, results: Resul
             except torch.OutOfMemoryError:
                 _progress("skipped: out of memory")
 
-    checkpoint = open_checkpoint(settings)
     timed = [name for name in chosen if results.samples[name]]
     for modality in checkpoint.adapters:
         if names := [name for name in timed if Request.of(chosen[name]).modality == modality]:
