@@ -35,7 +35,7 @@ def mm_rrr(queries: Tensor, pages: Tensor, offsets: Tensor, *, out: Tensor | Non
         check.floats("queries", queries, "S G D", is_view=True)
         check.floats("pages", pages, "S C D", is_view=True, like="queries")
         check.offsets(offsets)
-        return ops.mm_rrr(queries, pages, offsets, check.out(out, "S C G"))
+        return ops.mm_rpr(queries, pages, None, offsets, check.out(out, "S C G"))
 
 
 def mm_rpr(

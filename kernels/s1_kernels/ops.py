@@ -74,9 +74,9 @@ def _compare(name: str, first: Tensor, ours: Tensor, expected: Tensor) -> None:
 
 
 @functools.cache
-def _kernel(name: str) -> Callable:
+def _triton_kernels() -> object:
     # The import is lazy because Triton is installed only on Linux.
-    return getattr(importlib.import_module("s1_kernels.gpu"), name)
+    return importlib.import_module("s1_kernels.gpu")
 
 
 def _by_device(
@@ -88,7 +88,7 @@ def _by_device(
         kernels, compared = _cross_check.get((None, None))
         if not (first.is_cuda or kernels):
             return twin(first, *args, **kwargs)
-        result = (getattr(kernels, name) if kernels else _kernel(name))(first, *args, **kwargs)
+        result = getattr(kernels or _triton_kernels(), name)(first, *args, **kwargs)
         if compared is not None and name in _CROSS_CHECKED:
             launch = name, *map(_signature, (first, *args, *kwargs.values()))
             if launch not in compared:
@@ -111,7 +111,6 @@ head_logits = _by_device(twins.head_logits)
 mean_queries = _by_device(twins.mean_queries)
 mm_bpr = _by_device(twins.mm_bpr)
 mm_rpr = _by_device(twins.mm_rpr)
-mm_rrr = _by_device(twins.mm_rrr)
 paged_attention = _by_device(twins.paged_attention)
 pinned_linear = _by_device(twins.pinned_linear)
 reduce_rr = _by_device(twins.reduce_rr)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import importlib
 import random
 import threading
 
@@ -11,7 +12,6 @@ import torch
 from s1_client import Client
 from s1_engine import LoadError
 from s1_engine.models.decoder import Decoder
-from s1_kernels import ops
 from s1_server.cli.process import started_server
 from support.records import EVERYTHING
 from support.samples import QUESTIONS, TREE, launches, logits, png, serve, tree
@@ -49,12 +49,9 @@ def test_matmuls_that_vary_with_the_batch_move_to_the_pinned_kernel(settings, st
 
 @pytest.mark.parametrize("name", ["delta_rule", "paged_attention", "full_attention", "mm_bpr"])
 def test_a_miscompiled_kernel_stops_start_up(settings, monkeypatch, name):
-    kernel = ops._kernel
-
-    def miscompiled(*arguments):
-        return kernel(name)(*arguments).roll(1, -1)
-
-    monkeypatch.setattr(ops, "_kernel", lambda n: miscompiled if n == name else kernel(n))
+    kernels = importlib.import_module("s1_kernels.gpu")
+    kernel = getattr(kernels, name)
+    monkeypatch.setattr(kernels, name, lambda *arguments: kernel(*arguments).roll(1, -1))
     with pytest.raises(LoadError, match=f"the {name} kernel is .* off"), serve(settings):
         pass
 

@@ -43,7 +43,7 @@ def backend(request, monkeypatch):
     if request.param == "kernel" and not ON_GPU:
         pytest.importorskip("triton")
         kernels = importlib.import_module("s1_kernels.gpu")
-        for name in s1_kernels.__all__:
+        for name in set(s1_kernels.__all__) - {"mm_rrr"}:  # That one calls `mm_rpr`.
             monkeypatch.setattr(ops, name, getattr(kernels, name))
     with torch.device("cuda" if request.param == "kernel" and ON_GPU else "cpu"):
         yield request.param

@@ -13,5 +13,5 @@ from s1_kernels.gpu.matmul import fitted_linear, gelu_linear, head_logits, pinne
 from s1_kernels.gpu.pages import mean_queries, store_pages
 from s1_kernels.gpu.reductions import reduce_rr, softmax_inplace_r, summarize_pages
 from s1_kernels.gpu.rowwise import add_norm, gated_norm, rotate, swiglu
-from s1_kernels.gpu.scores import mm_bpr, mm_rpr, mm_rrr
+from s1_kernels.gpu.scores import mm_bpr, mm_rpr
 from s1_kernels.gpu.top_k import top_k_pages

@@ -1,5 +1,7 @@
 """One kernel computes the indexer's three matmuls. It is bound by reading the keys."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -88,13 +90,5 @@ def _launch(
     return out
 
 
-def mm_bpr(queries: Tensor, pages: Tensor, indices: Tensor, offsets: Tensor, out: Tensor) -> Tensor:
-    return _launch(queries, pages, indices, offsets, out, tile_per_entry=False)
-
-
-def mm_rrr(queries: Tensor, pages: Tensor, offsets: Tensor, out: Tensor) -> Tensor:
-    return _launch(queries, pages, None, offsets, out, tile_per_entry=True)
-
-
-def mm_rpr(queries: Tensor, pages: Tensor, indices: Tensor, offsets: Tensor, out: Tensor) -> Tensor:
-    return _launch(queries, pages, indices, offsets, out, tile_per_entry=True)
+mm_bpr = functools.partial(_launch, tile_per_entry=False)
+mm_rpr = functools.partial(_launch, tile_per_entry=True)

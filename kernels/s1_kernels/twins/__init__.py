@@ -10,7 +10,6 @@ from s1_kernels.twins.deltanet import causal_conv, delta_rule
 from s1_kernels.twins.indexer import (
     mm_bpr,
     mm_rpr,
-    mm_rrr,
     reduce_rr,
     softmax_inplace_r,
     summarize_pages,

@@ -25,15 +25,12 @@ def mm_bpr(queries: Tensor, pages: Tensor, indices: Tensor, offsets: Tensor, out
     return out
 
 
-def mm_rrr(queries: Tensor, pages: Tensor, offsets: Tensor, out: Tensor) -> Tensor:
+def mm_rpr(
+    queries: Tensor, pages: Tensor, indices: Tensor | None, offsets: Tensor, out: Tensor
+) -> Tensor:
+    """Without `indices`, this is `mm_rrr`."""
     used = _used(offsets)
-    out[used] = pages[used].float() @ queries[used].float().mT
-    return out
-
-
-def mm_rpr(queries: Tensor, pages: Tensor, indices: Tensor, offsets: Tensor, out: Tensor) -> Tensor:
-    used = _used(offsets)
-    out[used] = pages[indices[used]].float() @ queries[used].float().mT
+    out[used] = pages[used if indices is None else indices[used]].float() @ queries[used].float().mT
     return out
 
 
