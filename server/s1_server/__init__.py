@@ -1,19 +1,6 @@
 """The server, and the `s1` command."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-if TYPE_CHECKING:
-    from s1_server.access import Access
-    from s1_server.local import LocalServer
-
-__all__ = ["Access", "LocalServer"]
-
-_MODULES = {"Access": "s1_server.access", "LocalServer": "s1_server.local"}
-
-
-def __getattr__(name: str) -> Any:
-    """Imports lazily, since every command imports this package and most need no server."""
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES[name]), name)
+# The names in __init__.pyi are imported on first use, since most commands need no server.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,2 @@
+from .access import Access as Access
+from .local import LocalServer as LocalServer
