@@ -18,10 +18,6 @@ GraphMode = Literal["whole", "segmented"]
 MODALITIES: tuple[Modality, ...] = get_args(Modality)
 
 
-class BelowMinimum(LoadError):
-    """An integer setting is too small. The command line reports this as a usage error."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     """These choose what to load, and on which device."""
@@ -123,6 +119,6 @@ def _check(setting: Field[Any], value: object) -> None:
     if float in types and isinstance(value, int | float) and not 0 < value < math.inf:
         raise LoadError(f"{name} must be positive, not {value}")
     if type(value) is int and value < (minimum := setting.metadata.get("min", 1)):
-        raise BelowMinimum(f"{name} must be at least {minimum}, not {value}")
+        raise LoadError(f"{name} must be at least {minimum}, not {value}")
     if type(value) is int and value > (maximum := setting.metadata.get("max", 2**63 - 1)):
         raise LoadError(f"{name} must be at most {maximum}, not {value}")

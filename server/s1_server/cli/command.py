@@ -6,10 +6,8 @@ import sys
 from collections.abc import Callable, Sequence
 
 import grpc
-from cyclopts import CycloptsError
 
 from s1_engine.core.errors import LoadError
-from s1_engine.core.settings import BelowMinimum
 from s1_server.cli import flags
 from s1_server.cli.terminal import CommandError, UsageError, printable
 
@@ -31,7 +29,7 @@ def run_command(function: Callable[..., int | None], argv: Sequence[str]) -> int
     logging.basicConfig(handlers=[handler])
     try:
         return flags.call(function, name, arguments) or 0
-    except (CycloptsError, UsageError, BelowMinimum) as error:
+    except UsageError as error:
         print(f"{name}: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
     except (LoadError, CommandError, OSError) as error:

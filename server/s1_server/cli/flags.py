@@ -14,6 +14,7 @@ from typing import Annotated, Any, TypeVar, get_args
 import cyclopts
 from cyclopts import Parameter, Token, validators
 
+from s1_engine.core.errors import LoadError
 from s1_engine.core.settings import GraphBounds, ModelSettings, Settings
 from s1_server.cli.terminal import UsageError
 
@@ -44,8 +45,13 @@ def call(function: Callable[..., _Result], name: str, arguments: Sequence[str]) 
         ),
         help_format="plaintext",
         version_flags=(),
+        print_error=False,
+        exit_on_error=False,
     )
-    command, bound, _ = app.parse_args(_attach(arguments), print_error=False, exit_on_error=False)
+    try:
+        command, bound, _ = app.parse_args(_attach(arguments))
+    except (cyclopts.CycloptsError, LoadError) as error:  # `Settings` checks its own bounds.
+        raise UsageError(error) from None
     return command(*bound.args, **bound.kwargs)
 
 
