@@ -4,60 +4,47 @@ Calls are counted as they end. Everything else is read from the engines' own cou
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 
-from prometheus_client import (
+from prometheus_client import generate_latest
+from prometheus_client.core import (
     CollectorRegistry,
     Counter,
-    Histogram,
-    ProcessCollector,
-    generate_latest,
-)
-from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
+    Histogram,
     HistogramMetricFamily,
     Metric,
 )
+from prometheus_client.process_collector import ProcessCollector
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from s1.enums import by_short_name
 from s1.v1 import decision_pb2 as pb
 
-EngineInfo = pb.GetServerInfoResponse
-
 _STAGES = ("prepare", "queue", "model", "total")
 _SECONDS = [m * 10.0**e for e in range(-4, 2) for m in (1, 1.5, 2, 3, 5, 7)]
 _ROWS = [*(2**power for power in range(4, 14)), math.inf]
 
+# Each has its meaning, its field in an engine's info, and the label for that field's keys if any.
 # A metric whose name ends in _total is a counter, and any other is a gauge.
-_ENGINE_METRICS: dict[str, tuple[str, Callable[[EngineInfo], float]]] = {
-    "s1_cache_hits_total": ("States found in the cache", lambda i: i.cache.hits),
-    "s1_cache_misses_total": ("States that had to be computed", lambda i: i.cache.misses),
-    "s1_cache_evictions_total": ("States dropped to make room", lambda i: i.cache.evictions),
-    "s1_cache_bytes": ("Device memory of the cached states", lambda i: i.cache.bytes),
-    "s1_graph_hits_total": ("Passes served by a CUDA graph", lambda i: i.graphs.replays),
-    "s1_graph_gate_failures_total": (
-        "Layouts whose replay differed from eager",
-        lambda i: i.graphs.gate_failures,
-    ),
-    "s1_gpu_memory_bytes": ("What PyTorch holds on the GPU", lambda i: i.device_memory_bytes),
+_ENGINE_METRICS = {
+    "s1_cache_hits_total": ("States found in the cache", "cache.hits"),
+    "s1_cache_misses_total": ("States that had to be computed", "cache.misses"),
+    "s1_cache_evictions_total": ("States dropped to make room", "cache.evictions"),
+    "s1_cache_bytes": ("Device memory of the cached states", "cache.bytes"),
+    "s1_graph_hits_total": ("Passes served by a CUDA graph", "graphs.replays"),
+    "s1_graph_fallbacks_total": ("Passes served eagerly", "graphs.eager_runs", "reason"),
+    "s1_graph_gate_failures_total": ("Layouts that failed the gate", "graphs.gate_failures"),
+    "s1_gpu_memory_bytes": ("What PyTorch holds on the GPU", "device_memory_bytes"),
+    "s1_records_total": ("Records given to subscribers", "telemetry.records", "kind"),
+    "s1_missed_records_total": ("Records that were missed", "telemetry.missed_records", "reason"),
 }
-_LABELLED_ENGINE_COUNTERS: dict[str, tuple[str, str, Callable[[EngineInfo], Mapping[str, int]]]] = {
-    "s1_graph_fallbacks_total": (
-        "Passes served eagerly",
-        "reason",
-        lambda i: dict.fromkeys(by_short_name(pb.EagerReason), 0) | dict(i.graphs.eager_runs),
-    ),
-    "s1_records_total": ("Records given to subscribers", "kind", lambda i: i.telemetry.records),
-    "s1_missed_records_total": (
-        "Records that subscribers missed",
-        "reason",
-        lambda i: i.telemetry.missed_records,
-    ),
-}
+# These series start at zero, so that an alert can see the first rise.
+_ZEROS = {"graphs.eager_runs": dict.fromkeys(by_short_name(pb.EagerReason), 0)}
 
 
 class Metrics:
@@ -92,7 +79,7 @@ class Metrics:
 
 @dataclass
 class Snapshot(Collector):
-    infos: Mapping[str, EngineInfo]  # Prometheus ignores a local engine's empty `replica` label.
+    infos: Mapping[str, pb.GetServerInfoResponse]  # A local engine's key is empty, and so ignored.
     queue: pb.QueueInfo
     subscribers: int
     lost_replicas: int
@@ -103,17 +90,16 @@ class Snapshot(Collector):
         yield GaugeMetricFamily("s1_queue_requests", "Requests in flight", self.queue.requests)
         yield GaugeMetricFamily("s1_queue_bytes", "Their size as sent", self.queue.bytes)
         yield GaugeMetricFamily("s1_subscribers", "Open streams of records", self.subscribers)
-        for name, (meaning, read) in _ENGINE_METRICS.items():
+        for name, (meaning, field, *label) in _ENGINE_METRICS.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(name, meaning, labels=["replica"])
+            family = kind(name, meaning, labels=["replica", *label])
             for replica, info in self.infos.items():
-                family.add_metric([replica], read(info))
-            yield family
-        for name, (meaning, label, read_all) in _LABELLED_ENGINE_COUNTERS.items():
-            family = CounterMetricFamily(name, meaning, labels=["replica", label])
-            for replica, info in self.infos.items():
-                for value, count in read_all(info).items():
-                    family.add_metric([replica, value], count)
+                value = attrgetter(field)(info)
+                if label:
+                    for key, count in (_ZEROS.get(field, {}) | dict(value)).items():
+                        family.add_metric([replica, key], count)
+                else:
+                    family.add_metric([replica], value)
             yield family
         yield self._step_rows()
 
