@@ -69,7 +69,7 @@ class Layer:
         self.next_norm.add(update, stream, variances[: len(x)], tap)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Decoder:
     name: str  # It identifies these weights in jobs, cache keys and layouts.
     embedding: Tensor

@@ -17,7 +17,8 @@ class VisionBuffers(NamedTuple):
     coordinates: Tensor  # [patches, 2]: row and column
     neighbours: Tensor  # [patches, 4]: see `interpolate_positions`
     neighbour_weights: Tensor
-    pixels: Tensor  # uint8 [patches, patch * patch * 3]
+    lines: Tensor  # [patches, patch]: see `patch_lines`
+    pixels: Tensor  # These are the image's bytes, row by row.
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,12 @@ class VisionTower:
     heads: int
     merge: int
 
-    @property
-    def table_side(self) -> int:
-        return round(len(self.position_table) ** 0.5)
-
     def run(self, image: VisionBuffers, features: Tensor, variances: Tensor) -> None:
         """Writes `features` [tokens, decoder width], and `variances` [blocks, patches]."""
-        pixels = ((image.pixels - self.pixel_mean) / self.pixel_std).to(features.dtype)
+        # Patches are cut by a table, so a graph does not depend on the image's width.
+        lines = image.pixels.view(image.lines.numel(), -1).index_select(0, image.lines.flatten())
+        patches = lines.view(len(image.lines), -1)
+        pixels = ((patches - self.pixel_mean) / self.pixel_std).to(features.dtype)
         positions = F.embedding_bag(
             image.neighbours,
             self.position_table,
@@ -90,6 +90,5 @@ def interpolate_positions(
     nearest = np.stack([below, np.minimum(below + 1, table_side - 1)], axis=-1)
     weights = np.stack([1 - past, past], axis=-1)  # Both are [patches, axis, 2].
     neighbours = nearest[:, 0, :, None] * table_side + nearest[:, 1, None, :]
-    return neighbours.reshape(-1, 4), (weights[:, 0, :, None] * weights[:, 1, None, :]).reshape(
-        -1, 4
-    )
+    bilinear = weights[:, 0, :, None] * weights[:, 1, None, :]
+    return neighbours.reshape(-1, 4), bilinear.reshape(-1, 4)

@@ -57,7 +57,7 @@ class DecoderPasses:
         device, rows = first.embedding.device, shapes.MAX_STEP_ROWS
         self._pack = functools.partial(pack, max_reads=max_reads, spatial=first.rotary.is_spatial)
         self._kv_cache, self._taps, self._image_features = kv_cache, taps, image_features
-        self._programs: dict[Layout, Program] = {}
+        self.program = functools.cache(self._build)
         self.buffers = functools.cache(self._view_buffers)
         self._dummy_parent: Segment | None = None
         # Every pass records this event. Since it is external, so does every replay.
@@ -80,22 +80,12 @@ class DecoderPasses:
         self._variances = zeros(len(first.layers), rows)
         self.outputs = zeros(max_reads, first.head.num_outputs)
 
-    def program(self, decoder: Decoder, rows: int) -> Program:
-        layout = Layout(decoder.name, rows)
-        if layout not in self._programs:
-            self._programs[layout] = self._build(decoder, self.buffers(rows))
-        return self._programs[layout]
-
     def plan(self, decoder: Decoder, step: Step, rows: int) -> Pass:
         packed, buffers = self._pack(step, rows), self.buffers(rows)
         if not step or not step[0].segment.sparsity:
             return Pass(decoder, step, packed, buffers, self.program(decoder, rows))
         chooser = PageChooser(step, packed, buffers.tables, decoder.kv_heads)
-        buffers = replace(buffers, choose_pages=chooser.choose)
-        program = replace(
-            self._build(decoder, buffers), eager_reason=pb.EAGER_REASON_SPARSE_ATTENTION
-        )
-        return Pass(decoder, step, packed, buffers, program, chooser)
+        return Pass(decoder, step, packed, buffers, self._build(decoder, rows, chooser), chooser)
 
     def load(self, planned: Pass) -> None:
         self._staging.upload(planned.packed)
@@ -153,8 +143,8 @@ class DecoderPasses:
             last_queries=self._last_queries,
         )
 
-    def _build(self, decoder: Decoder, buffers: DecoderBuffers) -> Program:
-        rows = len(buffers.tokens)
+    def _build(self, decoder: Decoder, rows: int, chooser: PageChooser | None = None) -> Program:
+        buffers = replace(self.buffers(rows), choose_pages=chooser.choose if chooser else None)
         layers = [
             Stage(
                 functools.partial(decoder.run_layer, index, buffers),
@@ -175,6 +165,7 @@ class DecoderPasses:
             # A step reads all the pages that it writes, but leaves slots for later steps.
             outputs=[buffers.read_stream.normed, buffers.outputs, *self._kv_cache.scratch_slots],
             layer_traces=buffers.variances,
+            eager_reason=pb.EAGER_REASON_SPARSE_ATTENTION if chooser else None,
         )
 
     def _load_dummy(self, decoder: Decoder, rows: int, full: bool) -> None:

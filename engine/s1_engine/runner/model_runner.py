@@ -170,10 +170,8 @@ class ModelRunner:
         """Yields every layout's program, largest first."""
         max_image_rows = self.vision.max_rows if self.vision else 0
         for rows in shapes.buckets_through(max(shapes.STEP_ROWS, max_image_rows)):
-            if rows <= shapes.STEP_ROWS:
-                yield from (
-                    self.passes.program(each, rows) for each in self.model.decoders.values()
-                )
+            for decoder in self.model.decoders.values() if rows <= shapes.STEP_ROWS else ():
+                yield self.passes.program(decoder, rows)
             if self.vision and rows <= max_image_rows:
                 yield self.vision.program(rows)
 
@@ -182,10 +180,8 @@ class ModelRunner:
         sparsities: list[Sparsity | None] = [None]
         if self._first.shape.attention_layers:
             budget = min_page_budget(self.model.preambles)
-            sparsities += (
-                Sparsity(budget, scorer)
-                for scorer in (pb.PAGE_SCORER_MEAN_KEY, pb.PAGE_SCORER_QUEST)
-            )
+            scorers = pb.PAGE_SCORER_MEAN_KEY, pb.PAGE_SCORER_QUEST
+            sparsities += (Sparsity(budget, scorer) for scorer in scorers)
         run = functools.partial(self.passes.run_eagerly, self._first, rows=_CROSS_CHECK_ROWS)
         for sparsity in sparsities:
             with ops.cross_checking():

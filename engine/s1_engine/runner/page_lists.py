@@ -17,9 +17,7 @@ class PageLists(NamedTuple):
 
     offsets: Tensor
     indices: Tensor  # They index a cache whose axes of pages and KV heads are flattened into one.
-    entries: (
-        Tensor  # These name the same pages as rows of the step's `paths`, which all heads share.
-    )
+    entries: Tensor  # These are the same pages as rows of the step's `paths`, for any head.
 
     @classmethod
     def of(

@@ -40,41 +40,6 @@ def _spans(tables: Sequence[Table]) -> Iterator[slice]:
         start += -(-table.nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-def _views(memory: Tensor, tables: Sequence[Table]) -> list[Tensor]:
-    return [
-        memory[span].view(getattr(torch, array.dtype.name)).view(array.shape)
-        for array, span in zip(map(np.asarray, tables), _spans(tables), strict=True)
-    ]
-
-
-def _upload(tables: Sequence[Table], memory: Tensor) -> None:
-    spans = list(_spans(tables))
-    joined = _host_bytes(spans[-1].stop, memory.device)
-    host = joined.data
-    for table, span in zip(tables, spans, strict=True):
-        host[span] = (table if isinstance(table, memoryview) else table.data).cast("B")
-    memory[: len(joined)].copy_(torch.from_numpy(joined), non_blocking=True)
-    if memory.is_cuda:
-        running = _uploads.running
-        while running and running[0][0].query():
-            running.popleft()
-        running.append((torch.cuda.current_stream(memory.device).record_event(), joined))
-
-
-def to_device(tables: Sequence[Table], device: torch.device) -> list[Tensor]:
-    """Copies tables to new memory, for launches that no graph holds."""
-    *_, last = _spans(tables)
-    _upload(tables, memory := torch.empty(last.stop, dtype=torch.uint8, device=device))
-    return _views(memory, tables)
-
-
-def to_host(values: Tensor) -> np.ndarray:
-    """Copies float32 values. Wait for the current stream before reading or dropping it."""
-    copy = _host_bytes(values.nbytes, values.device).view(np.float32).reshape(values.shape)
-    torch.from_numpy(copy).copy_(values, non_blocking=True)
-    return copy
-
-
 class Staging:
     """Copies tables to addresses that never change, for launches that a graph may hold."""
 
@@ -84,7 +49,34 @@ class Staging:
 
     def views(self, tables: Sequence[Table]) -> list[Tensor]:
         """Returns where `upload` puts tables of these shapes. The last may be shorter then."""
-        return _views(self._memory, tables)
+        return [
+            self._memory[span].view(getattr(torch, array.dtype.name)).view(array.shape)
+            for array, span in zip(map(np.asarray, tables), _spans(tables), strict=True)
+        ]
 
     def upload(self, tables: Sequence[Table]) -> None:
-        _upload(tables, self._memory)
+        memory, spans = self._memory, list(_spans(tables))
+        joined = _host_bytes(spans[-1].stop, memory.device)
+        host = joined.data
+        for table, span in zip(tables, spans, strict=True):
+            host[span] = (table if isinstance(table, memoryview) else table.data).cast("B")
+        memory[: len(joined)].copy_(torch.from_numpy(joined), non_blocking=True)
+        if memory.is_cuda:
+            running = _uploads.running
+            while running and running[0][0].query():
+                running.popleft()
+            running.append((torch.cuda.current_stream(memory.device).record_event(), joined))
+
+
+def to_device(tables: Sequence[Table], device: torch.device) -> list[Tensor]:
+    """Copies tables to new memory, for launches that no graph holds."""
+    staging = Staging(tables, device)
+    staging.upload(tables)
+    return staging.views(tables)
+
+
+def to_host(values: Tensor) -> np.ndarray:
+    """Copies float32 values. Wait for the current stream before reading or dropping it."""
+    copy = _host_bytes(values.nbytes, values.device).view(np.float32).reshape(values.shape)
+    torch.from_numpy(copy).copy_(values, non_blocking=True)
+    return copy

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.messages import Size
-from s1_engine.inputs.patches import ResizedImage, patch_coordinates, patch_lines
+from s1_engine.inputs.patches import patch_coordinates, patch_lines
 from s1_engine.models.vision import VisionBuffers, VisionTower, interpolate_positions
 from s1_engine.runner.graphs.cache import GraphCache
 from s1_engine.runner.graphs.program import Layout, Program, Stage
@@ -24,16 +24,6 @@ from s1_engine.scheduler.segments import CacheEntry, Piece
 
 _DUMMY_WIDTH = 8  # This many tokens divide every bucket.
 _COLOURS = 3
-
-
-@functools.lru_cache(maxsize=32)  # An agent's screens nearly all have one size.
-def _geometry(grid: Size, merge: int, patch: int, table_side: int, rows: int) -> list[np.ndarray]:
-    """Returns the fields of VisionBuffers that depend on the grid alone, and the patches' lines."""
-    coordinates = patch_coordinates(grid, merge)
-    lines = patch_lines(coordinates, patch)
-    by_patch = coordinates, *interpolate_positions(coordinates, table_side), lines
-    padding = ((0, rows * merge**2 - len(coordinates)), (0, 0))
-    return [np.array([len(coordinates)], np.int32), *(np.pad(array, padding) for array in by_patch)]
 
 
 class VisionPasses:
@@ -47,9 +37,10 @@ class VisionPasses:
         self.step_features = embedding.new_zeros(shapes.MAX_STEP_ROWS, embedding.shape[1])
         # An image that spans steps keeps its features here, since others may run between them.
         self._cut_images: WeakKeyDictionary[CacheEntry, Tensor] = WeakKeyDictionary()
-        self._patch = math.isqrt(len(tower.pixel_mean) // _COLOURS)
-        self._programs: dict[int, Program] = {}
-        self._staging = Staging(self._blank(self.max_rows), embedding.device)
+        self.program = functools.cache(self._build)
+        # An agent's screens nearly all have one size.
+        self._geometry = functools.lru_cache(maxsize=32)(self._compute_geometry)
+        self._staging = Staging(self._dummy_inputs(self.max_rows, full=True), embedding.device)
         patches = self.max_rows * tower.merge**2
         self._variances = embedding.new_zeros(len(tower.blocks), patches, dtype=torch.float32)
 
@@ -59,49 +50,37 @@ class VisionPasses:
         for image, tokens, step_rows in image_spans(piece):
             if (features := self._cut_images.pop(entry, None)) is None:
                 rows, features = shapes.bucket(image.num_tokens), self.features
-                load = functools.partial(self._load, image, rows)
+                inputs = [*self._geometry(image.grid, rows), image.pixels]
+                load = functools.partial(self._staging.upload, inputs)
                 executions.append(self._graphs.run(self.program(rows), load))
             if tokens.stop < image.num_tokens:
                 self._cut_images[entry] = features[: image.num_tokens].clone()
             self.step_features[step_rows].copy_(features[tokens])
         return executions
 
-    def program(self, rows: int) -> Program:
-        if rows not in self._programs:
-            inputs = self._staging.views(self._blank(rows))
-            features = self.features[:rows]
-            variances = self._variances[:, : rows * self._tower.merge**2]
-            self._programs[rows] = Program(
-                Layout("vision", rows),
-                stages=[Stage(functools.partial(self._forward, inputs, features, variances))],
-                load_dummy=functools.partial(self._load_dummy, rows),
-                outputs=[features],
-                layer_traces=variances,
-            )
-        return self._programs[rows]
+    def _build(self, rows: int) -> Program:
+        inputs = VisionBuffers(*self._staging.views(self._dummy_inputs(rows, full=True)))
+        features, variances = self.features[:rows], self._variances[:, : len(inputs.coordinates)]
+        return Program(
+            Layout("vision", rows),
+            stages=[Stage(functools.partial(self._tower.run, inputs, features, variances))],
+            load_dummy=lambda full: self._staging.upload(self._dummy_inputs(rows, full)),
+            outputs=[features],
+            layer_traces=variances,
+        )
 
-    def _load(self, image: ResizedImage, rows: int) -> None:
-        self._staging.upload(self._arrays(image.grid, image.pixels, rows))
-
-    def _forward(self, inputs: list[Tensor], features: Tensor, variances: Tensor) -> None:
-        """Patches are cut by a table, so the program does not depend on the image's width."""
-        *geometry, lines, pixels = inputs
-        patches = pixels.view(-1, self._patch * _COLOURS).index_select(0, lines.flatten())
-        image = VisionBuffers._make([*geometry, patches.view(len(lines), -1)])
-        self._tower.run(image, features, variances)
-
-    def _arrays(self, grid: Size, pixels: np.ndarray, rows: int) -> list[np.ndarray]:
+    def _compute_geometry(self, grid: Size, rows: int) -> list[np.ndarray]:
+        """Returns all the fields of VisionBuffers but the pixels."""
         tower = self._tower
-        return [*_geometry(grid, tower.merge, self._patch, tower.table_side, rows), pixels]
+        coordinates = patch_coordinates(grid, tower.merge)
+        lines = patch_lines(coordinates, patch=math.isqrt(len(tower.pixel_mean) // _COLOURS))
+        positions = interpolate_positions(coordinates, math.isqrt(len(tower.position_table)))
+        padding = ((0, rows * tower.merge**2 - len(coordinates)), (0, 0))
+        by_patch = (np.pad(array, padding) for array in (coordinates, *positions, lines))
+        return [np.array([len(coordinates)], np.int32), *by_patch]
 
-    def _num_bytes(self, tokens: int) -> int:
-        return tokens * self._tower.merge**2 * len(self._tower.pixel_mean)
-
-    def _blank(self, rows: int) -> list[np.ndarray]:
-        return self._arrays(Size(1, 1), np.empty(self._num_bytes(rows), np.uint8), rows)
-
-    def _load_dummy(self, rows: int, full: bool) -> None:
+    def _dummy_inputs(self, rows: int, full: bool) -> list[np.ndarray]:
         grid = Size(_DUMMY_WIDTH, rows // _DUMMY_WIDTH) if full else Size(3, 5)
-        draw = np.random.default_rng(2 * rows + full)
-        pixels = draw.integers(256, size=self._num_bytes(grid[0] * grid[1]), dtype=np.uint8)
-        self._staging.upload(self._arrays(grid, pixels, rows))
+        size = math.prod(grid) * self._tower.merge**2 * len(self._tower.pixel_mean)
+        pixels = np.random.default_rng(2 * rows + full).integers(256, size=size, dtype=np.uint8)
+        return [*self._geometry(grid, rows), pixels]
