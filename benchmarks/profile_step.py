@@ -21,7 +21,7 @@ from torch.profiler import ProfilerActivity, profile
 from s1.v1.decision_pb2 import PredictRequest, PredictResponse
 from s1_client import Client
 from s1_engine import Settings
-from s1_engine.loading.checkpoint import open_checkpoint
+from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.loading.device import pick_device
 from s1_engine.loading.model import load_weights
 from s1_engine.models.decoder import Decoder
@@ -93,7 +93,7 @@ def group_of(kernel: str) -> str:
 
 
 def report(settings: Settings, profiles: dict[str, Profile]) -> None:
-    checkpoint, rows = open_checkpoint(settings), []
+    checkpoint, rows = Checkpoint(settings), []
     decoders, tower = load_weights(checkpoint, *pick_device(settings))
     decoder, *_ = decoders.values()  # They all have one shape.
     for name, (response, ms_by_kernel) in profiles.items():

@@ -87,7 +87,7 @@ def test_a_signal_stops_the_server_cleanly(tiny, number):
 def test_sigterm_while_the_model_loads_is_no_failure(tiny):
     loading = """
 from s1_engine.loading import startup
-startup.open_checkpoint = lambda *_: print("held", flush=True) or sys.stdin.readline()
+startup.Checkpoint = lambda *_: print("held", flush=True) or sys.stdin.readline()
 """
     with launched(tiny, prelude=loading) as process:
         process.wait_until_held()

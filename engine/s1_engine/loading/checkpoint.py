@@ -1,6 +1,5 @@
 """Opens and checks all the files that the settings name, without loading a weight."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,74 +24,60 @@ from s1_engine.loading.tensors import (
     decoder_prefix,
     weight_files,
 )
-from s1_engine.models.architecture import Architecture, Vision
+from s1_engine.models.architecture import Architecture
 
 _MTP_PREFIX = "mtp."  # Only generation uses Qwen's multi-token prediction.
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
-@dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
-    format_name: str
-    format: DecisionFormat
-    config: Any  # This is Transformers' config, with a vision config if a tower is stored.
-    architecture: Architecture
-    vision: Vision | None  # It is None unless images are served.
-    max_pixels: int
-    tokenizer: Any  # This is Transformers' own.
-    tensors: Tensors  # They are named as in Transformers' model for `config`.
-    adapters: dict[Modality, Adapter | None]  # Each modality that is served has an entry.
-    names: dict[Modality, str]
+    @quietly()
+    def __init__(self, settings: Settings) -> None:
+        self.format_name, self.format, label = _open_format(settings)
+        format, is_random = self.format, settings.random_weights
+        self.folder, vision_folder = format.folders.model, format.vision_folder
+        if format.base_model and not (self.folder / "config.json").exists():
+            self.folder = Source(*format.base_model).fetch(with_weights=not is_random)
+        kind = registry.architecture_of(self.folder)
+        stored = None if is_random else _open_weights(self.folder, vision_folder)
+        with blaming(self.folder / "config.json"):
+            config = _read_config(self.folder, vision_folder)
+            self.config = config = _without_absent_tower(config, kind, stored)
+            self.architecture = kind(config.get_text_config())
+            modalities = _modalities(settings, format, has_tower=hasattr(config, "vision_config"))
+            self.max_pixels, self.vision = min(settings.max_pixels, format.max_pixels), None
+            if "image" in modalities and kind.vision:
+                self.vision = kind.vision(config, vision_folder or self.folder, self.max_pixels)
+            with torch.device("meta"):
+                skeleton = stock_model(config)
+        # The tensors are named as in Transformers' model for `config`.
+        self.tensors = _checked_tensors(self.folder, skeleton, stored)
+        self.decoder_prefix = decoder_prefix(self.tensors.shapes)
+        self.tokenizer = _read_tokenizer(self.folder)  # This is Transformers' own.
+        format.tokenizer = PlainTokenizer(self.tokenizer.backend_tokenizer)
+        self._check_token_ids(modalities)
 
-    @property
-    def decoder_prefix(self) -> str:
-        return decoder_prefix(self.tensors.shapes)
+        paths, opened = {modality: format.adapter(modality) for modality in modalities}, {}
+        for path in filter(None, dict.fromkeys(paths.values())):
+            with blaming(path / CONFIG_FILE):
+                opened[path] = Adapter(path, skeleton, self.decoder_prefix, is_random)
+        # Each modality that is served has an entry in both of these.
+        self.adapters = {m: opened[path] if path else None for m, path in paths.items()}
+        note = " (random weights)" if is_random else ""
+        self.names = {m: format.model_name(label, m) + note for m in modalities}
 
-
-@quietly()
-def open_checkpoint(settings: Settings) -> Checkpoint:
-    format_name, format, label = _open_format(settings)
-    is_random, folder = settings.random_weights, format.folders.model
-    if format.base_model and not (folder / "config.json").exists():
-        folder = Source(*format.base_model).fetch(with_weights=not is_random)
-    kind = registry.architecture_of(folder)
-    stored = None if is_random else _open_weights(folder, format.vision_folder)
-    with blaming(folder / "config.json"):
-        config = _read_config(folder, format.vision_folder)
-        config = _without_absent_tower(config, kind, stored)
-        architecture = kind(config.get_text_config())
-        modalities = _modalities(settings, format, has_tower=hasattr(config, "vision_config"))
-        max_pixels, vision = min(settings.max_pixels, format.max_pixels), None
-        if "image" in modalities and kind.vision:
-            vision = kind.vision(config, format.vision_folder or folder, max_pixels)
-        with torch.device("meta"):
-            skeleton = stock_model(config)
-    tensors = _checked_tensors(folder, skeleton, stored)
-    tokenizer = _read_tokenizer(folder)
-    format.tokenizer = PlainTokenizer(tokenizer.backend_tokenizer)
-    _check_token_ids(folder, tokenizer, format, modalities, architecture.config.vocab_size)
-
-    paths, opened = {modality: format.adapter(modality) for modality in modalities}, {}
-    for path in filter(None, dict.fromkeys(paths.values())):
-        with blaming(path / CONFIG_FILE):
-            opened[path] = Adapter(path, skeleton, decoder_prefix(tensors.shapes), is_random)
-    adapters = {modality: opened[path] if path else None for modality, path in paths.items()}
-    note = " (random weights)" if is_random else ""
-    names = {modality: format.model_name(label, modality) + note for modality in modalities}
-    return Checkpoint(
-        folder,
-        format_name,
-        format,
-        config,
-        architecture,
-        vision,
-        max_pixels,
-        tokenizer,
-        tensors,
-        adapters,
-        names,
-    )
+    def _check_token_ids(self, modalities: list[Modality]) -> None:
+        """Added tokens that no prompt holds are never looked up, so they need no embedding."""
+        questions = (Question("q", "?", (Option("a", "a"), Option("b", "b"))),)
+        ids = list(self.tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False).values())
+        for modality in modalities:
+            screen = (b"?", "") if modality == "image" else (b"", "?")
+            [prompt] = self.format.prompts(Request(questions, *screen))
+            segments = self.format.preamble(modality), prompt.state, *prompt.question_segments
+            ids += (id for encoded in self.format.tokenizer.encode(segments) for id in encoded.ids)
+        if max(ids) >= (rows := self.architecture.config.vocab_size):
+            cause = f"the tokenizer has ids up to {max(ids)}, but the embedding has {rows} rows"
+            raise LoadError(f"{self.folder}: {cause}; it is another model's")
 
 
 def _open_format(settings: Settings) -> tuple[str, DecisionFormat, str]:
@@ -164,21 +149,3 @@ def _read_tokenizer(folder: Path) -> Any:
         if len(tokenizer) == len(tokenizer.get_added_vocab()):
             raise ValueError("it has no vocabulary")
     return tokenizer
-
-
-def _check_token_ids(
-    folder: Path, tokenizer: Any, format: DecisionFormat, modalities: list[Modality], rows: int
-) -> None:
-    """Added tokens that no prompt holds are never looked up, so they need no embedding."""
-    questions = (Question("q", "?", (Option("a", "a"), Option("b", "b"))),)
-    ids = list(tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False).values())
-    for modality in modalities:
-        request = Request(questions, b"?") if modality == "image" else Request(questions, text="?")
-        [prompt] = format.prompts(request)
-        segments = format.preamble(modality), prompt.state, *prompt.question_segments
-        ids += (id for encoded in format.tokenizer.encode(segments) for id in encoded.ids)
-    if max(ids) >= rows:
-        raise LoadError(
-            f"{folder}: the tokenizer has ids up to {max(ids)}, but the embedding has {rows} rows; "
-            "it is another model's"
-        )

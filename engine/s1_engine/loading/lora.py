@@ -45,17 +45,12 @@ class Adapter:
         self.options = read_json(folder / CONFIG_FILE)
         self.config = _honoured_config(folder / CONFIG_FILE, self.options)
         stored = None if random else StoredTensors(weight_files(folder, "adapter_model"))
-        keys = list(stored.shapes) if stored else []
-        used = (
-            p
-            for p in _DECODER_PREFIXES
-            for key in keys
-            if key.startswith(f"{_KEY_PREFIX}{p}layers.")
-        )
+        keys = [key.removeprefix(_KEY_PREFIX) for key in stored.shapes] if stored else []
+        used = (p for p in _DECODER_PREFIXES if any(key.startswith(f"{p}layers.") for key in keys))
         self.decoder_prefix = next(used, prefix)
 
         # Maps each adapted module to the start of its keys and its scale.
-        self._targets: dict[str, tuple[str, float]] = {}
+        self.targets: dict[str, tuple[str, float]] = {}
         shapes = {}
         for name, module in model.named_modules():
             own_name = name.replace(prefix, self.decoder_prefix, 1)
@@ -65,7 +60,7 @@ class Adapter:
             if not isinstance(module, nn.Linear) or name == "lm_head":
                 raise LoadError(f"{folder} adapts {own_name}, which is not supported")
             key, (rank, scale) = _KEY_PREFIX + own_name, self._rank_and_scale(own_name)
-            self._targets[name] = key, scale
+            self.targets[name] = key, scale
             shapes[f"{key}.lora_A.weight"] = (rank, module.in_features)
             shapes[f"{key}.lora_B.weight"] = (module.out_features, rank)
         self.tensors: Tensors = stored or RandomTensors(shapes, seed=folder.name)
@@ -75,12 +70,9 @@ class Adapter:
         if not shapes:
             raise LoadError(f"{where}: target_modules matches no module of this model")
 
-    def adapts(self, module: str) -> bool:
-        return module in self._targets
-
     def update(self, module: str, device: torch.device) -> Tensor:
         """Returns what the adapter adds to a module's weight, in fp32."""
-        key, scale = self._targets[module]
+        key, scale = self.targets[module]
         a, b = (self.tensors.read(f"{key}.lora_{side}.weight", device) for side in "AB")
         return (b * scale) @ a
 
@@ -102,19 +94,17 @@ def _honoured_config(path: Path, options: dict[str, Any]) -> LoraConfig:
             is_supported = is_unset or name in _HONOURED or name in _WITHOUT_EFFECT
         if not is_supported:
             raise LoadError(f"{path}: {name} = {value!r} is not supported")
+    honoured = {name: options.get(name, defaults[name]) for name in _HONOURED}
     for name, kinds in (("r", int), ("lora_alpha", int | float)):
-        if (
-            not isinstance(value := options.get(name, defaults[name]), kinds)
-            or not 0 < value < math.inf
-        ):
+        if not (isinstance(value := honoured[name], kinds) and 0 < value < math.inf):
             raise LoadError(f"{path}: {name} = {value!r} is not a positive number")
     for name in ("rank_pattern", "alpha_pattern"):
-        by_module = options.get(name) or {}
+        by_module = honoured[name] or {}
         if not (isinstance(by_module, dict) and all(map(_is_finite, by_module.values()))):
             raise LoadError(f"{path}: {name} = {by_module!r} does not give modules numbers")
-    if not isinstance(targets := options.get("target_modules"), str | list) or not targets:
+    if not isinstance(targets := honoured["target_modules"], str | list) or not targets:
         raise LoadError(f"{path}: target_modules = {targets!r} names no modules")
-    return LoraConfig(**{name: options[name] for name in _HONOURED & options.keys()})
+    return LoraConfig(**honoured)
 
 
 def _is_finite(value: object) -> bool:

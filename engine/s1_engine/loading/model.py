@@ -1,6 +1,7 @@
 """Puts an opened checkpoint's decoders, head and vision tower on the device."""
 
 import dataclasses
+import functools
 import math
 
 import torch
@@ -10,10 +11,11 @@ from tqdm import tqdm
 from s1_engine.core.errors import LoadError
 from s1_engine.core.settings import Modality
 from s1_engine.loading.checkpoint import Checkpoint
+from s1_engine.loading.lora import Adapter
 from s1_engine.loading.stock import EMBEDDING, LM_HEAD
-from s1_engine.loading.weights import MergedWeights
 from s1_engine.models.decoder import Decoder
 from s1_engine.models.vision import VisionTower
+from s1_engine.models.weights import Weights
 
 
 def weights_names(checkpoint: Checkpoint) -> dict[Modality, str]:
@@ -30,7 +32,7 @@ def weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
     for name, shape in checkpoint.tensors.shapes.items():
         if name.startswith(prefix):
             module = name.removesuffix(".weight")
-            versions = {a if a and a.adapts(module) else None for a in adapters}
+            versions = {a if a and module in a.targets else None for a in adapters}
             num_values += len(versions) * math.prod(shape)
     return num_values * dtype.itemsize
 
@@ -43,29 +45,30 @@ def load_weights(
     names, prefix = checkpoint.tensors.shapes, checkpoint.decoder_prefix
     most_reads = len(names) + (len(adapters) - 1) * sum(name.startswith(prefix) for name in names)
 
-    with tqdm(
-        desc="Loading weights", total=most_reads, unit=" tensors", mininterval=1, disable=None
-    ) as progress:
-        base = MergedWeights(checkpoint.tensors, device, dtype, progress.update)
+    def read(name: str) -> Tensor:
+        progress.update()
+        return checkpoint.tensors.read(name, device)
 
-        def lm_head_rows(ids: list[int]) -> Tensor:
-            if LM_HEAD in names:  # As in Transformers, a stored head counts even if it is tied.
-                return base.fp32(LM_HEAD)[ids]
-            if not checkpoint.config.tie_word_embeddings:
-                raise LoadError(
-                    f"{checkpoint.folder} lacks tensors that the model needs: {LM_HEAD}"
-                )
-            return base.linear(prefix + EMBEDDING.removesuffix(".weight")).weight[ids].float()
+    def merged_with(adapter: Adapter | None) -> Weights:
+        if not adapter:
+            return base
+        updates = {m: functools.partial(adapter.update, m, device) for m in adapter.targets}
+        return dataclasses.replace(base, updates=updates)
 
+    def lm_head_rows(ids: list[int]) -> Tensor:
+        if LM_HEAD in names:  # As in Transformers, a stored head counts even if it is tied.
+            return read(LM_HEAD)[ids]
+        if not checkpoint.config.tie_word_embeddings:
+            raise LoadError(f"{checkpoint.folder} lacks tensors that the model needs: {LM_HEAD}")
+        return base.linear(prefix + EMBEDDING.removesuffix(".weight")).weight[ids].float()
+
+    base, vision = Weights(names, read, device, dtype), checkpoint.vision
+    with tqdm(None, "Loading weights", most_reads, unit=" tensors", disable=None) as progress:
         head = checkpoint.format.head(lm_head_rows, str(device))
         decoders = {
-            name: checkpoint.architecture.decoder(
-                name, dataclasses.replace(base, adapter=adapter), prefix, head
-            )
+            name: checkpoint.architecture.decoder(name, merged_with(adapter), prefix, head)
             for name, adapter in adapters.items()
         }
-        tower = None
-        if vision := checkpoint.vision:
-            tower = vision.tower(dataclasses.replace(base, adapter=checkpoint.adapters["image"]))
+        tower = vision.tower(merged_with(checkpoint.adapters["image"])) if vision else None
         progress.total = progress.n  # Shared and unserved tensors were not read.
     return decoders, tower

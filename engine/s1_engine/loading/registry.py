@@ -59,10 +59,8 @@ def architecture_of(folder: Path) -> type[Architecture]:
 
 def recognise_format(folders: Folders, preset_format: str | None) -> str:
     """Names the format that a checkpoint says it has. It never guesses."""
-    for (marker, family), folder in itertools.product(
-        _OTHER_MARKERS.items(), filter(None, folders)
-    ):
-        if (folder / marker).exists() and marker not in _claimed_markers():
+    for folder, (marker, family) in itertools.product(folders, _OTHER_MARKERS.items()):
+        if folder and (folder / marker).exists() and marker not in _claimed_markers():
             raise LoadError(f"{folder} has {marker}, the marker of {family}, which is not served")
     if preset_format:
         return preset_format

@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,12 +9,10 @@ import torch
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import LoadError
 from s1_engine.core.settings import Limits, Modality, Settings
-from s1_engine.formats.base import DecisionFormat
-from s1_engine.loading.checkpoint import Checkpoint, open_checkpoint
+from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.loading.device import pick_device
 from s1_engine.loading.memory import require_host_room
 from s1_engine.loading.model import load_weights, weight_bytes, weights_names
-from s1_engine.models.architecture import Vision
 from s1_engine.observing.ring_observer import RingObserver
 from s1_engine.observing.telemetry import Telemetry
 from s1_engine.runner.invariance import configure_blas
@@ -37,22 +34,19 @@ class Route(NamedTuple):
     preamble: Segment | None
 
 
-@dataclass(frozen=True)
 class Frontend:
     """The part of a model that is used on the host, before and after its steps."""
 
-    format: DecisionFormat
-    vision: Vision | None
-    routes: dict[Modality, Route]
-    limits: pb.Limits
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint, settings: Settings, device_type: str) -> "Frontend":
-        format, routes = checkpoint.format, {}
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, device_type: str) -> None:
+        self.format = format = checkpoint.format
+        self.vision = checkpoint.vision
+        self.routes: dict[Modality, Route] = {}
+        self.preambles: dict[Segment, str] = {}  # Maps each to the weights that compute it.
         for modality, weights in weights_names(checkpoint).items():
             [(ids, *_)] = format.tokenizer.encode([format.preamble(modality)])
-            preamble = Segment(ids) if ids else None
-            routes[modality] = Route(checkpoint.names[modality], weights, preamble)
+            if preamble := Segment(ids) if ids else None:
+                self.preambles[preamble] = weights
+            self.routes[modality] = Route(checkpoint.names[modality], weights, preamble)
 
         if (max_options := settings.max_options or format.max_options) > format.max_options:
             most = f"{format.max_options} in the {checkpoint.format_name} format"
@@ -63,10 +57,9 @@ class Frontend:
             "max_options": max_options,
             "max_prompt_tokens": min(settings.max_prompt_tokens, context, format.max_prompt_tokens),
             "max_step_seconds": settings.max_step_seconds or _MAX_STEP_SECONDS[device_type],
-            "min_page_budget": min_page_budget(r.preamble for r in routes.values() if r.preamble),
+            "min_page_budget": min_page_budget(self.preambles),
         }
-        served = pb.Limits(max_pixels=checkpoint.max_pixels, **limits)
-        return cls(format, checkpoint.vision, routes, served)
+        self.limits = pb.Limits(max_pixels=checkpoint.max_pixels, **limits)
 
 
 class LoadedModel:
@@ -79,17 +72,17 @@ class LoadedModel:
             configure_blas()
         torch.set_grad_enabled(False)  # This and the device hold for the calling thread alone.
 
-        checkpoint = open_checkpoint(settings)
+        checkpoint = Checkpoint(settings)
         if self._device.type == "cpu":
             require_host_room(weight_bytes(checkpoint, dtype), settings.cache_mib << 20)
-        self.frontend = frontend = Frontend.of(checkpoint, settings, self._device.type)
+        self.frontend = frontend = Frontend(checkpoint, settings, self._device.type)
         decoders, tower = load_weights(checkpoint, self._device, dtype)
         loaded, first = time.perf_counter(), next(iter(decoders.values()))
         self.shape = first.shape
         model = Model(
             decoders,
             tower,
-            preambles={r.preamble: r.weights for r in frontend.routes.values() if r.preamble},
+            frontend.preambles,
             max_image_tokens=frontend.vision.max_image_tokens if frontend.vision else 0,
             max_prompt_tokens=frontend.limits.max_prompt_tokens,
             max_step_reads=frontend.format.max_step_reads,
@@ -118,7 +111,7 @@ class LoadedModel:
         )
 
     def info(self, telemetry: pb.TelemetryInfo) -> pb.GetServerInfoResponse:
-        """Any thread may call this."""
+        """Any thread may call this, since protobuf holds the GIL while it copies a message."""
         on_gpu = self._device.type == "cuda"
         info = pb.GetServerInfoResponse(
             device_memory_bytes=torch.cuda.memory_reserved(self._device) if on_gpu else 0,

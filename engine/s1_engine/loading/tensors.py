@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,13 +14,6 @@ from s1_engine.core.files import check_file, read_json
 from s1_engine.loading.stock import EMBEDDING
 
 Shapes = Mapping[str, tuple[int, ...]]
-
-
-class Tensors(Protocol):
-    shapes: Shapes
-
-    def read(self, name: str, device: torch.device) -> Tensor:
-        """Returns a new fp32 tensor."""
 
 
 class StoredTensors:
@@ -54,6 +47,7 @@ class StoredTensors:
         return file.get_tensor(key)
 
     def read(self, name: str, device: torch.device) -> Tensor:
+        """Returns a new fp32 tensor."""
         (path, *_), stored = self._places[name], self.as_stored(name)
         if not stored.is_floating_point():
             raise LoadError(
@@ -101,6 +95,9 @@ class RandomTensors:
             tensor.normal_(0, std, generator=generator)
         # As a published checkpoint's values do, these load into either dtype without rounding.
         return tensor.bfloat16().float()
+
+
+Tensors = StoredTensors | RandomTensors
 
 
 def decoder_prefix(names: Iterable[str]) -> str:

@@ -1,9 +1,8 @@
 """An architecture says how a checkpoint's tensors become layers. It knows nothing of prompts."""
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,22 +15,7 @@ from s1_engine.models.decoder import Decoder, Head, Layer
 from s1_engine.models.layers import Linear, Norm, Rotary
 from s1_engine.models.mixers import Attention, DeltaNet
 from s1_engine.models.vision import VisionTower
-
-
-class Weights(Protocol):
-    """Hands out a checkpoint's tensors on the device, by their names in Transformers' model."""
-
-    device: torch.device
-    dtype: torch.dtype
-
-    def fp32(self, name: str) -> Tensor:
-        """Returns a tensor of the base model."""
-
-    def merged(self, module: str) -> Tensor:
-        """Returns a module's weight with any adapter merged in, in the model's dtype."""
-
-    def linear(self, *modules: str) -> Linear:
-        """Stacks modules that read the same input into one matmul."""
+from s1_engine.models.weights import Weights
 
 
 class Vision(ABC):
@@ -91,10 +75,7 @@ class Architecture(ABC):
                 Layer(
                     self.mixer(weights, layer, index),
                     self.norm(weights, f"{layer}.post_attention_layernorm"),
-                    replace(
-                        weights.linear(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
-                        is_gated=True,
-                    ),
+                    weights.linear(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj", is_gated=True),
                     weights.linear(f"{layer}.mlp.down_proj"),
                     self.norm(weights, norms[index + 1]),
                 )

@@ -9,7 +9,6 @@ import torch
 from s1_engine.models.architecture import (
     Architecture,
     Vision,
-    Weights,
     layer_norm,
     patch_embedding,
     read_image_processor,
@@ -18,6 +17,7 @@ from s1_engine.models.architecture import (
 from s1_engine.models.layers import Norm, Rotary, rotary_frequencies
 from s1_engine.models.mixers import Attention
 from s1_engine.models.vision import VisionBlock, VisionTower
+from s1_engine.models.weights import Weights
 
 
 class Idefics3Vision(Vision):

@@ -14,7 +14,6 @@ from s1_engine.inputs.images import MAX_ASPECT_RATIO
 from s1_engine.models.architecture import (
     Architecture,
     Vision,
-    Weights,
     layer_norm,
     patch_embedding,
     read_image_processor,
@@ -23,6 +22,7 @@ from s1_engine.models.architecture import (
 from s1_engine.models.layers import Linear, Norm, Rotary, rotary_frequencies
 from s1_engine.models.mixers import Attention, DeltaNet
 from s1_engine.models.vision import VisionBlock, VisionTower
+from s1_engine.models.weights import Weights
 from s1_kernels.tables import CONV_TAPS
 
 _VISION_EPS = 1e-6
@@ -52,10 +52,8 @@ class Qwen35Vision(Vision):
         if size == pixels.shape[:2]:
             return pixels
         # This is the call that the stock processor makes. With colours last in memory, it is fast.
-        batch = torch.from_numpy(np.require(pixels, requirements=("C", "W")))[None].permute(
-            0, 3, 1, 2
-        )
-        resized = F.interpolate(batch, size, mode="bicubic", antialias=True)
+        batch = torch.from_numpy(np.require(pixels, requirements=("C", "W")))[None]
+        resized = F.interpolate(batch.permute(0, 3, 1, 2), size, mode="bicubic", antialias=True)
         return resized.numpy()[0].transpose(1, 2, 0)
 
     def tower(self, weights: Weights) -> VisionTower:

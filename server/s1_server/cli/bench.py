@@ -70,11 +70,11 @@ def run(
     """
     import torch
 
-    from s1_engine.loading.checkpoint import open_checkpoint
+    from s1_engine.loading.checkpoint import Checkpoint
     from s1_engine.loading.device import pick_device
 
     settings = Settings(**vars(model), **vars(graph_bounds))
-    checkpoint = open_checkpoint(settings)
+    checkpoint = Checkpoint(settings)
     chosen = _select_cases(case, list(checkpoint.adapters))
     if save:
         save.touch()  # Fail now rather than after the measuring.

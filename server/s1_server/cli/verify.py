@@ -1,10 +1,11 @@
 """`s1 verify` checks the server's accuracy and determinism on the user's weights and GPU."""
 
 import gc
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
+
+import numpy as np
 
 from s1.v1 import decision_pb2 as pb
 from s1_client import Client
@@ -100,11 +101,11 @@ def _reference_logits(settings: Settings) -> Iterator[dict[Modality, Rows]]:
     """Yields logits in fp32, then in the served dtype if it differs. One model loads at a time."""
     import torch
 
-    from s1_engine.loading.checkpoint import open_checkpoint
+    from s1_engine.loading.checkpoint import Checkpoint
     from s1_engine.loading.device import pick_device
     from s1_engine.reference import Reference
 
-    checkpoint = open_checkpoint(settings)
+    checkpoint = Checkpoint(settings)
     device, served_dtype = pick_device(settings)
     for dtype in dict.fromkeys([torch.float32, served_dtype]):
         logits = {}
@@ -143,30 +144,22 @@ def _all_rows(logits: dict[Modality, Rows]) -> Rows:
     return [row for rows in logits.values() for row in rows]
 
 
-def _differences(ours: Rows, theirs: Rows) -> list[float]:
-    rows = zip(ours, theirs, strict=True)
-    return [abs(a - b) for row in rows for a, b in zip(*row, strict=True)]
+def _errors(ours: Rows, theirs: Rows) -> np.ndarray:
+    return np.concatenate(ours) - np.concatenate(theirs)
 
 
 def _check_close(promise: str, ours: Rows, theirs: Rows, limit: float) -> Check:
-    errors = _differences(*([softmax(row) for row in rows] for rows in (ours, theirs)))
-    return Check(
-        promise, f"{max(errors):.1e} apart", f"{limit:.0e}", all(g <= limit for g in errors)
-    )
+    error = abs(_errors(*([softmax(row) for row in rows] for rows in (ours, theirs)))).max()
+    return Check(promise, f"{error:.1e} apart", f"{limit:.0e}", error <= limit)
 
 
 def _check_identical(promise: str, ours: Rows, theirs: Rows) -> Check:
-    errors = _differences(ours, theirs)
-    return Check(
-        promise, f"{sum(map(bool, errors))} of {len(errors)} logits differ", "0", not any(errors)
-    )
+    differs = _errors(ours, theirs) != 0
+    return Check(promise, f"{sum(differs)} of {len(differs)} logits differ", "0", not any(differs))
 
 
 def _check_rms_error(modality: str, ours: Rows, theirs: Rows, exact: Rows) -> Check:
-    our_error, their_error = (
-        math.hypot(*errors) / math.sqrt(len(errors))
-        for errors in (_differences(ours, exact), _differences(theirs, exact))
-    )
+    our_error, their_error = (np.mean(_errors(rows, exact) ** 2) ** 0.5 for rows in (ours, theirs))
     return Check(
         f"{modality}: rms logit error against fp32",
         f"{our_error:.4f}; the reference's is {their_error:.4f}",
@@ -175,15 +168,9 @@ def _check_rms_error(modality: str, ours: Rows, theirs: Rows, exact: Rows) -> Ch
     )
 
 
-def _check_graphs(mode: str, graphed: ServedLogits, eager: ServedLogits) -> list[Check]:
-    graphs = graphed.info.graphs
+def _check_graphs(mode: str, graphed: ServedLogits, eager: ServedLogits) -> Iterator[Check]:
     ours, theirs = (_all_rows(s.together) + s.alone + s.cached for s in (graphed, eager))
-    return [
-        _check_identical(f"{mode} graphs equal eager", ours, theirs),
-        Check(
-            f"{mode} graphs pass the gate and are used",
-            f"{graphs.gate_failures} failures, {graphs.replays} replays",
-            "0, at least 1",
-            graphs.gate_failures == 0 and graphs.replays > 0,
-        ),
-    ]
+    yield _check_identical(f"{mode} graphs equal eager", ours, theirs)
+    failures, replays = graphed.info.graphs.gate_failures, graphed.info.graphs.replays
+    promise, holds = f"{mode} graphs pass the gate and are used", replays > 0 and not failures
+    yield Check(promise, f"{failures} failures, {replays} replays", "0, at least 1", holds)

@@ -22,7 +22,7 @@ from s1_engine.core.messages import Request
 from s1_engine.formats.base import DecisionFormat
 from s1_engine.inputs.parts import Control, MarkedText, Prompt
 from s1_engine.loading import registry
-from s1_engine.loading.checkpoint import open_checkpoint
+from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.reference import Reference
 from s1_kernels import ops
 from support.calls import refused
@@ -290,13 +290,13 @@ def test_the_engine_refuses_what_the_format_cannot_take(client):
 
 @pytest.mark.parametrize("marks", [(4, 2), (2, 2), (0,)])
 def test_marks_that_name_no_tokens_in_order_are_an_error(folder, marks):
-    tokenizer = open_checkpoint(Settings(model=folder)).format.tokenizer
+    tokenizer = Checkpoint(Settings(model=folder)).format.tokenizer
     with pytest.raises(ValueError, match="different tokens, in order"):
         tokenizer.encode([(MarkedText("123456", marks),)])
 
 
 def test_the_reference_of_s1_verify_follows_the_format(folder, oracle):
-    checkpoint = open_checkpoint(Settings(model=folder))
+    checkpoint = Checkpoint(Settings(model=folder))
     reference = Reference(checkpoint, "text", torch.device("cpu"), torch.float32)
     # Tokenized whole, this goal would merge with the label after it.
     questions = [*ASKED, question("Confirm add", "ress", "Go back")]

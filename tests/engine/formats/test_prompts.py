@@ -17,7 +17,7 @@ from s1_engine.core.messages import Request
 from s1_engine.core.workers import Workers
 from s1_engine.inputs import words
 from s1_engine.inputs.patches import patch_coordinates, patch_lines
-from s1_engine.loading.checkpoint import open_checkpoint
+from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.loading.startup import Frontend
 from s1_engine.preprocessing import Preprocessor
 from s1_server import cases
@@ -48,10 +48,10 @@ FRAGMENTS = [
 class Prompter:
     def __init__(self, model, format="cua"):
         settings = Settings(model=str(model), format=format, random_weights=True)
-        checkpoint, workers = open_checkpoint(settings), Workers("test")
+        checkpoint, workers = Checkpoint(settings), Workers("test")
         self.vision = checkpoint.vision
         self.stock = AutoTokenizer.from_pretrained(checkpoint.folder)
-        self.jobs = Preprocessor(Frontend.of(checkpoint, settings, "cpu"), workers, workers)
+        self.jobs = Preprocessor(Frontend(checkpoint, settings, "cpu"), workers, workers)
 
     def job(self, **fields):
         return asyncio.run(self.jobs.build(Request.of(PredictRequest(**fields))))

@@ -21,7 +21,7 @@ from s1_engine import LoadError, Settings
 from s1_engine.formats.cua import Cua
 from s1_engine.inputs.parts import Control, ImageSlot, Prompt
 from s1_engine.loading import registry, sources
-from s1_engine.loading.checkpoint import open_checkpoint
+from s1_engine.loading.checkpoint import Checkpoint
 from s1_server import cli
 from support.calls import refused
 from support.checkpoints import LANGUAGE_TARGETS, write_adapter
@@ -64,7 +64,7 @@ def test_an_adapter_folder_with_text_or_multimodal_is_cua(copied, removed):
     if removed:
         shutil.rmtree(copied.adapter / removed)
     modality = {"text": "image", "multimodal": "text"}.get(removed)
-    assert open_checkpoint(dataclasses.replace(copied, modality=modality)).format_name == "cua"
+    assert Checkpoint(dataclasses.replace(copied, modality=modality)).format_name == "cua"
 
 
 @pytest.mark.parametrize("adapter", [None, "text"])
@@ -72,7 +72,7 @@ def test_any_other_checkpoint_needs_the_flag(copied, adapter):
     settings = dataclasses.replace(copied, adapter=adapter and copied.adapter / adapter)
     assert "does not say what prompt it was trained on; give --format" in refusal(settings)
     assert refusal(settings, format="gpt") == "format must be cua or smolvlm, not 'gpt'"
-    assert open_checkpoint(dataclasses.replace(settings, format="cua")).format_name == "cua"
+    assert Checkpoint(dataclasses.replace(settings, format="cua")).format_name == "cua"
 
 
 @pytest.mark.parametrize("beside", ["model", "adapter"])

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import Qwen3_5ForCausalLM, Qwen3_5ForConditionalGeneration
 
 from s1_engine import LoadError, Settings
-from s1_engine.loading.checkpoint import open_checkpoint
+from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.loading.model import load_weights, weight_bytes
 from support.checkpoints import LANGUAGE_TARGETS, VISION_TARGETS, write_adapter
 from support.samples import QUESTIONS, SHARED, TREE, logits, needs_shared, png, serve
@@ -177,7 +177,7 @@ def test_a_setting_that_cannot_be_served_is_named(copied, tmp_path, file, name, 
 
 def test_max_pixels_overrides_the_checkpoints_own_for_the_reference_too(copied):
     edit_json(Path(copied.model, "preprocessor_config.json"), max_pixels=16_777_216)
-    vision = open_checkpoint(dataclasses.replace(copied, max_pixels=70_000)).vision
+    vision = Checkpoint(dataclasses.replace(copied, max_pixels=70_000)).vision
     assert vision.image_processor.size["longest_edge"] == 70_000
 
 
@@ -201,7 +201,7 @@ def decoders_of(checkpoint, dtype=torch.float32):
 
 
 def test_adapters_share_what_neither_adapts(tiny):
-    decoders = decoders_of(open_checkpoint(tiny))
+    decoders = decoders_of(Checkpoint(tiny))
     image, text = decoders["image"], decoders["text"]
     assert image.embedding is text.embedding
     assert image.layers[0].mixer.project is text.layers[0].mixer.project
@@ -211,14 +211,14 @@ def test_adapters_share_what_neither_adapts(tiny):
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_progress_shows_only_on_a_terminal(tiny, capsys, monkeypatch, is_terminal):
     monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
-    decoders_of(open_checkpoint(tiny))
+    decoders_of(Checkpoint(tiny))
     shown = capsys.readouterr().err
     assert "Loading weights: 100%" in shown if is_terminal else shown == ""
 
 
 @pytest.mark.parametrize("change", [{}, {"modality": "text"}, {"adapter": None}], ids=str)
 def test_the_estimate_of_the_weights_counts_what_adapters_share_once(tiny, change):
-    checkpoint = open_checkpoint(dataclasses.replace(tiny, **change))
+    checkpoint = Checkpoint(dataclasses.replace(tiny, **change))
     decoders = decoders_of(checkpoint, torch.bfloat16).values()
     held = {d.embedding for d in decoders} | {x.weight for d in decoders for x in d.linears()}
     estimate = weight_bytes(checkpoint, torch.bfloat16)
@@ -240,7 +240,7 @@ def test_random_weights_need_only_configuration_and_say_so(copied):
 @needs_shared
 def test_the_published_configurations_open():
     models = SHARED / "models"
-    checkpoint = open_checkpoint(
+    checkpoint = Checkpoint(
         Settings(
             model=str(models / "qwen3.5-4b"),
             adapter=str(models / "cua-s1-4b-0.2"),

@@ -16,7 +16,7 @@ from s1.v1.decision_pb2 import PredictRequest
 from s1_engine import LoadError
 from s1_engine.core.messages import Request
 from s1_engine.loading import memory
-from s1_engine.loading.checkpoint import open_checkpoint
+from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.models.mixers import Attention
 from s1_engine.reference import Reference
 from s1_engine.runner import kv_cache
@@ -73,7 +73,7 @@ def answers(client):
 
 
 def reference_answers(settings):
-    checkpoint, cpu = open_checkpoint(settings), torch.device("cpu")
+    checkpoint, cpu = Checkpoint(settings), torch.device("cpu")
     requests = (Request.of(PredictRequest(questions=ASKED, **screen)) for screen in SCREENS)
     return [
         Reference(checkpoint, r.modality, cpu, torch.float32).one_at_a_time(r) for r in requests
@@ -138,7 +138,7 @@ def test_a_tokenizer_needs_only_the_added_tokens_that_prompts_hold(copied):
     added = json.loads(Path(TOKENIZER).read_text())["added_tokens"]
     spare = (added[-1] | {"id": added[-1]["id"] + n, "content": f"<{n}>"} for n in range(1, 500))
     put(TOKENIZER, "added_tokens", [*added, *spare])
-    assert len(open_checkpoint(copied).tokenizer) > 1100
+    assert len(Checkpoint(copied).tokenizer) > 1100
     put(TOKENIZER, "added_tokens", [token for token in added if token["content"] != "<think>"])
     assert "lacks the control token <think>" in refusal(copied)
 
@@ -243,7 +243,7 @@ def test_a_checkpoints_own_code_is_neither_run_nor_offered(
 
     put(PROCESSOR, "image_processor_type", "Own")
     with pytest.raises(LoadError, match="custom code"):
-        open_checkpoint(copied)  # Transformers would ask only on the main thread, as in verify.
+        Checkpoint(copied)  # Transformers would ask only on the main thread, as in verify.
     assert prompts == [] and not Path("ran").exists()
 
 
