@@ -24,7 +24,7 @@ class Admission:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._entries: dict[QueueEntry, None] = {}  # The keys are an ordered set, oldest first.
-        self._num_bytes = self._num_refused = 0
+        self.stats = QueueInfo()
 
     @contextlib.contextmanager
     def admit(self) -> Iterator[QueueEntry]:
@@ -32,28 +32,25 @@ class Admission:
         if len(self._entries) >= (limit := self._limits.max_queued_requests):
             raise self._refusal(f"{len(self._entries)} requests", "max_queued_requests", limit)
         self._entries[entry := QueueEntry(time.monotonic())] = None
+        self.stats.requests += 1
         try:
             yield entry
         finally:
             del self._entries[entry]
-            self._num_bytes -= entry.num_bytes
+            self.stats.requests -= 1
+            self.stats.bytes -= entry.num_bytes
 
     def add_bytes(self, entry: QueueEntry, num_bytes: int) -> None:
         """An empty queue accepts any size, or no retry could ever get a large request in."""
         limit = self._limits.max_queued_bytes
-        if self._num_bytes and self._num_bytes + num_bytes > limit:
-            amount = f"{self._num_bytes} bytes, and this request has {num_bytes}"
+        if self.stats.bytes and self.stats.bytes + num_bytes > limit:
+            amount = f"{self.stats.bytes} bytes, and this request has {num_bytes}"
             raise self._refusal(amount, "max_queued_bytes", limit)
         entry.num_bytes = num_bytes
-        self._num_bytes += num_bytes
-
-    def info(self) -> QueueInfo:
-        return QueueInfo(
-            requests=len(self._entries), bytes=self._num_bytes, refusals=self._num_refused
-        )
+        self.stats.bytes += num_bytes
 
     def _refusal(self, amount: str, name: str, limit: int) -> Overloaded:
-        self._num_refused += 1
+        self.stats.refusals += 1
         delay = _RETRY_FRACTION * (time.monotonic() - next(iter(self._entries)).admitted_at)
         return Overloaded(
             f"the queue holds {amount}; the limit is {limit} ({name})",

@@ -97,7 +97,7 @@ class Service:
         wanted = selections.resolve(message, self.model.layer_types, self.settings.telemetry)
         if (count := self.num_subscribers) >= (limit := self.settings.max_subscribers):
             cause = f"there are {count} subscribers; the limit is {limit} (max_subscribers)"
-            raise Overloaded(cause, retry_seconds=None)
+            raise Overloaded(cause)
         self.num_subscribers += 1
         try:
             with self._backend.subscription(wanted) as messages:
@@ -110,7 +110,7 @@ class Service:
         await _read(call)
         self.availability.check()
         info = await self._backend.info()
-        info.queue.CopyFrom(self._admission.info())
+        info.queue.CopyFrom(self._admission.stats)
         return info
 
     async def metrics(self, call: Call) -> bytes:
@@ -121,7 +121,7 @@ class Service:
             self.availability.check()
             info = await self._backend.info()
             infos = info.replicas or {"": info}
-        counts = self._admission.info(), self.num_subscribers, self._backend.num_lost_replicas
+        counts = self._admission.stats, self.num_subscribers, self._backend.num_lost_replicas
         return self._metrics.render(Snapshot(infos, *counts))
 
     def authenticate(self, call: Call, right: Right | None = None) -> str:
@@ -130,11 +130,9 @@ class Service:
     async def drain(self, grace_seconds: float) -> None:
         """Refuses new calls, finishes the accepted requests, and then ends the subscriptions."""
         self.availability.stop(STOPPING)
-        deadline = time.monotonic() + grace_seconds
+        queue, deadline = self._admission.stats, time.monotonic() + grace_seconds
         # Waits for requests that have fully arrived. Partial uploads get only the grace period.
-        while (queue := self._admission.info()).bytes or (
-            queue.requests and time.monotonic() < deadline
-        ):
+        while queue.bytes or (queue.requests and time.monotonic() < deadline):
             await asyncio.sleep(_POLL_SECONDS)
         self.availability.calls.abort(STOPPING)
         self._backend.end_subscriptions()

@@ -8,16 +8,15 @@ class LoadError(Exception):
 
 
 class CallError(Exception):
-    """Ends one call with a message that its client may read. It can be pickled."""
+    """Ends one call with a message that its client may read."""
 
-    retry_seconds: float | None = None  # The client may call again after this long.
+    def __init__(self, cause: str = "", retry_seconds: float | None = None) -> None:
+        super().__init__(cause)
+        self.retry_seconds = retry_seconds  # The client may call again after this long.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (type(self), self.args), vars(self)
-
-
-def _restore(kind: type[CallError], arguments: tuple[Any, ...]) -> CallError:
-    return kind.__new__(kind, *arguments)  # A subclass's `__init__` takes other arguments.
+        """Unpickling skips `__init__`, which takes other arguments in a subclass."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
 
 
 class InvalidRequest(CallError):
@@ -35,9 +34,7 @@ class OverLimit(InvalidRequest):
 
 
 class Overloaded(CallError):
-    def __init__(self, cause: str, retry_seconds: float | None) -> None:
-        super().__init__(cause)
-        self.retry_seconds = retry_seconds
+    """The queue, or the list of subscribers, is full."""
 
 
 class StepFailed(CallError):
@@ -47,14 +44,9 @@ class StepFailed(CallError):
 class Unavailable(CallError):
     """This server takes no calls now. Another one might."""
 
-    def __init__(self, cause: str, retry_seconds: float | None = None) -> None:
-        super().__init__(cause)
-        self.retry_seconds = retry_seconds
-
 
 class TelemetryOff(CallError):
-    def __init__(self) -> None:
-        super().__init__("this server was started with --no-telemetry")
+    """The call wants records from a server that takes none."""
 
 
 class TelemetryFailed(CallError):

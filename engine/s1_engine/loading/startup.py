@@ -115,7 +115,7 @@ class LoadedModel:
         on_gpu = self._device.type == "cuda"
         info = pb.GetServerInfoResponse(
             device_memory_bytes=torch.cuda.memory_reserved(self._device) if on_gpu else 0,
-            graphs=self.runner.graphs.info(),
+            graphs=self.runner.graphs.stats,
             cache=self.runner.kv_cache.manager.stats,
             steps={"by_rows": dict(self.runner.steps_by_rows), "rows": self.runner.computed_tokens},
             telemetry=telemetry,

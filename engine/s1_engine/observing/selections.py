@@ -39,7 +39,7 @@ def resolve(
     wanted: pb.Capture | pb.StreamRecordsRequest, layer_types: Sequence[int], is_enabled: bool
 ) -> Selection:
     if not is_enabled:
-        raise TelemetryOff
+        raise TelemetryOff("this server was started with --no-telemetry")
     prefix = "capture." if isinstance(wanted, pb.Capture) else ""
     kinds, layers = frozenset(wanted.kinds) or _DEFAULT_KINDS, frozenset(wanted.layers)
     if unknown := kinds - set(pb.RecordKind.values()[1:]):

@@ -40,8 +40,8 @@ class CacheManager:
         self._cached: OrderedDict[Hashable, CacheEntry] = OrderedDict()  # The oldest is first.
         self._keys: dict[CacheEntry, Hashable] = {}
         self._awaited: Counter[Hashable] = Counter()  # It counts jobs by key, and holds no zeros.
-        self._cached_bytes = self._hits = self._misses = self._evictions = 0
-        self._publish_stats()
+        self._cached_bytes = 0  # It may pass the budget while a step is being scheduled.
+        self.stats = pb.CacheInfo(max_mib=self._budget.max_bytes >> 20)
 
     def find(self, segment: Segment) -> CacheEntry | None:
         """The entry may be unfinished, if the job that began it is running or was cancelled."""
@@ -66,7 +66,7 @@ class CacheManager:
         if segment.entry.pages or not (entry := self.find(segment)):
             return
         segment.entry = entry
-        self._hits += 1
+        self.stats.hits += 1
         self._cached.move_to_end(segment.key)
         if entry not in self._in_use:
             self._in_use.add(entry)
@@ -83,7 +83,7 @@ class CacheManager:
         if segment.key is not None:
             self._cached[segment.key], self._keys[entry] = entry, segment.key
             self._cached_bytes += self._budget.bytes_of(entry)
-            self._misses += 1
+            self.stats.misses += 1
 
     def renew_slot(self, entry: CacheEntry, is_continued: bool) -> None:
         """A piece cannot write to the slot that it reads, since its chunks run side by side."""
@@ -110,7 +110,7 @@ class CacheManager:
         self._spent_slots.clear()
         if self._cached_bytes > self._budget.max_bytes:
             self._trim()
-        self._publish_stats()
+        self.stats.states, self.stats.bytes = len(self._cached), self._cached_bytes
 
     def forget(self, entry: CacheEntry) -> None:
         """Takes an entry out of the prefix cache."""
@@ -143,21 +143,10 @@ class CacheManager:
 
     def _evict(self, entry: CacheEntry) -> None:
         self.forget(entry)
-        self._evictions += 1
+        self.stats.evictions += 1
 
     def _free(self, entry: CacheEntry) -> None:
         """The entry still names its pages, for the step that has yet to be packed."""
         self._free_pages += entry.pages
         if entry.slot != NO_SLOT:
             self._free_slots.append(entry.slot)
-
-    def _publish_stats(self) -> None:
-        """Replaces `stats` whole, so that any thread may read it."""
-        self.stats = pb.CacheInfo(
-            max_mib=self._budget.max_bytes >> 20,
-            states=len(self._cached),
-            bytes=self._cached_bytes,
-            hits=self._hits,
-            misses=self._misses,
-            evictions=self._evictions,
-        )

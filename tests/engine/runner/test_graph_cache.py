@@ -53,7 +53,7 @@ class Bench:
 def test_a_layout_is_captured_once_it_has_had_enough_uses():
     bench = Bench(graph_min_uses=3)
     assert [bench.run(64) for _ in range(4)] == ["too_few_uses"] * 2 + ["whole"] * 2
-    stats = bench.cache.info()
+    stats = bench.cache.stats
     assert (stats.captures, stats.replays, stats.eager_runs) == (1, 2, {"too_few_uses": 2})
 
 
@@ -77,7 +77,7 @@ def test_the_least_recently_used_layout_gives_way_to_one_in_more_demand():
     for rows in (64, 128, 64):
         bench.run(rows)
     assert [bench.run(192) for _ in range(3)] == ["cache_full", "cache_full", "whole"]
-    assert bench.cache.info().layouts == ["toy/64", "toy/192"]
+    assert bench.cache.stats.layouts == ["toy/64", "toy/192"]
     assert (bench.run(64), len(bench.capturer.live)) == ("whole", 2)
 
 
@@ -93,7 +93,7 @@ def test_twelve_layouts_in_rotation_do_not_thrash_room_for_eight(min_uses):
     bench = Bench(graph_max_shapes=8, graph_min_uses=min_uses)
     for turn in range(1200):
         bench.run(64 * (1 + turn % 12))
-    stats = bench.cache.info()
+    stats = bench.cache.stats
     assert (stats.captures, stats.evictions) == (8, 0)
     assert stats.replays >= 790
 
@@ -102,7 +102,7 @@ def test_twelve_layouts_at_random_hardly_thrash_either():
     bench, draw = Bench(graph_max_shapes=8), random.Random(0)
     for _ in range(2000):
         bench.run(64 * draw.randint(1, 12))
-    assert bench.cache.info().captures < 30
+    assert bench.cache.stats.captures < 30
 
 
 def test_the_memory_bound_holds_over_the_whole_pool():
@@ -110,7 +110,7 @@ def test_the_memory_bound_holds_over_the_whole_pool():
     bench.capturer.bytes_per_graph = MIB
     for rows, expected in [(64, "whole"), (128, "whole"), (192, "memory_budget")] * 2:
         assert bench.run(rows) == expected
-        assert bench.cache.info().memory_bytes == bench.capturer.pool_bytes() <= 2 * MIB
+        assert bench.cache.stats.memory_bytes == bench.capturer.pool_bytes() <= 2 * MIB
 
 
 def test_a_capture_error_falls_back_and_is_remembered(caplog):
@@ -127,7 +127,7 @@ def test_the_gate_drops_remembers_and_names_the_first_wrong_layer(caplog):
     bench.in_graph = lambda layer: bench.value.add_(1.001 if layer == 1 else 1)
     assert [bench.run(64), bench.run(64)] == ["gate_failed"] * 2
     assert "first in layer 1" in caplog.text
-    stats = bench.cache.info()
+    stats = bench.cache.stats
     assert (stats.captures, stats.gate_failures, stats.layouts) == (1, 1, [])
     assert not bench.capturer.live
 
@@ -156,4 +156,4 @@ def test_a_layout_that_fails_the_gate_evicts_nothing():
     bench.run(64)
     bench.in_graph = lambda layer: None
     assert [bench.run(128) for _ in range(3)][-1] == "gate_failed"
-    assert bench.cache.info().layouts == ["toy/64"]
+    assert bench.cache.stats.layouts == ["toy/64"]

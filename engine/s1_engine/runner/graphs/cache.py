@@ -1,8 +1,6 @@
 """Decides whether a program is replayed, captured or run eagerly, within the configured bounds."""
 
-import copy
 import logging
-import threading
 import time
 from collections import OrderedDict, deque
 
@@ -29,8 +27,7 @@ class GraphCache:
         self._recent: deque[Layout] = deque(maxlen=max(_RECENT_RUNS, 8 * settings.graph_min_uses))
 
         mode = settings.graph_mode if self.max_rows else "eager"
-        self._lock = threading.Lock()  # Other threads copy the counts.
-        self._info = pb.GraphInfo(
+        self.stats = pb.GraphInfo(
             mode=f"EXECUTION_MODE_{mode.upper()}",
             max_shapes=settings.graph_max_shapes,
             max_memory_mib=settings.graph_max_memory_mib,
@@ -60,15 +57,12 @@ class GraphCache:
         load_inputs()  # This comes last, since a capture overwrites the inputs.
         if reason:
             program.run_eagerly()
+            self.stats.eager_runs[short_name(pb.EagerReason, reason)] += 1
         else:
             self._captured.move_to_end(layout)
             self._captured[layout].replay()
-        with self._lock:
-            if reason:
-                self._info.eager_runs[short_name(pb.EagerReason, reason)] += 1
-            else:
-                self._info.replays += 1
-        mode = pb.EXECUTION_MODE_EAGER if reason else self._info.mode
+            self.stats.replays += 1
+        mode = pb.EXECUTION_MODE_EAGER if reason else self.stats.mode
         return pb.Execution(layout=str(layout), mode=mode, eager_reason=reason)
 
     def capture(self, program: Program) -> pb.EagerReason | None:
@@ -88,19 +82,14 @@ class GraphCache:
             self._evict_down_to(0)
             memory_bytes = self._capturer.pool_bytes()
             reason = reason or pb.EAGER_REASON_MEMORY_BUDGET
-        with self._lock:
-            if reason:
-                self._refused[program.layout] = reason
-            self._info.gate_failures += reason == pb.EAGER_REASON_GATE_FAILED
-            self._info.captures += 1
-            self._info.capture_seconds += time.perf_counter() - started
-            self._info.memory_bytes = memory_bytes
-            self._info.layouts[:] = map(str, sorted(self._captured))
+        if reason:
+            self._refused[program.layout] = reason
+        self.stats.gate_failures += reason == pb.EAGER_REASON_GATE_FAILED
+        self.stats.captures += 1
+        self.stats.capture_seconds += time.perf_counter() - started
+        self.stats.memory_bytes = memory_bytes
+        self.stats.layouts[:] = [str(layout) for layout in sorted(self._captured)]
         return reason
-
-    def info(self) -> pb.GraphInfo:
-        with self._lock:
-            return copy.deepcopy(self._info)
 
     def close(self) -> None:
         self._evict_down_to(0)
@@ -139,4 +128,4 @@ class GraphCache:
     def _evict_down_to(self, size: int) -> None:
         while len(self._captured) > size:
             self._captured.popitem(last=False)[1].release()
-            self._info.evictions += 1
+            self.stats.evictions += 1
