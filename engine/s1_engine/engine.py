@@ -140,12 +140,9 @@ class Engine:
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
         self._step_loop = await loop.run_in_executor(self._engine_thread, self._load, loop)
-        watchdog, max_seconds = (
-            self._step_loop.watchdog,
-            self._model.frontend.limits.max_step_seconds,
-        )
+        watchdog, limits = self._step_loop.watchdog, self._model.frontend.limits
         watchdog.failure.add_done_callback(self._halt)
-        self._watch = asyncio.create_task(watchdog.watch(max_seconds))
+        self._watch = asyncio.create_task(watchdog.watch(limits.max_step_seconds))
 
     async def close(self) -> None:
         """Waits for the work in flight, and frees the model. A failed engine can do neither."""

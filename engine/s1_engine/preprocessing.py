@@ -102,10 +102,8 @@ class Preprocessor:
         with lock:
             if not (image := self._images.get(scope)):
                 sent = images.decode(request.image, max_pixels, request.rgb_size)
-                pixels, side = (
-                    np.ascontiguousarray(vision.resize(sent)),
-                    vision.patch * vision.merge,
-                )
+                pixels = np.ascontiguousarray(vision.resize(sent))
+                side = vision.patch * vision.merge
                 grid = Size(pixels.shape[1] // side, pixels.shape[0] // side)
                 image = self._images[scope] = ResizedImage(pixels, grid, Size(*sent.shape[1::-1]))
             return image

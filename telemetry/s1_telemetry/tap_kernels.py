@@ -54,9 +54,8 @@ def copy_and_publish(tensor: Tensor, target: Tensor) -> None:
     """Copies `tensor` to the armed record, if there is one, publishes it, and disarms the tap."""
     with torch.cuda.device_of(tensor):
         if nbytes := tensor.nbytes:
-            flat = (
-                tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
-            )
+            dense = tensor.resolve_conj().resolve_neg().contiguous()
+            flat = dense.as_strided([tensor.numel()], [1])
             programs = min(_MAX_PROGRAMS, triton.cdiv(nbytes, _BLOCK))
             _copy[(programs,)](flat.view(torch.uint8), target, nbytes, _BLOCK)
         _publish[(1,)](target, num_warps=1)

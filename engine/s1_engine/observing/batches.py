@@ -158,11 +158,8 @@ class LayerBatch(RecordBatch):
         for index, (squares, _, non_finite) in enumerate(by_row.sum(1).tolist()):
             stats = (record := begin(index)).layer_stats
             stats.layer_type = self.shape.layer_types[record.layer]
-            stats.norm, stats.max_abs, stats.non_finite = (
-                squares**0.5,
-                maxima[index],
-                int(non_finite),
-            )
+            stats.norm, stats.max_abs = squares**0.5, maxima[index]
+            stats.non_finite = int(non_finite)
             yield record
 
     def _write_tensors(
