@@ -156,7 +156,10 @@ class Engine:
             self._watch.cancel()
         self._workers.close()
         self._image_workers.close()
-        self._engine_thread.shutdown(wait=False)
+        # A thread frees its CUDA events as it ends. On a lost device torch then prints warnings,
+        # which would follow the server's last line.
+        if not (step_loop and step_loop.watchdog.failure.done()):
+            self._engine_thread.shutdown(wait=False)
 
     def _load(self, loop: asyncio.AbstractEventLoop) -> "StepLoop":
         # Importing torch takes seconds, during which the server already answers health checks.
