@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 from s1_client import Client
 from s1_engine import Settings
 from s1_server import LocalServer
-from support import checkpoints
+from support import checkpoints, deciders
 from support.stock import StockCua
 
 
@@ -33,6 +33,18 @@ def tiny(tmp_path_factory):
     """
     base, adapters = checkpoints.write(tmp_path_factory.mktemp("tiny"), checkpoints.tiny_config())
     return Settings(model=str(base), adapter=str(adapters), format="cua", device="cpu", cache_mib=0)
+
+
+@pytest.fixture(scope="session")
+def whole_decider(tmp_path_factory):
+    """The folder of a small random decider, and the same weights as one Transformers model."""
+    folder = tmp_path_factory.mktemp("decider")
+    return folder, deciders.write(folder)
+
+
+@pytest.fixture(scope="session")
+def decider(whole_decider):
+    return Settings(model=str(whole_decider[0]), device="cpu", cache_mib=0)
 
 
 @pytest.fixture(scope="session")

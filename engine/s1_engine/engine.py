@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.messages import Request
 from s1_engine.core.settings import Settings
-from s1_engine.core.validation import check_request
+from s1_engine.core.validation import check_request, check_text_size
 from s1_engine.core.workers import Workers
 from s1_engine.formats import answers
+from s1_engine.inputs import mentions, stray_images
 from s1_engine.loading.memory import refusing_failures
 from s1_engine.observing import selections
 from s1_engine.observing.request_subscribers import RequestSubscribers
@@ -71,8 +72,11 @@ class Engine:
         frontend, shape, wanted = self._model.frontend, self._model.shape, None
         if request.capture:
             wanted = selections.resolve(request.capture, shape.layer_types, self.settings.telemetry)
-        takes_both = frontend.format.takes_image_with_text
-        check_request(request, frontend.limits, frontend.routes.keys(), takes_both)
+        check_request(request, frontend.limits, frontend.routes.keys())
+        # A stray image is often past the limit on text too, but its sender needs to hear of this.
+        stray_images.check(request, frontend.limits.max_text_bytes)
+        check_text_size(request, frontend.limits)
+        request = mentions.resolve(request, frontend.limits)
         frontend.format.check(request, frontend.limits)
         sparsity = request.sparsity if shape.attention_layers else None
         if sparsity and not sparsity.page_scorer:
@@ -93,7 +97,7 @@ class Engine:
         if not subscribers:
             return None
         watching = RequestSubscribers(request, job, subscribers, self._model.frontend.format.logits)
-        if not request.image and watching.wanting(pb.RECORD_KIND_ATTENTION_MAP):
+        if not request.images and watching.wanting(pb.RECORD_KIND_ATTENTION_MAP):
             watching.characters = self._workers.submit(self._preprocessor.characters, request)
         return watching
 
@@ -102,6 +106,7 @@ class Engine:
     ) -> dict[str, Any]:
         """Returns the fields that the response and the decision record have in common."""
         frontend, sparse = self._model.frontend, None
+        segments = [segment for own in job.by_question for segment in own]
         if job.sparsity:
             exact = job.exact_page_budget(job.sparsity)
             sparse = pb.SparseAttention(**job.sparsity._asdict(), exact_page_budget=exact)
@@ -113,7 +118,8 @@ class Engine:
             ],
             "sparse_attention": sparse,
             "usage": pb.Usage(
-                prompt_tokens=sum(each.prompt_tokens for own in job.by_question for each in own),
+                prompt_tokens=sum(segment.prompt_tokens for segment in segments),
+                input_tokens=frontend.format.input_tokens(segments),
                 computed_tokens=output.computed_tokens,
             ),
             "timing": pb.Timing(

@@ -3,13 +3,15 @@
 import asyncio
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from s1_engine.core.messages import Request, Size
+from s1_engine.core.errors import InvalidRequest
+from s1_engine.core.messages import Image, Request, Size
 from s1_engine.core.workers import Workers
 from s1_engine.inputs import images, token_limits
 from s1_engine.inputs.hashing import digest
@@ -34,12 +36,12 @@ class State:
     images: Sequence[PlacedImage]
 
     @classmethod
-    def of(cls, encoded: Encoded, image: ResizedImage | None) -> "State":
-        if not image:
+    def of(cls, encoded: Encoded, images: Sequence[ResizedImage]) -> "State":
+        if not images:
             return cls(encoded.ids, ())
         tokens, placed = list(encoded.ids), []
-        for number, slot in enumerate(encoded.image_slots):
-            start = slot + number * (image.num_tokens - 1)
+        for slot, image in zip(encoded.image_slots, images, strict=True):
+            start = slot + len(tokens) - len(encoded.ids)
             tokens[start : start + 1] *= image.num_tokens
             placed.append(PlacedImage(start, image))
         return cls(tokens, placed)
@@ -55,58 +57,79 @@ class Preprocessor:
         self._image_locks: WeakValueDictionary[Hashable, threading.Lock] = WeakValueDictionary()
 
     async def build(self, request: Request) -> Job:
-        scope = await self._scope(request)
-        image, decoding = self._images.get(scope), None
-        try:
-            if request.image and not image:  # A worker decodes it while the text is tokenized.
-                lock = self._image_locks.setdefault(scope, threading.Lock())
-                decoding = self._image_workers.submit(self._decode, request, scope, lock)
-                if self._image_workers.is_backed_up:  # A refusal must not wait for other images.
-                    sent = request.image, self._frontend.limits.max_sent_pixels, request.rgb_size
-                    await self._call(False, images.check_header, *sent)
-            prompts = self._frontend.format.prompts(request)
+        keys = [await self._image_key(request, image) for image in request.images]
+        # Two requests must have this in common to share a state.
+        scope = object() if request.skip_cache else (request.tenant, *keys)
+        resized = {key: found for key in keys if (found := self._images.get(key))}
+        new = {
+            key: sent for key, sent in zip(keys, request.images, strict=True) if key not in resized
+        }
+        decoding = {key: self._start_decoding(sent, key) for key, sent in new.items()}
+        try:  # Workers decode the images while the text is tokenized.
+            if new and self._image_workers.is_backed_up:  # A refusal must not wait for others.
+                for sent in new.values():
+                    await self._call(False, self._read, images.check_header, sent)
+            is_light = not request.is_json or len(request.text) <= _LIGHT_CHARACTERS
+            prompts = await self._call(is_light, self._frontend.format.prompts, request)
             known = {prompt.state: self._states.get((scope, prompt.state)) for prompt in prompts}
             encoded = await self._tokenize(request, prompts, [p for p in known if not known[p]])
-            image = await asyncio.wrap_future(decoding) if decoding else image
+            for key, future in decoding.items():
+                resized[key] = await asyncio.wrap_future(future)
         finally:
-            if decoding:
-                decoding.cancel()
+            for future in decoding.values():
+                future.cancel()
+        in_order = [resized[key] for key in keys]
         states = {
-            parts: state or self._states.setdefault((scope, parts), State.of(encoded[parts], image))
-            for parts, state in known.items()
+            parts: found
+            or self._states.setdefault((scope, parts), State.of(encoded[parts], in_order))
+            for parts, found in known.items()
         }
         return self._tree(request, prompts, states, encoded)
 
     def characters(self, request: Request) -> dict[str, np.ndarray]:
         """Maps each question's id to where its state's tokens lie in the text, [tokens, 2]."""
         prompts, tokenizer = self._frontend.format.prompts(request), self._frontend.format.tokenizer
-        in_text = {
-            state: (tokenizer.offsets(state) - start).clip(0, len(request.text))
-            for state, start in {(prompt.state, prompt.text_start) for prompt in prompts}
-        }
+        in_text = {}
+        for state, prompt in {prompt.state: prompt for prompt in prompts}.items():
+            is_own = np.ones(len(spell(state)), np.int32)
+            for added in (range(prompt.text_start), *prompt.insertions):
+                is_own[added.start : added.stop] = 0
+            num_own_before = np.r_[0, is_own.cumsum()].clip(0, len(request.text)).astype(np.int32)
+            in_text[state] = num_own_before[tokenizer.offsets(state)]
         return {q.id: in_text[p.state] for q, p in zip(request.questions, prompts, strict=True)}
 
-    async def _scope(self, request: Request) -> Hashable:
-        """Returns a key that two requests must have in common to share an image or a state."""
+    async def _image_key(self, request: Request, image: Image) -> Hashable:
         if request.skip_cache:
             return object()
-        if not request.image:
-            return request.tenant
-        is_light, kind = len(request.image) <= _LIGHT_BYTES, f"image {request.rgb_size}"
-        return await self._call(is_light, digest, request.tenant, kind, request.image)
+        is_light, kind = len(image.data) <= _LIGHT_BYTES, f"image {image.rgb_size}"
+        return await self._call(is_light, digest, request.tenant, kind, image.data)
 
-    def _decode(self, request: Request, scope: Hashable, lock: threading.Lock) -> ResizedImage:
+    def _start_decoding(self, sent: Image, key: Hashable) -> Future[ResizedImage]:
+        lock = self._image_locks.setdefault(key, threading.Lock())
+        return self._image_workers.submit(self._decode, sent, key, lock)
+
+    def _decode(self, sent: Image, key: Hashable, lock: threading.Lock) -> ResizedImage:
         """Requests that bring the same image wait on `lock` for the first, and then find it."""
-        vision, max_pixels = self._frontend.vision, self._frontend.limits.max_sent_pixels
+        vision = self._frontend.vision
         assert vision
         with lock:
-            if not (image := self._images.get(scope)):
-                sent = images.decode(request.image, max_pixels, request.rgb_size)
-                pixels = np.ascontiguousarray(vision.resize(sent))
+            if not (image := self._images.get(key)):
+                whole = self._read(images.decode, sent)
+                pixels = np.ascontiguousarray(vision.resize(whole))
                 side = vision.patch * vision.merge
                 grid = Size(pixels.shape[1] // side, pixels.shape[0] // side)
-                image = self._images[scope] = ResizedImage(pixels, grid, Size(*sent.shape[1::-1]))
+                image = self._images[key] = ResizedImage(pixels, grid, Size(*whole.shape[1::-1]))
             return image
+
+    def _read(self, reader: Callable[..., _Result], sent: Image) -> _Result:
+        """Makes a refusal say which of the request's images it is about."""
+        try:
+            return reader(sent.data, self._frontend.limits.max_sent_pixels, sent.rgb_size)
+        except InvalidRequest as error:
+            if sent.field != "image":
+                own = {"image": sent.field, "rgb_size": f"{sent.field}.rgb_size"}
+                error.fields = [own[field] for field in error.fields]
+            raise
 
     async def _tokenize(
         self, request: Request, prompts: list[Prompt], new_states: list[Parts]
@@ -135,6 +158,9 @@ class Preprocessor:
         encoded: dict[Parts, Encoded],
     ) -> Job:
         limits, route = self._frontend.limits, self._frontend.routes[request.modality]
+        for state in states.values():
+            image_tokens = sum(image.num_tokens for _, image in state.images)
+            token_limits.check_state(request, len(state.tokens) - image_tokens, limits)
         parents = {s: Segment(s.tokens, route.preamble, s.images) for s in states.values()}
         children: dict[State, dict[Encoded, Segment]] = {state: {} for state in parents}
         by_question: list[list[Segment]] = [[] for _ in prompts]

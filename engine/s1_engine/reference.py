@@ -5,9 +5,10 @@ Transformers' own tokenizer and image processor, and runs whole, without a cache
 """
 
 import io
+import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,11 +62,11 @@ class Reference:
         return self._logits(request, is_batched=True)
 
     def _logits(self, request: Request, is_batched: bool) -> list[list[float]]:
-        image = Image.open(io.BytesIO(request.image)).convert("RGB") if request.image else None
+        images = [Image.open(io.BytesIO(image.data)).convert("RGB") for image in request.images]
         preamble, prompts = self._format.preamble(request.modality), self._format.prompts(request)
         rows = [preamble + p.state + segment for p in prompts for segment in p.question_segments]
         batches = [rows] if is_batched else [[row] for row in rows]
-        outputs = iter([each for batch in batches for each in self._forward(batch, image)])
+        outputs = iter([each for batch in batches for each in self._forward(batch, images)])
         return [
             self._format.logits(
                 question, [next(outputs) for _ in prompt.question_segments]
@@ -74,16 +75,18 @@ class Reference:
         ]
 
     @torch.no_grad()
-    def _forward(self, rows: Sequence[Parts], image: Image.Image | None) -> list[np.ndarray]:
+    def _forward(self, rows: Sequence[Parts], images: list[Image.Image]) -> list[np.ndarray]:
         """Returns the head's outputs at the tokens that each row reads."""
         inputs: dict[str, Tensor] = {}
-        if image and self._vision:
-            images = [[image for part in row if isinstance(part, ImageSlot)] for row in rows]
-            inputs |= self._vision.image_processor(images, return_tensors="pt")
-            count = self._vision.max_image_tokens
+        if images and self._vision:
+            inputs |= self._vision.image_processor([images] * len(rows), return_tensors="pt")
+            counts: Iterator[int] = itertools.repeat(self._vision.max_image_tokens)
             if "image_grid_thw" in inputs:
-                count = int(inputs["image_grid_thw"][0].prod()) // self._vision.merge**2
-            rows = [tuple(p.text * count if type(p) is ImageSlot else p for p in r) for r in rows]
+                counts = iter((inputs["image_grid_thw"].prod(1) // self._vision.merge**2).tolist())
+            rows = [
+                tuple(p.text * next(counts) if type(p) is ImageSlot else p for p in row)
+                for row in rows
+            ]
         ids, reads = zip(*map(self._tokenize, rows), strict=True)
         inputs |= self._tokenizer.pad(
             {"input_ids": list(ids)}, padding_side="left", return_tensors="pt"

@@ -43,7 +43,7 @@ def tiny_config(tie_word_embeddings=True, **text):
     return _config(layers, text, vision | {"num_position_embeddings": 49}, tie_word_embeddings)
 
 
-def config_4b():
+def config_4b(num_layers=32, **changes):
     text = {
         "vocab_size": 248_320,
         "hidden_size": 2560,
@@ -56,9 +56,9 @@ def config_4b():
         "linear_key_head_dim": 128,
         "linear_value_head_dim": 128,
         "rope_parameters": _rope(1e7, 0.25, [11, 11, 10]),
-    }
+    } | changes
     vision = {"depth": 24, "hidden_size": 1024, "num_heads": 16, "intermediate_size": 4096}
-    layers = [LINEAR, LINEAR, LINEAR, FULL] * 8
+    layers = [LINEAR, LINEAR, LINEAR, FULL] * (num_layers // 4)
     return _config(layers, text, vision | {"num_position_embeddings": 2304}, True)
 
 
@@ -82,8 +82,8 @@ def _config(layers, text, vision, tied):
     )
 
 
-def train_tokenizer():
-    """Qwen's splitting rules, with merges learned from the bundled cases."""
+def train_tokenizer(words=()):
+    """Qwen's splitting rules, with merges learned from the bundled cases, and one for each word."""
     prompts = [
         cua_prompt(question, text=case.text[:2000]).replace("<|", "\n").replace("|>", "\n")
         for case in cases.load().values()
@@ -95,6 +95,9 @@ def train_tokenizer():
     trainer = trainers.BpeTrainer(vocab_size=1000, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(prompts, trainer)
     model = json.loads(backend.to_str())["model"]
+    for word in (word for word in words if word not in model["vocab"]):
+        model["vocab"][word] = len(model["vocab"])
+        model["merges"].append(word)
     tokenizer = Qwen3_5Tokenizer(vocab=model["vocab"], merges=list(map(tuple, model["merges"])))
     tokenizer.add_tokens(SPECIAL, special_tokens=True)
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in NOT_SPECIAL])

@@ -64,7 +64,7 @@ class Client(_Connection):
     def predict(
         self, questions: Questions, *, timeout: float | None = None, **fields: Unpack[RequestFields]
     ) -> PredictResponse:
-        """Asks about an `image` or a `text`. `timeout` is in seconds, for all attempts together."""
+        """Asks about text, images or a `state`. `timeout` is in seconds, for all attempts."""
         return self.send(build_request(questions, fields), timeout=timeout)
 
     def send(self, request: PredictRequest, *, timeout: float | None = None) -> PredictResponse:
@@ -118,9 +118,9 @@ class AsyncClient(_Connection):
     async def predict(
         self, questions: Questions, *, timeout: float | None = None, **fields: Unpack[RequestFields]
     ) -> PredictResponse:
-        if isinstance(fields.get("image"), bytes | None):
+        if isinstance(fields.get("image"), bytes | None) and fields.get("images") is None:
             request = build_request(questions, fields)
-        else:  # Reading or encoding the image would block the event loop.
+        else:  # Reading or encoding an image would block the event loop.
             request = await asyncio.to_thread(build_request, questions, fields)
         return await self.send(request, timeout=timeout)
 

@@ -22,13 +22,16 @@ class CallError(Exception):
 class InvalidRequest(CallError):
     def __init__(self, field: str, cause: str) -> None:
         """`field` is a path in the request, or several with commas between them."""
-        super().__init__(f"{field}: {cause}")
+        super().__init__()
         self.fields, self.cause = field.split(", "), cause
+
+    def __str__(self) -> str:
+        return f"{', '.join(self.fields)}: {self.cause}"
 
 
 class OverLimit(InvalidRequest):
     def __init__(self, field: str, amount: str, name: str, limit: int) -> None:
-        """`name` is the field of `Limits`, which is also the name of the flag."""
+        """`name` is the limit's, in the docs and in `Limits`. Most are also flags."""
         super().__init__(field, f"{amount}; the limit is {limit} ({name})")
         self.name = name
 

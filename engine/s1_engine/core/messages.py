@@ -7,10 +7,15 @@ anew each time. Answers, records and counts are made as those messages in the fi
 import copy
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from s1.v1 import decision_pb2 as pb
+from s1_engine.core import strict_json
+from s1_engine.core.errors import InvalidRequest
 from s1_engine.core.settings import Modality
+
+QUESTION_TYPES = ("choice", "noul", "score")
+NOUL_SIDES = ("false", "true")  # These are the ids of a noul's options, in order.
 
 
 class Option(NamedTuple):
@@ -19,17 +24,33 @@ class Option(NamedTuple):
     role: str = ""
     action: str = ""
     entity_id: str = ""
+    element_id: str = ""
 
 
 class Question(NamedTuple):
+    """A noul has an option for each side. A score has one for each level, with it as the label."""
+
     id: str
     goal: str
     options: tuple[Option, ...]
+    type: str = "choice"
 
     @classmethod
     def of(cls, message: pb.Question) -> "Question":
-        options = (Option(o.id, o.label, o.role, o.action, o.entity_id) for o in message.options)
-        return cls(message.id, message.goal, tuple(options))
+        options = [
+            Option(o.id, o.label, o.role, o.action, o.entity_id, o.element_id)
+            for o in message.options
+        ]
+        if message.type == "noul":
+            undescribed = set(NOUL_SIDES).difference(option.id for option in options)
+            options = sorted([*options, *map(Option, undescribed)])
+        elif message.type == "score":
+            options = [option._replace(label=option.label or option.id) for option in options]
+        return cls(message.id, message.goal, tuple(options), message.type or "choice")
+
+    def message(self) -> pb.Question:
+        options = [pb.Option(**option._asdict()) for option in self.options]
+        return pb.Question(id=self.id, goal=self.goal, options=options, type=self.type)
 
     def texts(self) -> list[str]:
         return [self.id, self.goal, *(text for option in self.options for text in option)]
@@ -46,42 +67,89 @@ class Size(NamedTuple):
     height: int
 
 
+class Image(NamedTuple):
+    data: bytes
+    rgb_size: Size | None = None
+    reference: str = ""
+    field: str = "image"  # Errors call it this.
+    number: int = 0  # This is its index among the images as they were sent.
+
+
 @dataclass(frozen=True)
 class Request:
     questions: tuple[Question, ...]
-    image: bytes = b""
+    images: tuple[Image, ...] = ()  # Once the request is accepted, they are in the prompt's order.
     text: str = ""
+    is_json: bool = False  # The state is structured, and `text` is `strict_json.dumps` of it.
     app: str = ""
     task_family: str = ""
     id: str = ""
     capture: pb.Capture | None = None
     sparsity: Sparsity | None = None
     skip_cache: bool = False
-    rgb_size: Size | None = None
     tenant: str = ""  # Tenants share no cached work.
+    is_only_mentions: bool = False  # The text says nothing but that there are images.
 
     @classmethod
     def of(cls, message: pb.PredictRequest, tenant: str = "") -> "Request":
         """Keeps no part of `message`, since any part would keep all of its memory."""
         sparsity = Sparsity(message.page_budget, message.page_scorer, message.dense_questions)
-        size = Size(message.rgb_size.width, message.rgb_size.height)
         return cls(
             tuple(map(Question.of, message.questions)),
-            message.image,
-            message.text,
+            _images(message),
+            *_state(message),
             message.app,
             message.task_family,
             message.request_id,
             copy.deepcopy(message.capture) if message.HasField("capture") else None,
             sparsity if any(sparsity) else None,
             message.skip_cache,
-            size if message.HasField("rgb_size") else None,
             tenant,
         )
 
     @property
     def modality(self) -> Modality:
-        return "image" if self.image else "text"
+        return "image" if self.images else "text"
+
+    @property
+    def text_field(self) -> str:
+        return "state_json" if self.is_json else "text"
+
+    @property
+    def own_text(self) -> str:
+        """Returns what the state says besides its images."""
+        return "" if self.is_only_mentions else self.text
+
+
+def state_text(state: Any, field: str) -> tuple[str, bool]:
+    """Returns `text` and `is_json`. An empty string stays JSON, to tell it from a missing state."""
+    if not isinstance(state, str | dict | list):
+        raise InvalidRequest(field, "must be a string, an object or an array")
+    return (state, False) if state and isinstance(state, str) else (strict_json.dumps(state), True)
+
+
+def _state(message: pb.PredictRequest) -> tuple[str, bool]:
+    if not message.state_json:
+        return message.text, False
+    if message.text:
+        raise InvalidRequest("text, state_json", "both are set; send one of them")
+    try:
+        return state_text(strict_json.loads(message.state_json), "state_json")
+    except ValueError as error:
+        raise InvalidRequest("state_json", f"is not valid JSON: {error}") from None
+
+
+def _images(message: pb.PredictRequest) -> tuple[Image, ...]:
+    def size(holder: pb.PredictRequest | pb.Image) -> Size | None:
+        rgb = holder.rgb_size
+        return Size(rgb.width, rgb.height) if holder.HasField("rgb_size") else None
+
+    images = [Image(data, size(message))] if (data := message.image) else []
+    if size(message) and not images:
+        raise InvalidRequest("rgb_size", "is set, but image is not")
+    for index, each in enumerate(message.images):
+        images.append(Image(each.data, size(each), each.reference, f"images[{index}]", len(images)))
+    return tuple(images)
 
 
 @dataclass(frozen=True)

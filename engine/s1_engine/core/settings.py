@@ -27,7 +27,7 @@ class ModelSettings:
     adapter: str | Path | None = None
     """A hub id or folder that holds one LoRA adapter, or text/ and multimodal/."""
     format: str | None = None
-    """The decision format, such as cua or smolvlm. By default, the one the checkpoint names."""
+    """The decision format, such as cua or decider. By default, the one the checkpoint names."""
     random_weights: bool = False
     """Draw seeded weights from the configuration files. The answers then mean nothing."""
     modality: Modality | None = None

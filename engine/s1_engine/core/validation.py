@@ -5,43 +5,78 @@ from typing import Any
 
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import InvalidRequest, OverLimit
-from s1_engine.core.messages import Option, Question, Request, Sparsity
+from s1_engine.core.messages import (
+    NOUL_SIDES,
+    QUESTION_TYPES,
+    Option,
+    Question,
+    Request,
+    Sparsity,
+)
 from s1_engine.core.settings import Modality
 
+MAX_LEVELS = 10  # This is the System One API's limit, and no model was trained on more.
 
-def check_request(
-    request: Request, limits: pb.Limits, modalities: Collection[Modality], takes_both: bool
-) -> None:
+
+def check_request(request: Request, limits: pb.Limits, modalities: Collection[Modality]) -> None:
     check_counts(request.questions, limits)
-    if request.image and request.text and not takes_both:
-        raise InvalidRequest("image, text", "both are set; send one of them")
-    if not request.image and not request.text:
+    if not request.images and not request.text:
         raise InvalidRequest("image, text", "both are empty; send one of them")
-    if request.rgb_size and not request.image:
-        raise InvalidRequest("rgb_size", "is set, but image is not")
     if request.modality not in modalities:
-        served = " and ".join(modalities)
-        raise InvalidRequest(request.modality, f"this server was started for {served} only")
+        field = request.images[0].field if request.images else request.text_field
+        raise InvalidRequest(field, f"this server was started for {' and '.join(modalities)} only")
+    check_image_count(len(request.images), limits)
+    for image in request.images:
+        if not image.data:
+            raise InvalidRequest(image.field, "is empty")
     if request.sparsity:
         _check_sparsity(request.sparsity, limits.min_page_budget)
-
     _check_ids("questions", request.questions)
-    texts = [request.id, request.text, request.app, request.task_family]
     for index, question in enumerate(request.questions):
-        _check_ids(f"questions[{index}].options", question.options)
+        _check_question(f"questions[{index}]", question)
+
+
+def check_text_size(request: Request, limits: pb.Limits) -> None:
+    texts = [request.id, request.text, request.app, request.task_family]
+    texts += (image.reference for image in request.images)
+    for question in request.questions:
         texts += question.texts()
-    size = len("".join(texts).encode())
-    if size > limits.max_text_bytes:
-        fields, amount = "text, questions, request_id", f"{size} bytes of text in all"
+    if (size := len("".join(texts).encode())) > limits.max_text_bytes:
+        fields = f"{request.text_field}, questions, request_id"
+        amount = f"{size} bytes of text in all"
         raise OverLimit(fields, amount, "max_text_bytes", limits.max_text_bytes)
 
 
 def check_counts(questions: Sequence[Any], limits: pb.Limits) -> None:
-    """Takes questions in any form that has `options`, so a transport can count before it copies."""
+    """Takes the protocol's questions too, so that a transport can count before it copies."""
     _check_count("questions", questions, "max_questions", limits.max_questions)
     for index, question in enumerate(questions):
-        field = f"questions[{index}].options"
-        _check_count(field, question.options, "max_options", limits.max_options)
+        if question.options or question.type != "noul":
+            field = f"questions[{index}].options"
+            _check_count(field, question.options, "max_options", limits.max_options)
+
+
+def check_image_count(count: int, limits: pb.Limits, field: str = "images") -> None:
+    if count and not limits.max_images:
+        raise InvalidRequest(field, "this server was started for text only, and takes no images")
+    if count > limits.max_images:
+        raise OverLimit(field, f"the state has {count} images", "max_images", limits.max_images)
+
+
+def _check_question(field: str, question: Question) -> None:
+    options = question.options
+    if question.type not in QUESTION_TYPES:
+        raise InvalidRequest(f"{field}.type", 'must be "choice", "noul" or "score"')
+    if question.type == "noul":
+        if tuple(option.id for option in options) != NOUL_SIDES:
+            raise InvalidRequest(f"{field}.options", 'of a noul may only be "true" and "false"')
+        if not (question.goal or any(option.label for option in options)):
+            raise InvalidRequest(f"{field}.goal", "is empty, and neither side is described")
+    _check_ids(f"{field}.options", options)
+    if question.type == "score":
+        _check_count(f"{field}.options", options, "max_levels", MAX_LEVELS)
+    if question.type != "choice" and any(option.element_id for option in options):
+        raise InvalidRequest(f"{field}.options", "have an element_id, which is for a choice only")
 
 
 def _check_sparsity(sparsity: Sparsity, least: int) -> None:

@@ -1,6 +1,5 @@
 """What the engine asks of a decision format. The defaults suit a text model with one adapter."""
 
-import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -13,9 +12,11 @@ from torch import Tensor
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.messages import Question, Request
 from s1_engine.core.settings import Modality
+from s1_engine.formats.answers import choice_confidence, score_confidence
 from s1_engine.inputs.parts import Parts, Prompt
 from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.models.decoder import Head
+from s1_engine.scheduler.segments import Segment
 
 # Returns these rows of the checkpoint's LM head, in fp32 and on the model's device.
 LmHeadRows = Callable[[list[int]], Tensor]
@@ -40,8 +41,9 @@ class DecisionFormat(ABC):
     markers: ClassVar[tuple[str, ...]] = ()  # Any of these files identifies its checkpoints.
     alias = ""  # An HTTP request may name the model so.
     modalities: tuple[Modality, ...] = ("text",)
-    takes_image_with_text = False
+    max_images = 1
     max_options: int
+    max_state_tokens = 0  # Unless 0, it bounds a state's tokens, without its images'.
     max_prompt_tokens = sys.maxsize  # The model's context and `--max-prompt-tokens` bound it too.
     max_step_reads = 64  # One step reads at most this many rows, and longer work takes more steps.
     max_pixels = sys.maxsize  # The smaller of this and `--max-pixels` is the pixel budget.
@@ -72,7 +74,7 @@ class DecisionFormat(ABC):
         return ()
 
     def check(self, request: Request, limits: pb.Limits) -> None:  # noqa: B027
-        """Refuses what the attributes above allow, but `prompts` could not render whole."""
+        """Refuses what the attributes above allow, but the format cannot take."""
 
     @abstractmethod
     def prompts(self, request: Request) -> list[Prompt]:
@@ -89,8 +91,10 @@ class DecisionFormat(ABC):
         calls this too, with a leading axis of layers.
         """
 
-    def confidence(self, probabilities: Sequence[float]) -> float:
-        if len(probabilities) == 1:
-            return 1.0
-        entropy = -math.fsum(p * math.log(p) for p in probabilities if p)
-        return max(0.0, 1 - entropy / math.log(len(probabilities)))
+    def confidence(self, question: Question, probabilities: Sequence[float]) -> float:
+        """There are at least two probabilities."""
+        return (score_confidence if question.type == "score" else choice_confidence)(probabilities)
+
+    def input_tokens(self, question_segments: Sequence[Segment]) -> int:
+        """Counts a request's tokens as the makers' own server does."""
+        return sum(segment.prompt_tokens for segment in question_segments)

@@ -4,10 +4,12 @@ Every cut falls where the tokenizer starts a new word whatever the user's text, 
 parts apart gives the ids of the whole prompt.
 """
 
-import json
+import math
+from collections.abc import Sequence
 
 from s1.v1 import decision_pb2 as pb
-from s1_engine.core.errors import OverLimit
+from s1_engine.core import strict_json
+from s1_engine.core.errors import InvalidRequest, OverLimit
 from s1_engine.core.messages import Option, Question, Request
 from s1_engine.core.settings import Modality
 from s1_engine.formats.base import Folders
@@ -23,7 +25,6 @@ _SYSTEM = (
 _START, _END = Control("<|im_start|>"), Control("<|im_end|>")
 _IMAGE_STATE = ImageSlot("<|image_pad|>"), Control("<|vision_end|>")
 _CLOSING = _END, "\n", _START, "assistant\n", Control("<think>"), "\n"
-_to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class Cua(LetteredFormat):
@@ -39,9 +40,13 @@ class Cua(LetteredFormat):
         return (*opening, Control("<|vision_start|>")) if modality == "image" else opening
 
     def check(self, request: Request, limits: pb.Limits) -> None:
-        """A small request can spell out to huge prompts, since the goal precedes these fields."""
-        copies = len({q.goal for q in request.questions} if request.text else request.questions)
-        expanded = copies * len((request.text + request.app + request.task_family).encode())
+        super().check(request, limits)
+        if request.images and request.own_text:
+            cause = "both are set, and Cua-S1 takes no text beside an image; send one of them"
+            raise InvalidRequest(f"{request.images[0].field}, {request.text_field}", cause)
+        # A small request can spell out to huge prompts, since the goal precedes these fields.
+        copies = len(request.questions if request.images else {q.goal for q in request.questions})
+        expanded = copies * len((request.own_text + request.app + request.task_family).encode())
         if expanded > limits.max_expanded_text_bytes:
             raise OverLimit(
                 "text, app, task_family",
@@ -52,7 +57,7 @@ class Cua(LetteredFormat):
 
     def prompts(self, request: Request) -> list[Prompt]:
         tasks = {goal: _task(request, goal) for goal in {q.goal for q in request.questions}}
-        if request.image:
+        if request.images:
             attached = "The current screenshot is attached.\n\n"
             return [
                 Prompt(_IMAGE_STATE, ((tasks[q.goal] + attached + _options(q), *_CLOSING),))
@@ -64,6 +69,13 @@ class Cua(LetteredFormat):
             Prompt(states[q.goal], ((_options(q), *_CLOSING),), len(openings[q.goal]))
             for q in request.questions
         ]
+
+    def confidence(self, question: Question, probabilities: Sequence[float]) -> float:
+        """A choice's is that of Cua-S1's own worker, for which its users have set thresholds."""
+        if question.type != "choice":
+            return super().confidence(question, probabilities)
+        entropy = -math.fsum(p * math.log(p) for p in probabilities if p)
+        return max(0.0, 1 - entropy / math.log(len(probabilities)))
 
 
 def _task(request: Request, goal: str) -> str:
@@ -79,7 +91,7 @@ def _options(question: Question) -> str:
 
 
 def _option_line(letter: str, option: Option) -> str:
-    label = _to_json(option.label or option.id)
+    label = strict_json.dumps(option.label)
     line = f"{letter}. {option.role or 'Decision'} {label} -> {option.action or 'select'}"
     if option.action == "fill" and option.entity_id:
         line += f" (with entity '{option.entity_id}')"

@@ -1,4 +1,7 @@
-"""What the cua and smolvlm formats share: lettered options, and an adapter for each modality."""
+"""What the cua and smolvlm formats share: lettered options, and an adapter for each modality.
+
+Their models know only choices, so a noul is a choice of No and Yes, and a score one of its levels.
+"""
 
 import string
 from collections.abc import Iterator, Sequence
@@ -6,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from s1_engine.core.errors import LoadError
-from s1_engine.core.messages import Option, Question
+from s1.v1 import decision_pb2 as pb
+from s1_engine.core.errors import InvalidRequest, LoadError
+from s1_engine.core.messages import Option, Question, Request
 from s1_engine.core.settings import MODALITIES, Modality
 from s1_engine.formats.base import DecisionFormat, LmHeadRows
 from s1_engine.formats.heads import LinearHead, label_head
@@ -18,7 +22,14 @@ _ADAPTER_CONFIG = "adapter_config.json"
 
 
 def lettered(question: Question) -> Iterator[tuple[str, Option]]:
-    return zip(LETTERS[: len(question.options)], question.options, strict=True)
+    """Yields each option with its letter, and with the label that the model should read."""
+    for index, option in enumerate(question.options):
+        label = option.label
+        if question.type == "noul":
+            label = ": ".join(filter(None, [("No", "Yes")[index], label]))
+        elif not label and not option.element_id:  # A form's element may well have no label.
+            label = option.id
+        yield LETTERS[index], option if label is option.label else option._replace(label=label)
 
 
 class LetteredFormat(DecisionFormat):
@@ -40,6 +51,10 @@ class LetteredFormat(DecisionFormat):
 
     def model_name(self, checkpoint: str, modality: Modality) -> str:
         return f"{checkpoint}:{ADAPTER_FOLDERS[modality]}"
+
+    def check(self, request: Request, limits: pb.Limits) -> None:
+        if request.is_json and request.text in ('""', "{}", "[]"):
+            raise InvalidRequest("state_json", "is empty")
 
     def head(self, lm_head_rows: LmHeadRows, device: str) -> LinearHead:
         return label_head(self.labels, self.tokenizer, lm_head_rows)

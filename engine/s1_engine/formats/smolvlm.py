@@ -12,10 +12,13 @@ from s1_engine.formats.lettered import LETTERS, LetteredFormat, lettered
 from s1_engine.inputs.parts import Control, ImageSlot, Parts, Prompt
 
 _START, _AROUND_IMAGE = Control("<|im_start|>"), Control("<fake_token_around_image>")
+_IMAGE_OPENING = _AROUND_IMAGE, Control("<global-img>")
+_IMAGE = ImageSlot("<image>"), _AROUND_IMAGE
 
 
 class SmolVlm(LetteredFormat):
     alias = "smolvlm"
+    max_images = 4
     labels = tuple(f" {letter}" for letter in LETTERS)
 
     @classmethod
@@ -24,18 +27,19 @@ class SmolVlm(LetteredFormat):
 
     def preamble(self, modality: Modality) -> Parts:
         if modality == "image":
-            return (_START, "User:", _AROUND_IMAGE, Control("<global-img>"))
+            return (_START, "User:", *_IMAGE_OPENING)
         return (_START, "User")
 
     def prompts(self, request: Request) -> list[Prompt]:
-        if request.image:
-            state: Parts = ImageSlot("<image>"), _AROUND_IMAGE
-            return [Prompt(state, (_question("Question", q),)) for q in request.questions]
-        state = (f":{request.text}\nQuestion",)
+        images = _IMAGE + (_IMAGE_OPENING + _IMAGE) * (len(request.images) - 1)
+        if not request.own_text:
+            return [Prompt(images, (_question("Question", q),)) for q in request.questions]
+        text = f"{request.text}\nQuestion"
+        state = (*images, text) if request.images else (f":{text}",)
         return [Prompt(state, (_question("", q),), text_start=1) for q in request.questions]
 
 
 def _question(opening: str, question: Question) -> Parts:
-    choices = "".join(f"{letter}. {o.label or o.id}\n" for letter, o in lettered(question))
+    choices = "".join(f"{letter}. {o.label}\n" for letter, o in lettered(question))
     body = f"{opening}: {question.goal}\nChoices:\n{choices}Answer with the letter."
     return (body, Control("<end_of_utterance>"), "\nAssistant: Answer:")

@@ -61,6 +61,10 @@ def check_header(data: bytes, max_pixels: int, rgb_size: Size | None = None) -> 
             _open(data, file_type, max_pixels)
 
 
+def looks_like_image(start: bytes) -> bool:
+    return any(re.match(signature, start, re.DOTALL) for signature, _ in pillow.READERS.values())
+
+
 def silence_libraries() -> None:
     """Stops Pillow and libtiff from logging in this process, since they may quote a user's file."""
     warnings.filterwarnings("ignore", module=r"PIL\.")

@@ -20,7 +20,7 @@ class MarkedText(NamedTuple):
 
 @dataclass(frozen=True)
 class ImageSlot:
-    """Stands for the request's image: this control token, repeated for each of its tokens."""
+    """Stands for the request's next image: this control token, repeated for each of its tokens."""
 
     text: str
 
@@ -33,12 +33,14 @@ class Prompt(NamedTuple):
 
     Each question segment continues from the state by itself. The head reads its last token, and
     any others that its parts mark. Equal states, and equal segments after them, are computed once.
-    Only the state may hold an image, and neither it nor a segment may be empty.
+    Only the state may hold images, and neither it nor a segment may be empty.
     """
 
     state: Parts
     question_segments: tuple[Parts, ...]
     text_start: int = 0  # The request's text begins at this character of the state, spelled out.
+    # The format has added these characters of the state within the request's text, in order.
+    insertions: tuple[range, ...] = ()
 
 
 def spell(parts: Parts) -> str:

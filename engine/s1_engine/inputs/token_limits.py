@@ -27,6 +27,12 @@ def check_prompt(
         raise OverLimit(fields, f"make a prompt of {amount}", "max_prompt_tokens", limit)
 
 
+def check_state(request: Request, tokens: int, limits: pb.Limits) -> None:
+    if tokens > limits.max_state_tokens > 0:
+        amount = f"makes a state of {tokens} tokens"
+        raise OverLimit(request.text_field, amount, "max_state_tokens", limits.max_state_tokens)
+
+
 def check_total(request: Request, tokens: int, limits: pb.Limits, about: str = "") -> None:
     if tokens > limits.max_request_tokens:
         fields, amount = f"{request.modality}, questions", f"make {about}{tokens} tokens to compute"

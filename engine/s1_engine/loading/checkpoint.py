@@ -7,8 +7,8 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from s1_engine.core.errors import LoadError
-from s1_engine.core.files import blaming
-from s1_engine.core.messages import Option, Question, Request
+from s1_engine.core.files import blaming, check_file
+from s1_engine.core.messages import Image, Option, Question, Request
 from s1_engine.core.settings import Modality, Settings
 from s1_engine.formats.base import DecisionFormat, Folders
 from s1_engine.inputs.tokenizer import PlainTokenizer
@@ -65,14 +65,18 @@ class Checkpoint:
         self.adapters = {m: opened[path] if path else None for m, path in paths.items()}
         note = " (random weights)" if is_random else ""
         self.names = {m: format.model_name(label, m) + note for m in modalities}
+        # A request may call the model by any of these.
+        self.aliases = list(
+            filter(None, dict.fromkeys([format.alias, label, *self.names.values()]))
+        )
 
     def _check_token_ids(self, modalities: list[Modality]) -> None:
         """Added tokens that no prompt holds are never looked up, so they need no embedding."""
         questions = (Question("q", "?", (Option("a", "a"), Option("b", "b"))),)
         ids = list(self.tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False).values())
         for modality in modalities:
-            screen = (b"?", "") if modality == "image" else (b"", "?")
-            [prompt] = self.format.prompts(Request(questions, *screen))
+            state = ((Image(b"?"),), "") if modality == "image" else ((), "?")
+            [prompt] = self.format.prompts(Request(questions, *state))
             segments = self.format.preamble(modality), prompt.state, *prompt.question_segments
             ids += (id for encoded in self.format.tokenizer.encode(segments) for id in encoded.ids)
         if max(ids) >= (rows := self.architecture.config.vocab_size):
@@ -96,6 +100,7 @@ def _read_config(folder: Path, vision_folder: Path | None) -> Any:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if vision_folder:
         whole = {"text_config": config, "tie_word_embeddings": config.tie_word_embeddings}
+        check_file(vision_folder / "config.json")
         config = AutoConfig.from_pretrained(vision_folder, trust_remote_code=False)
         config.update(whole)
     return config
@@ -103,6 +108,8 @@ def _read_config(folder: Path, vision_folder: Path | None) -> Any:
 
 def _open_weights(folder: Path, vision_folder: Path | None) -> StoredTensors:
     tower = sorted(vision_folder.glob("*.safetensors")) if vision_folder else []
+    if vision_folder and not tower:
+        raise LoadError(f"{vision_folder} lacks the vision tower's .safetensors file")
     return StoredTensors([*weight_files(folder, "model"), *tower])
 
 

@@ -7,6 +7,7 @@ from s1_engine.core.errors import LoadError
 from s1_engine.core.files import read_json
 from s1_engine.formats.base import DecisionFormat, Folders
 from s1_engine.formats.cua import Cua
+from s1_engine.formats.decider import Decider
 from s1_engine.formats.smolvlm import SmolVlm
 from s1_engine.models.architecture import Architecture
 from s1_engine.models.idefics3 import Idefics3
@@ -23,6 +24,7 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
 FORMATS: dict[str, type[DecisionFormat]] = {
     "smolvlm": SmolVlm,
     "cua": Cua,
+    "decider": Decider,
 }
 # These files mark other families. A family is refused by name unless a format claims its marker.
 _OTHER_MARKERS = {
@@ -30,7 +32,6 @@ _OTHER_MARKERS = {
     "model.json": "Open-Jev",
     "package/checkpoint/model.json": "Open-Jev",
     "decision_config.json": "pplx-decider",
-    "decider_config.json": "decider",
     "strands_decider_config.json": "Strands Decider",
     "hobson_config.json": "Strands Decider",
     "head.pt": "Kev",
@@ -77,4 +78,5 @@ def _claimed_markers() -> list[str]:
 
 
 def _choices() -> str:
-    return " or ".join(sorted(FORMATS))
+    *others, last = sorted(FORMATS)
+    return f"{', '.join(others)} or {last}"

@@ -58,6 +58,8 @@ class Frontend:
             "max_prompt_tokens": min(settings.max_prompt_tokens, context, format.max_prompt_tokens),
             "max_step_seconds": settings.max_step_seconds or _MAX_STEP_SECONDS[device_type],
             "min_page_budget": min_page_budget(self.preambles),
+            "max_images": format.max_images if self.vision else 0,
+            "max_state_tokens": format.max_state_tokens,
         }
         self.limits = pb.Limits(max_pixels=checkpoint.max_pixels, **limits)
 
@@ -98,7 +100,7 @@ class LoadedModel:
         self._constant_info = pb.GetServerInfoResponse(
             models={str(modality): name for modality, name in checkpoint.names.items()},
             format=checkpoint.format_name,
-            model_alias=frontend.format.alias,
+            model_names=checkpoint.aliases,
             random_weights=settings.random_weights,
             device=str(self._device),
             device_name=device_name,

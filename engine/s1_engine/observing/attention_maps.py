@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from s1_engine.observing.request_subscribers import map_region
+from s1_engine.observing.request_subscribers import map_regions
 from s1_engine.runner.decoder_passes import Pass
 from s1_engine.runner.page_lists import PageLists
 from s1_engine.runner.staging import to_device
@@ -39,8 +39,8 @@ class AttentionMaps:
         for question in questions:
             state = question.state
             first = PAGE * (num_pages + state.prompt_pages - pages_for(len(state.tokens)))
-            tokens, _ = map_region(state)
-            self._regions.append(slice(first + tokens.start, first + tokens.stop))
+            regions = map_regions(state)
+            self._regions += (slice(first + own.start, first + own.stop) for own, _ in regions)
             num_pages += question.prompt_pages
         self.num_values = sum(region.stop - region.start for region in self._regions)
 

@@ -33,6 +33,8 @@ class Span(NamedTuple):
     places: list[slice]  # A lens has the reads of each segment, and any other record one slice.
     map_shape: tuple[int, ...] = ()
     question: Question | None = None  # Only a lens needs it.
+    prompt: int = 0
+    image: int | None = None
 
 
 @dataclass(eq=False)
@@ -122,7 +124,9 @@ class LayerBatch(RecordBatch):
     def _write(self, span: Span, first: int, add: AddRecord, max_bytes: int) -> Iterator[pb.Record]:
         common = pb.Record(token_start=span.tokens.start, token_end=span.tokens.stop)
         common.MergeFrom(self.record)
-        common.question_id = span.question_id
+        common.question_id, common.prompt = span.question_id, span.prompt
+        if span.image is not None:
+            common.image = span.image
 
         def begin(index: int) -> pb.Record:
             (record := add()).CopyFrom(common)

@@ -19,9 +19,9 @@ class Lenses:
         reads, count = {}, 0
         for segment in job.segments:
             reads[segment] = range(count, count := count + len(segment.reads))
-        # Each unfinished question has its prompt's length here, and the reads of its segments.
+        # Each unfinished question has its first prompt's length here, and its segments' reads.
         self._unfinished = [
-            (question, own[-1].prompt_tokens, [reads[segment] for segment in own])
+            (question, own[0].prompt_tokens, [reads[segment] for segment in own])
             for question, own in zip(questions, job.by_question, strict=True)
         ]
         self._kept = range(0)  # Unfinished questions need the outputs of these reads.

@@ -1,7 +1,6 @@
 """Who watches one request, and which rows of a step belong to which of its questions."""
 
 import functools
-import math
 import time
 from collections import defaultdict
 from concurrent.futures import Future
@@ -21,11 +20,10 @@ if TYPE_CHECKING:
 _BYTES_PER_STRING = 256  # Python's objects around one string take about this much in a queue.
 
 
-def map_region(state: Segment) -> tuple[range, tuple[int, ...]]:
-    """Returns the tokens of a state that an attention map covers, and the map's shape."""
-    start, image = state.images[0] if state.images else (0, None)
-    shape = image.grid[::-1] if image else (len(state.tokens),)
-    return range(start, start + math.prod(shape)), shape
+def map_regions(state: Segment) -> list[tuple[range, tuple[int, ...]]]:
+    """Lists the tokens that each attention map of a state covers, and the map's shape."""
+    by_image = [(range(at, at + image.num_tokens), image.grid[::-1]) for at, image in state.images]
+    return list(by_image) or [(range(len(state.tokens)), (len(state.tokens),))]
 
 
 class RequestSubscribers:
@@ -62,20 +60,24 @@ class RequestSubscribers:
                 first = segment.prompt_tokens - len(segment.tokens) + piece.start + index
                 tokens = range(first, first + count)
                 places = slice(len(step_rows), len(step_rows) + count)
-                spans += (Span(id, tokens, [places]) for id in self._ids[segment])
+                spans += (Span(id, tokens, [places], prompt=n) for id, n in self._owners[segment])
                 step_rows += range(piece.first_row + index, piece.first_row + index + count)
         return spans, step_rows
 
     def map_spans(self, pieces: list[Piece]) -> list[Span]:
-        """Returns the attention map of each question segment that ends, one after another."""
+        """Returns the attention maps of each question segment that ends, one after another."""
         spans: list[Span] = []
+        numbers: list[int | None] = [image.number for image in self.request.images]
         place = 0
         for segment in (piece.segment for piece in pieces if piece.ends_question):
-            region, shape = map_region(segment.state)
-            first = segment.state.prompt_tokens - len(segment.state.tokens) + region.start
-            tokens, places = range(first, first + len(region)), slice(place, place + len(region))
-            spans += (Span(id, tokens, [places], shape) for id in self._ids[segment])
-            place += len(region)
+            before = segment.state.prompt_tokens - len(segment.state.tokens)
+            for image, (region, shape) in zip(
+                numbers or [None], map_regions(segment.state), strict=True
+            ):
+                tokens = range(before + region.start, before + region.stop)
+                places = [slice(place, place := place + len(region))]
+                owners = self._owners[segment]
+                spans += (Span(id, tokens, places, shape, None, n, image) for id, n in owners)
         return spans
 
     def announce(self, decision: pb.Decision, step: int) -> None:
@@ -99,10 +101,10 @@ class RequestSubscribers:
         return sum(len("".join(question.texts())) for question in self.request.questions)
 
     @functools.cached_property
-    def _ids(self) -> dict[Segment, list[str]]:
-        """Maps each segment to the ids of the questions whose prompts hold it."""
+    def _owners(self) -> dict[Segment, list[tuple[str, int]]]:
+        """Maps each segment to the ids of the questions that hold it, and its prompt in each."""
         by_segment = defaultdict(list)
         for question, own in zip(self.request.questions, self._by_question, strict=True):
-            for segment in {own[0].state, *own}:
-                by_segment[segment].append(question.id)
+            for prompt, segment in [(0, own[0].state), *enumerate(own)]:
+                by_segment[segment].append((question.id, prompt))
         return by_segment

@@ -14,7 +14,7 @@ from s1_kernels.tables import PAGE
 _DEFAULT_KINDS = frozenset({pb.RECORD_KIND_STEP, pb.RECORD_KIND_DECISION})
 _BY_ROW = frozenset({pb.RECORD_KIND_HIDDEN_STATE, pb.RECORD_KIND_LAYER_STATS})
 # These bound what a record, and an option's entry in it, take on the wire beside their ids.
-_RECORD_BYTES = 112
+_RECORD_BYTES = 120
 _OPTION_BYTES = 24
 _EXECUTION_BYTES = 20
 
@@ -89,13 +89,14 @@ def most_response_bytes(selection: Selection, request: Request, job: Job, shape:
     map_bytes = 4 + 2 * -(-len(request.text).bit_length() // 7)
     for question, own in zip(request.questions, job.by_question, strict=True):
         about, options = record + len(question.id.encode()), _option_bytes(question)
-        answers += about + 3 * options
+        answers += about + 3 * options + _element_bytes(question)
+        maps = max(1, len(request.images)) * about + len(own[0].state.tokens) * map_bytes
         pieces, rows = _extent(own, selection.rows)
         by_kind = {
             pb.RECORD_KIND_HIDDEN_STATE: pieces * about + rows * shape.row_bytes,
             pb.RECORD_KIND_LAYER_STATS: pieces * about,
             pb.RECORD_KIND_LOGIT_LENS: about + options,
-            pb.RECORD_KIND_ATTENTION_MAP: len(own) * (about + len(own[0].state.tokens) * map_bytes),
+            pb.RECORD_KIND_ATTENTION_MAP: len(own) * maps,
         }
         in_one_layer.update(by_kind)
     steps = sum(map(_most_pieces, job.segments)) * 2 * record
@@ -107,6 +108,12 @@ def most_response_bytes(selection: Selection, request: Request, job: Job, shape:
 
 def _option_bytes(question: Question) -> int:
     return sum(_OPTION_BYTES + len(option.id.encode()) for option in question.options)
+
+
+def _element_bytes(question: Question) -> int:
+    """An option may be an element's only one, and so be named as its choice too."""
+    names = (2 * option.id + option.element_id for option in question.options if option.element_id)
+    return sum(2 * _OPTION_BYTES + len(name.encode()) for name in names)
 
 
 def _extent(question: list[Segment], rows: pb.Rows) -> tuple[int, int]:

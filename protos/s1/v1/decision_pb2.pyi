@@ -103,7 +103,7 @@ GAP_REASON_STEP_FAILED: GapReason
 GAP_REASON_REPLICA_LOST: GapReason
 
 class PredictRequest(_message.Message):
-    __slots__ = ("request_id", "image", "text", "questions", "app", "task_family", "skip_cache", "capture", "page_budget", "page_scorer", "dense_questions", "rgb_size")
+    __slots__ = ("request_id", "image", "text", "questions", "app", "task_family", "skip_cache", "capture", "page_budget", "page_scorer", "dense_questions", "rgb_size", "images", "state_json")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -116,6 +116,8 @@ class PredictRequest(_message.Message):
     PAGE_SCORER_FIELD_NUMBER: _ClassVar[int]
     DENSE_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
     RGB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    STATE_JSON_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     image: bytes
     text: str
@@ -128,7 +130,19 @@ class PredictRequest(_message.Message):
     page_scorer: PageScorer
     dense_questions: bool
     rgb_size: ImageSize
-    def __init__(self, request_id: _Optional[str] = ..., image: _Optional[bytes] = ..., text: _Optional[str] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., app: _Optional[str] = ..., task_family: _Optional[str] = ..., skip_cache: _Optional[bool] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., page_budget: _Optional[int] = ..., page_scorer: _Optional[_Union[PageScorer, str]] = ..., dense_questions: _Optional[bool] = ..., rgb_size: _Optional[_Union[ImageSize, _Mapping]] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    state_json: str
+    def __init__(self, request_id: _Optional[str] = ..., image: _Optional[bytes] = ..., text: _Optional[str] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., app: _Optional[str] = ..., task_family: _Optional[str] = ..., skip_cache: _Optional[bool] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., page_budget: _Optional[int] = ..., page_scorer: _Optional[_Union[PageScorer, str]] = ..., dense_questions: _Optional[bool] = ..., rgb_size: _Optional[_Union[ImageSize, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., state_json: _Optional[str] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("data", "rgb_size", "reference")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    RGB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    rgb_size: ImageSize
+    reference: str
+    def __init__(self, data: _Optional[bytes] = ..., rgb_size: _Optional[_Union[ImageSize, _Mapping]] = ..., reference: _Optional[str] = ...) -> None: ...
 
 class SparseAttention(_message.Message):
     __slots__ = ("page_budget", "page_scorer", "dense_questions", "exact_page_budget")
@@ -143,28 +157,32 @@ class SparseAttention(_message.Message):
     def __init__(self, page_budget: _Optional[int] = ..., page_scorer: _Optional[_Union[PageScorer, str]] = ..., dense_questions: _Optional[bool] = ..., exact_page_budget: _Optional[int] = ...) -> None: ...
 
 class Question(_message.Message):
-    __slots__ = ("id", "goal", "options")
+    __slots__ = ("id", "goal", "options", "type")
     ID_FIELD_NUMBER: _ClassVar[int]
     GOAL_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
     id: str
     goal: str
     options: _containers.RepeatedCompositeFieldContainer[Option]
-    def __init__(self, id: _Optional[str] = ..., goal: _Optional[str] = ..., options: _Optional[_Iterable[_Union[Option, _Mapping]]] = ...) -> None: ...
+    type: str
+    def __init__(self, id: _Optional[str] = ..., goal: _Optional[str] = ..., options: _Optional[_Iterable[_Union[Option, _Mapping]]] = ..., type: _Optional[str] = ...) -> None: ...
 
 class Option(_message.Message):
-    __slots__ = ("id", "label", "role", "action", "entity_id")
+    __slots__ = ("id", "label", "role", "action", "entity_id", "element_id")
     ID_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     ACTION_FIELD_NUMBER: _ClassVar[int]
     ENTITY_ID_FIELD_NUMBER: _ClassVar[int]
+    ELEMENT_ID_FIELD_NUMBER: _ClassVar[int]
     id: str
     label: str
     role: str
     action: str
     entity_id: str
-    def __init__(self, id: _Optional[str] = ..., label: _Optional[str] = ..., role: _Optional[str] = ..., action: _Optional[str] = ..., entity_id: _Optional[str] = ...) -> None: ...
+    element_id: str
+    def __init__(self, id: _Optional[str] = ..., label: _Optional[str] = ..., role: _Optional[str] = ..., action: _Optional[str] = ..., entity_id: _Optional[str] = ..., element_id: _Optional[str] = ...) -> None: ...
 
 class PredictResponse(_message.Message):
     __slots__ = ("request_id", "model", "answers", "usage", "image_sent", "image_seen", "timing", "executions", "records", "sparse_attention", "replica")
@@ -193,7 +211,7 @@ class PredictResponse(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., image_sent: _Optional[_Union[ImageSize, _Mapping]] = ..., image_seen: _Optional[_Union[ImageSize, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., executions: _Optional[_Iterable[_Union[Execution, _Mapping]]] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., sparse_attention: _Optional[_Union[SparseAttention, _Mapping]] = ..., replica: _Optional[str] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("question_id", "choice", "probabilities", "logits", "confidence")
+    __slots__ = ("question_id", "choice", "probabilities", "logits", "confidence", "type", "noul", "score", "elements")
     class ProbabilitiesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -213,20 +231,49 @@ class Answer(_message.Message):
     PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     CONFIDENCE_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    NOUL_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    ELEMENTS_FIELD_NUMBER: _ClassVar[int]
     question_id: str
     choice: str
     probabilities: _containers.ScalarMap[str, float]
     logits: _containers.ScalarMap[str, float]
     confidence: float
-    def __init__(self, question_id: _Optional[str] = ..., choice: _Optional[str] = ..., probabilities: _Optional[_Mapping[str, float]] = ..., logits: _Optional[_Mapping[str, float]] = ..., confidence: _Optional[float] = ...) -> None: ...
+    type: str
+    noul: float
+    score: float
+    elements: _containers.RepeatedCompositeFieldContainer[ElementAnswer]
+    def __init__(self, question_id: _Optional[str] = ..., choice: _Optional[str] = ..., probabilities: _Optional[_Mapping[str, float]] = ..., logits: _Optional[_Mapping[str, float]] = ..., confidence: _Optional[float] = ..., type: _Optional[str] = ..., noul: _Optional[float] = ..., score: _Optional[float] = ..., elements: _Optional[_Iterable[_Union[ElementAnswer, _Mapping]]] = ...) -> None: ...
+
+class ElementAnswer(_message.Message):
+    __slots__ = ("element_id", "choice", "probabilities", "confidence")
+    class ProbabilitiesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    ELEMENT_ID_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    CONFIDENCE_FIELD_NUMBER: _ClassVar[int]
+    element_id: str
+    choice: str
+    probabilities: _containers.ScalarMap[str, float]
+    confidence: float
+    def __init__(self, element_id: _Optional[str] = ..., choice: _Optional[str] = ..., probabilities: _Optional[_Mapping[str, float]] = ..., confidence: _Optional[float] = ...) -> None: ...
 
 class Usage(_message.Message):
-    __slots__ = ("prompt_tokens", "computed_tokens")
+    __slots__ = ("prompt_tokens", "computed_tokens", "input_tokens")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    INPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     computed_tokens: int
-    def __init__(self, prompt_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ...) -> None: ...
+    input_tokens: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., input_tokens: _Optional[int] = ...) -> None: ...
 
 class ImageSize(_message.Message):
     __slots__ = ("width", "height")
@@ -263,7 +310,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("models", "random_weights", "device", "device_name", "dtype", "limits", "graphs", "pinned_products", "layer_types", "hidden_size", "telemetry", "cache", "warm_up_seconds", "queue", "device_memory_bytes", "replicas", "format", "model_alias", "steps")
+    __slots__ = ("models", "random_weights", "device", "device_name", "dtype", "limits", "graphs", "pinned_products", "layer_types", "hidden_size", "telemetry", "cache", "warm_up_seconds", "queue", "device_memory_bytes", "replicas", "format", "model_names", "steps")
     class ModelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -295,7 +342,7 @@ class GetServerInfoResponse(_message.Message):
     DEVICE_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
-    MODEL_ALIAS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_NAMES_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     models: _containers.ScalarMap[str, str]
     random_weights: bool
@@ -314,9 +361,9 @@ class GetServerInfoResponse(_message.Message):
     device_memory_bytes: int
     replicas: _containers.MessageMap[str, GetServerInfoResponse]
     format: str
-    model_alias: str
+    model_names: _containers.RepeatedScalarFieldContainer[str]
     steps: StepInfo
-    def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ..., layer_types: _Optional[_Iterable[_Union[LayerType, str]]] = ..., hidden_size: _Optional[int] = ..., telemetry: _Optional[_Union[TelemetryInfo, _Mapping]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., warm_up_seconds: _Optional[float] = ..., queue: _Optional[_Union[QueueInfo, _Mapping]] = ..., device_memory_bytes: _Optional[int] = ..., replicas: _Optional[_Mapping[str, GetServerInfoResponse]] = ..., format: _Optional[str] = ..., model_alias: _Optional[str] = ..., steps: _Optional[_Union[StepInfo, _Mapping]] = ...) -> None: ...
+    def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ..., layer_types: _Optional[_Iterable[_Union[LayerType, str]]] = ..., hidden_size: _Optional[int] = ..., telemetry: _Optional[_Union[TelemetryInfo, _Mapping]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., warm_up_seconds: _Optional[float] = ..., queue: _Optional[_Union[QueueInfo, _Mapping]] = ..., device_memory_bytes: _Optional[int] = ..., replicas: _Optional[_Mapping[str, GetServerInfoResponse]] = ..., format: _Optional[str] = ..., model_names: _Optional[_Iterable[str]] = ..., steps: _Optional[_Union[StepInfo, _Mapping]] = ...) -> None: ...
 
 class StepInfo(_message.Message):
     __slots__ = ("rows", "by_rows")
@@ -360,7 +407,7 @@ class CacheInfo(_message.Message):
     def __init__(self, max_mib: _Optional[int] = ..., states: _Optional[int] = ..., bytes: _Optional[int] = ..., hits: _Optional[int] = ..., misses: _Optional[int] = ..., evictions: _Optional[int] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_message_bytes", "max_questions", "max_options", "max_prompt_tokens", "max_text_bytes", "max_sent_pixels", "max_pixels", "max_queued_requests", "max_expanded_text_bytes", "max_capture_bytes", "min_page_budget", "max_request_tokens", "max_queued_bytes", "max_subscribers", "max_step_seconds")
+    __slots__ = ("max_message_bytes", "max_questions", "max_options", "max_prompt_tokens", "max_text_bytes", "max_sent_pixels", "max_pixels", "max_queued_requests", "max_expanded_text_bytes", "max_capture_bytes", "min_page_budget", "max_request_tokens", "max_queued_bytes", "max_subscribers", "max_step_seconds", "max_images", "max_state_tokens")
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
     MAX_OPTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -376,6 +423,8 @@ class Limits(_message.Message):
     MAX_QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_SUBSCRIBERS_FIELD_NUMBER: _ClassVar[int]
     MAX_STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    MAX_STATE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     max_message_bytes: int
     max_questions: int
     max_options: int
@@ -391,7 +440,9 @@ class Limits(_message.Message):
     max_queued_bytes: int
     max_subscribers: int
     max_step_seconds: float
-    def __init__(self, max_message_bytes: _Optional[int] = ..., max_questions: _Optional[int] = ..., max_options: _Optional[int] = ..., max_prompt_tokens: _Optional[int] = ..., max_text_bytes: _Optional[int] = ..., max_sent_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., max_expanded_text_bytes: _Optional[int] = ..., max_capture_bytes: _Optional[int] = ..., min_page_budget: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ..., max_subscribers: _Optional[int] = ..., max_step_seconds: _Optional[float] = ...) -> None: ...
+    max_images: int
+    max_state_tokens: int
+    def __init__(self, max_message_bytes: _Optional[int] = ..., max_questions: _Optional[int] = ..., max_options: _Optional[int] = ..., max_prompt_tokens: _Optional[int] = ..., max_text_bytes: _Optional[int] = ..., max_sent_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., max_expanded_text_bytes: _Optional[int] = ..., max_capture_bytes: _Optional[int] = ..., min_page_budget: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ..., max_subscribers: _Optional[int] = ..., max_step_seconds: _Optional[float] = ..., max_images: _Optional[int] = ..., max_state_tokens: _Optional[int] = ...) -> None: ...
 
 class GraphInfo(_message.Message):
     __slots__ = ("mode", "max_shapes", "max_memory_mib", "max_tokens", "min_uses", "layouts", "memory_bytes", "captures", "capture_seconds", "evictions", "gate_failures", "replays", "eager_runs")
@@ -461,7 +512,7 @@ class StreamRecordsResponse(_message.Message):
     def __init__(self, records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("sequence", "step", "kind", "request_id", "question_id", "layer", "token_start", "token_end", "unix_micros", "tensor", "step_report", "decision", "layer_stats", "logit_lens", "gap", "char_starts", "char_ends", "replica")
+    __slots__ = ("sequence", "step", "kind", "request_id", "question_id", "layer", "token_start", "token_end", "unix_micros", "tensor", "step_report", "decision", "layer_stats", "logit_lens", "gap", "char_starts", "char_ends", "replica", "prompt", "image")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -480,6 +531,8 @@ class Record(_message.Message):
     CHAR_STARTS_FIELD_NUMBER: _ClassVar[int]
     CHAR_ENDS_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     step: int
     kind: RecordKind
@@ -498,7 +551,9 @@ class Record(_message.Message):
     char_starts: _containers.RepeatedScalarFieldContainer[int]
     char_ends: _containers.RepeatedScalarFieldContainer[int]
     replica: str
-    def __init__(self, sequence: _Optional[int] = ..., step: _Optional[int] = ..., kind: _Optional[_Union[RecordKind, str]] = ..., request_id: _Optional[str] = ..., question_id: _Optional[str] = ..., layer: _Optional[int] = ..., token_start: _Optional[int] = ..., token_end: _Optional[int] = ..., unix_micros: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., step_report: _Optional[_Union[StepReport, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., layer_stats: _Optional[_Union[LayerStats, _Mapping]] = ..., logit_lens: _Optional[_Union[LogitLens, _Mapping]] = ..., gap: _Optional[_Union[Gap, _Mapping]] = ..., char_starts: _Optional[_Iterable[int]] = ..., char_ends: _Optional[_Iterable[int]] = ..., replica: _Optional[str] = ...) -> None: ...
+    prompt: int
+    image: int
+    def __init__(self, sequence: _Optional[int] = ..., step: _Optional[int] = ..., kind: _Optional[_Union[RecordKind, str]] = ..., request_id: _Optional[str] = ..., question_id: _Optional[str] = ..., layer: _Optional[int] = ..., token_start: _Optional[int] = ..., token_end: _Optional[int] = ..., unix_micros: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., step_report: _Optional[_Union[StepReport, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., layer_stats: _Optional[_Union[LayerStats, _Mapping]] = ..., logit_lens: _Optional[_Union[LogitLens, _Mapping]] = ..., gap: _Optional[_Union[Gap, _Mapping]] = ..., char_starts: _Optional[_Iterable[int]] = ..., char_ends: _Optional[_Iterable[int]] = ..., replica: _Optional[str] = ..., prompt: _Optional[int] = ..., image: _Optional[int] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data", "offset", "total_bytes")

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class DecisionServiceStub:
-    """Answers multiple-choice questions about a screen, in one forward pass.
+    """Answers typed questions about a state, such as a screen or a ticket, in one forward pass.
 
     If the server has tokens, each call needs the metadata "authorization: Bearer TOKEN". It ends with
     UNAUTHENTICATED without a known one, and with PERMISSION_DENIED if that lacks the right. Any call
@@ -58,7 +58,7 @@ class DecisionServiceStub:
 
 
 class DecisionServiceServicer:
-    """Answers multiple-choice questions about a screen, in one forward pass.
+    """Answers typed questions about a state, such as a screen or a ticket, in one forward pass.
 
     If the server has tokens, each call needs the metadata "authorization: Bearer TOKEN". It ends with
     UNAUTHENTICATED without a known one, and with PERMISSION_DENIED if that lacks the right. Any call
@@ -125,7 +125,7 @@ def add_DecisionServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class DecisionService:
-    """Answers multiple-choice questions about a screen, in one forward pass.
+    """Answers typed questions about a state, such as a screen or a ticket, in one forward pass.
 
     If the server has tokens, each call needs the metadata "authorization: Bearer TOKEN". It ends with
     UNAUTHENTICATED without a known one, and with PERMISSION_DENIED if that lacks the right. Any call

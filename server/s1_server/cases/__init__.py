@@ -4,10 +4,12 @@ import io
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from s1.v1.decision_pb2 import PredictRequest
+from s1_server.json_questions import parse_questions
 
 FOLDER = Path(__file__).parent
 
@@ -23,6 +25,21 @@ def load() -> dict[str, PredictRequest]:
     }
 
 
+def load_bodies() -> dict[str, Any]:
+    """Returns the cases about tickets and logs, as bodies for `POST /v1/systemone`."""
+    return json.loads((FOLDER / "systemone.json").read_bytes())
+
+
+def from_body(body: Any) -> PredictRequest:
+    questions = [question.message() for question in parse_questions(body["questions"])]
+    return PredictRequest(text=body["state"], questions=questions)
+
+
+def renumbered(text: str, number: int) -> str:
+    """Returns a text of as many tokens, since each digit is one. It differs for 10,000 numbers."""
+    return re.sub(r"\d{4}", f"{number % 10_000:04}", text, count=1)
+
+
 def new_question(case: PredictRequest, number: int) -> PredictRequest:
     """Returns the case's screen with one short question, which differs for 10,000 numbers."""
     asked = PredictRequest(image=case.image, text=case.text, questions=case.questions[:1])
@@ -32,9 +49,8 @@ def new_question(case: PredictRequest, number: int) -> PredictRequest:
 
 def variant(case: PredictRequest, number: int) -> PredictRequest:
     """Returns the case with a screen of the same length, which differs for 10,000 numbers."""
-    if case.text:  # Each digit is one token.
-        text = re.sub(r"\d{4}", f"{number % 10_000:04}", case.text, count=1)
-        return PredictRequest(text=text, questions=case.questions)
+    if case.text:
+        return PredictRequest(text=renumbered(case.text, number), questions=case.questions)
     image = Image.open(io.BytesIO(case.image)).convert("RGB")
     image.putpixel((0, 0), tuple(number.to_bytes(3)))
     file = io.BytesIO()

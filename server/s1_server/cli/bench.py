@@ -108,6 +108,7 @@ def run(
 def _select_cases(names: list[str] | None, modalities: list[Modality]) -> Cases:
     every = cases.load()
     every[_SEEN_CASE] = every["1280x800-1"]
+    every |= {name: cases.from_body(body) for name, body in cases.load_bodies().items()}
     served = {name: case for name, case in every.items() if Request.of(case).modality in modalities}
     for name in names or ():
         if name not in served:
@@ -140,7 +141,7 @@ def _time_server(client: Client, mode: str, chosen: Cases, runs: int, results: R
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
                 raise
-            _progress(f"skipped: {error.details()}")  # The case is too long for this model.
+            _progress(f"skipped: {error.details()}")  # The case is too large for this model.
             continue
         results.samples[name][mode] = [
             {
@@ -187,7 +188,7 @@ def _progress(text: str) -> None:
 
 def _report(results: Results) -> None:
     *_, (last_mode, server) = results.servers.items()
-    models = printable(" and ".join(sorted(server["models"].values())))
+    models = printable(" and ".join(sorted(set(server["models"].values()))))
     print(f"\n{models}, {server['dtype']}, {server['device_name']}")
     print(f"Median milliseconds. The speed-up is that of {last_mode} over {_ONE_AT_A_TIME}.")
     columns = [_ONE_AT_A_TIME, _BATCHED, *results.servers]

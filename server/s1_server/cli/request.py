@@ -1,5 +1,6 @@
 """Builds a request from the flags that `s1 predict` and `s1 explain` share, or from JSON."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,30 +10,37 @@ from google.protobuf import json_format
 
 from s1.enums import by_short_name, number_of
 from s1.v1.decision_pb2 import Option, PageScorer, PredictRequest, Question
-from s1_server import strict_json
+from s1_engine.core import strict_json
+from s1_engine.core.errors import InvalidRequest
+from s1_engine.core.messages import QUESTION_TYPES
 from s1_server.cli.files import read_text
 from s1_server.cli.flags import INT32, flag_name
 from s1_server.cli.terminal import CommandError, UsageError
+from s1_server.json_questions import parse_questions
 
-SCREEN_FLAGS = ("image", "text", "text_file")
+TEXT_FLAGS = ("text", "text_file", "state_file")
 QUESTION_FLAGS = ("option", "questions")
 
 
 @Parameter(name="*", group="Request")
 @dataclass(frozen=True, kw_only=True)
 class RequestFlags:
-    image: Path | None = None
-    """The screen, as a screenshot."""
+    image: list[Path] | None = None
+    """An image of the state, such as a screenshot. It may be repeated."""
     text: str | None = None
-    """The screen, as an accessibility tree."""
+    """The state's text, such as a ticket or an accessibility tree."""
     text_file: Path | None = None
-    """The screen, as an accessibility tree in a file."""
+    """The state's text, in a file."""
+    state_file: Path | None = None
+    """A structured state, in a JSON file."""
     goal: str | None = None
-    """What the chosen --option should achieve."""
+    """The question, or what the chosen --option should achieve."""
+    type: Annotated[str | None, Parameter(choices=QUESTION_TYPES)] = None
+    """The question's type. A noul is yes or no, and needs no --option. By default, choice."""
     option: list[str] | None = None
-    """An option's label. Repeat it for each option."""
+    """An option, or a score's level from the lowest up. Repeat it for each."""
     questions: Path | None = None
-    """A JSON file: [{"id": ..., "goal": ..., "options": [{"id": ..., "label": ...}]}]"""
+    """A JSON file: a list of the protocol's questions, or the HTTP API's object of them."""
     app: str = ""
     """The application on the screen."""
     task_family: str = ""
@@ -53,36 +61,53 @@ class RequestFlags:
         return [flag_name(name) for name in names if getattr(self, name) is not None]
 
     def common_fields(self) -> dict[str, Any]:
-        """Returns the request's fields other than its screen and questions."""
+        """Returns the request's fields other than its state and questions."""
         names = ("app", "task_family", "skip_cache", "page_budget", "dense_questions")
         scorer = number_of(PageScorer, self.page_scorer or 0)
         return {name: getattr(self, name) for name in names} | {"page_scorer": scorer}
 
     def build(self) -> PredictRequest:
-        for names in (SCREEN_FLAGS, QUESTION_FLAGS):
-            if not (given := self.given(*names)):
-                choices = " ".join(map(flag_name, names))
-                raise UsageError(f"one of the arguments {choices} is required")
-            if len(given) > 1:
+        for names in (TEXT_FLAGS, QUESTION_FLAGS):
+            if len(given := self.given(*names)) > 1:
                 raise UsageError(f"argument {given[1]}: not allowed with argument {given[0]}")
-        if self.questions and self.goal:
-            raise CommandError("--goal goes with --option; each question of a file has its own")
+        self._require_one("image", *TEXT_FLAGS)
+        if self.type != "noul":
+            self._require_one(*QUESTION_FLAGS)
+        if self.questions and (self.goal or self.type):
+            flag = "--goal" if self.goal else "--type"
+            raise CommandError(f"{flag} goes with --option; each question of a file has its own")
         request = PredictRequest(text=self.text, **self.common_fields())
         if self.questions:
             request.questions.extend(_read_questions(self.questions))
         else:
             options = [Option(id=label) for label in self.option or ()]
-            request.questions.add(id="question", goal=self.goal, options=options)
-        if path := self.image or self.text_file:
-            load_screen(request, "image" if self.image else "text", path)
+            request.questions.add(id="question", goal=self.goal, options=options, type=self.type)
+        add_images(request, self.image or [])
+        if self.text_file:
+            request.text = read_state_text(self.text_file)
+        if self.state_file:
+            request.state_json = strict_json.dumps(_read_json(self.state_file))
         return request
 
+    def _require_one(self, *names: str) -> None:
+        if not self.given(*names):
+            raise UsageError(f"one of the arguments {' '.join(map(flag_name, names))} is required")
 
-def load_screen(request: PredictRequest, field: str, path: Path) -> None:
-    """Sets the request's "image" or "text" field to the file's content."""
-    if not (screen := path.read_bytes() if field == "image" else read_text(path)):
+
+def add_images(request: PredictRequest, paths: Sequence[Path]) -> None:
+    for path in paths:
+        if not (data := path.read_bytes()):
+            raise CommandError(f"{path} is empty")
+        if len(paths) == 1 and not request.image:
+            request.image = data
+        else:
+            request.images.add(data=data)
+
+
+def read_state_text(path: Path) -> str:
+    if not (text := read_text(path)):
         raise CommandError(f"{path} is empty")
-    setattr(request, field, screen)
+    return text
 
 
 def request_from_json(fields: dict[str, Any]) -> PredictRequest:
@@ -90,9 +115,17 @@ def request_from_json(fields: dict[str, Any]) -> PredictRequest:
 
     The fields must come from `strict_json`, because protobuf crashes on a lone surrogate in a key.
     """
-    # Protobuf would accept a string in place of an object, and read its letters as field names.
     questions = fields.get("questions", [])
+    if isinstance(questions, dict) and all(isinstance(each, dict) for each in questions.values()):
+        request = request_from_json(fields | {"questions": []})
+        try:
+            request.questions.extend(each.message() for each in parse_questions(questions))
+        except InvalidRequest as error:
+            raise ValueError(str(error)) from None
+        return request
+    # Protobuf would accept a string in place of an object, and read its letters as field names.
     _check_objects(questions, "questions")
+    _check_objects(fields.get("images", []), "images", "data")
     for index, question in enumerate(questions):
         _check_objects(question.get("options") or [], f"questions[{index}].options")
     for name in ("capture", "rgb_size"):
@@ -104,15 +137,23 @@ def request_from_json(fields: dict[str, Any]) -> PredictRequest:
         raise ValueError(" ".join(str(error).split())) from None
 
 
-def _check_objects(value: object, name: str) -> None:
+def _check_objects(value: object, name: str, key: str = "id") -> None:
     if not (isinstance(value, list) and all(isinstance(entry, dict) for entry in value)):
-        raise ValueError(f'{name} must be a JSON list of objects, such as [{{"id": "a"}}]')
+        raise ValueError(f'{name} must be a JSON list of objects, such as [{{"{key}": "a"}}]')
 
 
-def _read_questions(path: Path) -> list[Question]:
+def _read_json(path: Path) -> Any:
     if not (text := read_text(path)).strip():
         raise CommandError(f"{path} is empty")
     try:
-        return list(request_from_json({"questions": strict_json.loads(text)}).questions)
+        return strict_json.loads(text)
+    except ValueError as error:
+        hint = "; remove the ``` lines around it" if text.lstrip().startswith("```") else ""
+        raise CommandError(f"{path} is not JSON: {error}{hint}") from None
+
+
+def _read_questions(path: Path) -> list[Question]:
+    try:
+        return list(request_from_json({"questions": _read_json(path)}).questions)
     except ValueError as error:
         raise CommandError(f"{path}: {error}") from None

@@ -86,19 +86,29 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     console.print(table)
 
 
+def option_labels(question: Question) -> dict[str, str]:
+    """Maps the id of each of a question's possible answers to what a person would call it."""
+    if question.type == "noul":
+        return {"false": "no", "true": "yes"}
+    return {option.id: option.label or option.id for option in question.options}
+
+
 def print_answers(questions: Sequence[Question], response: PredictResponse) -> None:
     """Draws a bar for each option, or its probability by layer if the response has logit lenses."""
     lenses = [record for record in response.records if record.HasField("logit_lens")]
     for question, answer in zip(questions, response.answers, strict=True):
         by_layer = [r.logit_lens.probabilities for r in lenses if r.question_id == question.id]
-        print(f"{printable(question.goal or question.id)}  (confidence {answer.confidence:.2f})")
-        for option in question.options:
-            probability = answer.probabilities[option.id]
-            mark = ">" if option.id == answer.choice else " "
-            bar = sparkline(layer[option.id] for layer in by_layer)
+        value = f"score {answer.score:.2f}, " if answer.HasField("score") else ""
+        title, labels = printable(question.goal or question.id), option_labels(question)
+        print(f"{title}  ({value}confidence {answer.confidence:.2f})")
+        for id, label in labels.items():
+            probability, mark = answer.probabilities[id], ">" if id == answer.choice else " "
+            bar = sparkline(layer[id] for layer in by_layer)
             bar = bar or "#" * round(probability * _BAR_WIDTH)
-            label = printable(option.label or option.id)
-            print(f"  {mark} {probability:6.1%} {bar:{_BAR_WIDTH}} {label}")
+            print(f"  {mark} {probability:6.1%} {bar:{_BAR_WIDTH}} {printable(label)}")
+        for element in answer.elements:
+            chosen = f"{element.choice} at {element.probabilities[element.choice]:.1%}"
+            print(printable(f"  element {element.element_id}: {chosen}"))
         print()
     usage = response.usage
     print(

@@ -20,6 +20,7 @@ from s1_server.local import LocalServer
 _FP32_TOLERANCE = 1e-4
 _BF16_ERROR_RATIO = 1.25
 _CPU_REPEAT_TOLERANCE = 1e-5
+_MOST_OPTIONS = 26  # Every format takes this many, and decider labels them in its second form.
 _SCREENS: dict[Modality, tuple[str, ...]] = {
     "image": ("320x240-2-repeated", "640x480-8-distinct", "1280x800-1"),
     "text": ("text-139", "text-712"),
@@ -78,7 +79,7 @@ def run(*, model: ModelFlags = ModelSettings(), graph_bounds: GraphFlags = Graph
         checks += _check_graphs(mode, graphed, eager)
 
     info = eager.info
-    models = printable(" and ".join(sorted(info.models.values())))
+    models = printable(" and ".join(sorted(set(info.models.values()))))
     print(f"\n{models}, {info.dtype}, {info.device_name}")
     print_table(
         ("promise", "measured", "limit", "result"),
@@ -90,9 +91,12 @@ def run(*, model: ModelFlags = ModelSettings(), graph_bounds: GraphFlags = Graph
 
 
 def _requests(modality: Modality) -> list[pb.PredictRequest]:
-    """Pairs each screen with eight questions that differ in length and in number of options."""
-    bundled = cases.load()
-    questions = bundled["640x480-8-distinct"].questions
+    """Pairs each screen with questions that differ in type, in length and in number of options."""
+    bundled, bodies = cases.load(), cases.load_bodies()
+    [many] = cases.from_body(bodies["ticket-77-options"]).questions
+    del many.options[_MOST_OPTIONS:]
+    *_, noul, score = cases.from_body(bodies["ticket-6"]).questions
+    questions = [*bundled["640x480-8-distinct"].questions, many, noul, score]
     screens = map(bundled.__getitem__, _SCREENS[modality])
     return [pb.PredictRequest(image=s.image, text=s.text, questions=questions) for s in screens]
 

@@ -60,7 +60,8 @@ class ReplicaPool:
 
     async def predict(self, request: Request) -> pb.PredictResponse:
         # The key leaves out the goal, so that all questions about a text go to one replica.
-        screen = request.image or request.text.encode()
+        # With images it leaves out the text too, whose references to them may be random.
+        screen = request.images[0].data if request.images else request.text.encode()
         key = uuid.uuid4().bytes if request.skip_cache else digest(request.tenant, "", screen)
         for replica in self._router.owners(key.hex())[:_ATTEMPTS]:
             with contextlib.suppress(ReplicaLost):

@@ -10,6 +10,7 @@ from cyclopts import Parameter
 
 from s1.v1 import decision_pb2 as pb
 from s1_client import Client, RecordStream
+from s1_engine.core.messages import Request
 from s1_server.cli.connection import ConnectionFlags
 from s1_server.cli.explain.explanation import CAVEAT, Explanation
 from s1_server.cli.flags import INT32
@@ -26,44 +27,49 @@ def run(
     output: Path = Path("explanation.png"),
     layer: Annotated[tuple[int, ...], INT32, Parameter(show_default=False)] = (),
 ) -> None:
-    """Ask a running server about a screen, and draw where the model looked.
+    """Ask a running server about a state, and draw where the model looked.
 
     Args:
-        output: A PNG, JPEG, SVG or PDF file. With several questions, the files are numbered.
+        output: A PNG, JPEG, SVG or PDF file. Several questions or images get numbered files.
         layer: An attention layer to average over, from 0. It may be repeated. By default, all.
     """
     from s1_engine.inputs import images
     from s1_server.cli.explain import figure
 
     request = flags.build()
-    paths = _output_paths(output, len(request.questions), flags.image)
+    files = flags.image or []
+    paths = iter(_output_paths(output, len(request.questions), files))
     with connection.connect() as client:
         response, records = _predict_with_records(client, request, layer, flags.timeout)
     print_answers(request.questions, response)
-    # The server has accepted the image's size, and this decodes it just as the server did.
-    pixels = images.decode(request.image, sys.maxsize) if request.image else None
-    for question, path in zip(request.questions, paths, strict=True):
-        explanation = Explanation(response, question, records)
+    # The server has accepted the images' sizes, and this decodes them just as the server did.
+    sent = Request.of(request)
+    pictures = [images.decode(image.data, sys.maxsize) for image in sent.images]
+    for question in request.questions:
         print(f"\n{printable(question.goal or question.id)}")
-        lines = explanation.top_lines(request.text) if pixels is None else []
-        for line in lines:
-            print(f"  {line.share:6.2%}  line {line.number}: {shortened(line.text, 160)}")
-        figure.draw(explanation, lines if pixels is None else pixels, path)
-        print(f"  Wrote {printable(str(path))}")
+        for index in range(len(pictures) or 1):
+            explanation, path = Explanation(response, question, records, index), next(paths)
+            lines = [] if pictures else explanation.top_lines(sent.text, sent.is_json)
+            for line in lines:
+                print(f"  {line.share:6.2%}  {line.name}: {shortened(line.text, 160)}")
+            figure.draw(explanation, pictures[index] if pictures else lines, path)
+            print(f"  Wrote {printable(str(path))}")
     print(f"\n{CAVEAT}")
 
 
-def _output_paths(output: Path, num_questions: int, image: Path | None) -> list[Path]:
+def _output_paths(output: Path, num_questions: int, images: list[Path]) -> list[Path]:
+    """Lists a file for each question, or with several images for each question and image."""
     if output.suffix.lower() not in _SUFFIXES:
         raise CommandError(f"--output {output} must end in one of {', '.join(_SUFFIXES)}")
     if not output.parent.is_dir():
         raise CommandError(f"--output {output}: there is no folder {output.parent}")
-    numbered = [output.with_stem(f"{output.stem}-{n + 1}") for n in range(num_questions)]
-    paths = [output] if num_questions == 1 else numbered
+    by_question = [f"-{n + 1}" for n in range(num_questions)] if num_questions != 1 else [""]
+    by_image = [f"-image{n + 1}" for n in range(len(images))] if len(images) > 1 else [""]
+    paths = [output.with_stem(output.stem + a + b) for a in by_question for b in by_image]
     for path in paths:
         if path.is_dir():
             raise CommandError(f"{path} is a folder; choose another --output")
-        if image and path.exists() and path.samefile(image):
+        if path.exists() and any(map(path.samefile, images)):
             raise CommandError(f"{path} is the screenshot itself; choose another --output")
     return paths
 

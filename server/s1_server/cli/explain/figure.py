@@ -77,7 +77,7 @@ def _draw_lines(axes: Axes, explanation: Explanation, lines: list[Line]) -> None
     axes.barh(range(len(lines)), [line.share for line in lines], color="navajowhite")
     for row, line in enumerate(lines):
         axes.text(0, row, f" {shortened(line.text, 85)}", va="center", family="monospace", size=9)
-    axes.set_yticks(range(len(lines)), [f"line {line.number}" for line in lines])
+    axes.set_yticks(range(len(lines)), [line.name for line in lines])
     axes.set(xlim=(0, None), ylim=(TOP_LINES - 0.5, -0.5))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set_title(
@@ -87,13 +87,13 @@ def _draw_lines(axes: Axes, explanation: Explanation, lines: list[Line]) -> None
 
 def _draw_options(bars: Axes, lens: Axes, explanation: Explanation) -> None:
     """Draws the likeliest options in request order. Each bar has the colour of its lens curve."""
-    options = explanation.question.options
-    final = np.array([explanation.answer.probabilities[option.id] for option in options])
+    options = list(explanation.labels.values())
+    final = np.array([explanation.answer.probabilities[id] for id in explanation.labels])
     shown = sorted(np.argsort(-final, kind="stable")[:_SHOWN_OPTIONS].tolist())
     for row, index in enumerate(shown):
         bars.bar_label(bars.barh(row, final[index], 0.7), [f"{final[index]:.0%}"], padding=3)
         lens.plot(explanation.by_layer[:, index])
-    labels = [shortened(options[n].label or options[n].id, 27) for n in shown]
+    labels = [shortened(options[n], 27) for n in shown]
     bars.set_yticks(range(len(shown)), labels)
     bars.set(xlim=(0, 1.15), xticks=[], ylim=(len(shown) - 0.5, -0.5))
     bars.spines["bottom"].set_visible(False)

@@ -6,7 +6,7 @@ from pathlib import Path
 from s1_server.cli.connection import ConnectionFlags
 from s1_server.cli.flags import PositiveInt
 from s1_server.cli.predict.batch import send_file
-from s1_server.cli.request import QUESTION_FLAGS, SCREEN_FLAGS, RequestFlags
+from s1_server.cli.request import QUESTION_FLAGS, TEXT_FLAGS, RequestFlags
 from s1_server.cli.terminal import UsageError, as_dict, print_answers
 
 
@@ -18,15 +18,15 @@ def run(
     requests: Path | None = None,
     concurrency: PositiveInt | None = None,
 ) -> int:
-    """Ask a running server about a screen, or send it a file of requests.
+    """Ask a running server about a state, or send it a file of requests.
 
     Args:
         json: Print the whole response as JSON.
-        requests: A JSON Lines file of PredictRequests, in place of a screen and questions.
+        requests: A JSON Lines file of PredictRequests, in place of a state and questions.
         concurrency: How many of those requests are in flight at once. By default, 8.
     """
     if requests:
-        if given := flags.given(*SCREEN_FLAGS, *QUESTION_FLAGS, "goal"):
+        if given := flags.given("image", *TEXT_FLAGS, *QUESTION_FLAGS, "goal", "type"):
             raise UsageError(f"argument {given[0]}: not allowed with argument --requests")
         with connection.connect() as client:  # Closing the client cancels the calls in flight.
             return send_file(client, requests, flags, concurrency or 8)

@@ -4,7 +4,7 @@ Users keep these files, so a column never changes its name, type or meaning with
 New columns go last. The comments in the schema name the kinds of record that fill each column.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,15 @@ _ANSWER = pa.struct(
         "confidence": pa.float64(),
         "probabilities": _BY_OPTION,
         "logits": _BY_OPTION,
+    }
+)
+_ELEMENT = pa.struct(
+    {
+        "question_id": pa.string(),
+        "element_id": pa.string(),
+        "choice": pa.string(),
+        "confidence": pa.float64(),
+        "probabilities": _BY_OPTION,
     }
 )
 SCHEMA = pa.schema(
@@ -83,6 +92,16 @@ SCHEMA = pa.schema(
         "exact_page_budget": pa.int32(),
         # every kind
         "replica": pa.string(),
+        # hidden_state, layer_stats, logit_lens and attention_map
+        "prompt": pa.int32(),
+        # attention_map
+        "image": pa.int32(),
+        # decision, where the first three have an entry for each of `answers`
+        "answer_types": pa.list_(pa.string()),
+        "nouls": pa.list_(pa.float64()),
+        "scores": pa.list_(pa.float64()),
+        "elements": pa.list_(_ELEMENT),
+        "input_tokens": pa.int64(),
     },
     metadata={"s1.format_version": str(_FORMAT_VERSION)},
 )
@@ -93,7 +112,8 @@ def to_row(record: pb.Record, run: str) -> dict[str, Any]:
     row |= {"run": run, "time": record.unix_micros, "kind": short_name(pb.RecordKind, record.kind)}
     row |= {"request_id": record.request_id or None, "replica": record.replica or None}
     if record.HasField("layer"):
-        row |= _fields(record, "question_id", "layer", "token_start", "token_end")
+        row |= _fields(record, "question_id", "layer", "token_start", "token_end", "prompt")
+        row["image"] = _optional(record, "image")
     if record.char_ends:
         row |= {
             name: np.array(getattr(record, name), np.int32) for name in ("char_starts", "char_ends")
@@ -128,8 +148,9 @@ def _body_columns(record: pb.Record) -> dict[str, Any]:
         case "decision":
             decision = record.decision
             return (
-                {"answers": list(map(_answer, decision.answers)), "model": decision.model}
-                | _fields(decision.usage, "prompt_tokens", "computed_tokens")
+                _answer_columns(decision.answers)
+                | {"model": decision.model}
+                | _fields(decision.usage, "prompt_tokens", "computed_tokens", "input_tokens")
                 | _fields(decision.timing, "prepare_ms", "queue_ms", "model_ms", "total_ms")
             )
         case "gap":
@@ -140,12 +161,22 @@ def _body_columns(record: pb.Record) -> dict[str, Any]:
     return {}
 
 
-def _answer(answer: pb.Answer) -> dict[str, Any]:
-    maps = {
-        "probabilities": _map_entries(answer.probabilities),
-        "logits": _map_entries(answer.logits),
+def _answer_columns(answers: Sequence[pb.Answer]) -> dict[str, Any]:
+    def choice(answer: pb.Answer, own: pb.Answer | pb.ElementAnswer) -> dict[str, Any]:
+        fields = _fields(answer, "question_id") | _fields(own, "choice", "confidence")
+        return fields | {"probabilities": _map_entries(own.probabilities)}
+
+    return {
+        "answers": [choice(a, a) | {"logits": _map_entries(a.logits)} for a in answers],
+        "answer_types": [answer.type for answer in answers],
+        "nouls": [_optional(answer, "noul") for answer in answers],
+        "scores": [_optional(answer, "score") for answer in answers],
+        "elements": [choice(a, e) | _fields(e, "element_id") for a in answers for e in a.elements],
     }
-    return _fields(answer, "question_id", "choice", "confidence") | maps
+
+
+def _optional(message: Any, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None
 
 
 def _fields(message: object, *names: str) -> dict[str, Any]:

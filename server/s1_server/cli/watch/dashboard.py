@@ -93,10 +93,10 @@ class Dashboard:
     def _decisions(self) -> Iterator[RenderableType]:
         if not self._answers:
             return
-        table = Table("time", "request", "question", "choice", "confidence", "ms", box=None)
+        table = Table("time", "request", "question", "answer", "confidence", "ms", box=None)
         for record, answer in self._answers:
             clock = time.strftime("%H:%M:%S", time.localtime(record.unix_micros / 1e6))
-            texts = record.request_id[:12], answer.question_id[:20], answer.choice[:20]
+            texts = record.request_id[:12], answer.question_id[:20], _outcome(answer)
             numbers = f"{answer.confidence:.2f}", f"{record.decision.timing.total_ms:.1f}"
             table.add_row(*map(_line, (clock, *texts, *numbers)))
         yield from ("", table)
@@ -113,6 +113,12 @@ class Dashboard:
                 yield Text()
                 yield _line(f"{title} of {_question_label(records[-1])}, {span}", "bold")
                 yield from map(_line, describe(records))
+
+
+def _outcome(answer: pb.Answer) -> str:
+    if answer.type in ("noul", "score"):
+        return f"{answer.type} {getattr(answer, answer.type):.2f}"
+    return answer.choice[:20]
 
 
 def _lens(records: list[pb.Record]) -> Iterator[str]:

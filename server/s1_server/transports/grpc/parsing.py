@@ -2,7 +2,7 @@
 
 An empty option takes two bytes on the wire and a hundred in memory, so 32 MiB of them take seconds
 and over a gigabyte to parse. A long message is therefore first parsed as a type that knows only the
-image, which leaves the rest undecoded. Only the image may be longer than the limits on text allow.
+images, which leaves the rest undecoded. Only they may be longer than the limits on text allow.
 """
 
 from typing import Any
@@ -14,15 +14,20 @@ from google.protobuf.message import DecodeError
 from s1.v1.decision_pb2 import Limits, PredictRequest, StreamRecordsRequest
 from s1_engine.core.errors import InvalidRequest, OverLimit
 from s1_engine.core.messages import Request
-from s1_engine.core.validation import check_counts
+from s1_engine.core.validation import check_counts, check_image_count
 
 _FRAMING_BYTES = 48  # This bounds the tags and lengths of one question or option.
 _OTHER_BYTES = 1 << 16  # This allows for the fields that are not text, such as a list of layers.
 
 # The type has the name of the real one, since that name appears in errors.
 _FILE = FileDescriptorProto(name="image_only.proto", syntax="proto3")
-_FILE.message_type.add(name="PredictRequest").field.add(
-    name="image", number=PredictRequest.IMAGE_FIELD_NUMBER, type="TYPE_BYTES"
+_FIELDS = _FILE.message_type.add(name="PredictRequest").field
+_FIELDS.add(name="image", number=PredictRequest.IMAGE_FIELD_NUMBER, type="TYPE_BYTES")
+_FIELDS.add(
+    name="images",
+    number=PredictRequest.IMAGES_FIELD_NUMBER,
+    type="TYPE_BYTES",
+    label="LABEL_REPEATED",
 )
 _ImageOnly = message_factory.GetMessages([_FILE])["PredictRequest"]
 
@@ -31,12 +36,17 @@ def predict_request(data: bytes, limits: Limits, tenant: str) -> Request:
     num_entries = limits.max_questions * (1 + limits.max_options)
     max_bytes = limits.max_text_bytes + num_entries * _FRAMING_BYTES + _OTHER_BYTES
     if len(data) > max_bytes:
-        size = len(data) - len(_parse(_ImageOnly, data).image)
+        known = _parse(_ImageOnly, data)
+        check_image_count(len(known.images), limits)
+        size = len(data) - sum(map(len, [known.image, *known.images]))
         if size > max_bytes:
             raise _too_long("text, questions, request_id", size, limits)
     message = _parse(PredictRequest, data)
     # The engine counts too, but copying the 700,000 entries that fit would take over a second.
     check_counts(message.questions, limits)
+    check_image_count(len(message.images), limits)
+    if (size := len(message.state_json)) > limits.max_text_bytes:
+        raise _too_long("state_json", size, limits)
     return Request.of(message, tenant)
 
 

@@ -1,35 +1,28 @@
-"""Owns the HTTP port, which serves the API of Cua-S1's own worker, health and metrics."""
+"""Owns the HTTP port, which serves the System One API, health and metrics."""
 
 import contextlib
+import datetime
 import functools
-import json
 import logging
-import math
+import re
 import socket
 import ssl
-from collections.abc import AsyncIterator, Mapping
+import uuid
+from collections.abc import AsyncIterator
 from http import HTTPStatus
 
 from aiohttp import hdrs, web
-from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from s1_engine.core.errors import CallError, InvalidRequest, OverLimit
-from s1_server.errors import status_of
+from s1_engine.core.errors import CallError, InvalidRequest
 from s1_server.service import Call, Service
-from s1_server.transports.http import systemone
+from s1_server.transports.http import bodies, responses
+from s1_server.transports.http.systemone import SystemOneCall
 from s1_server.transports.sockets import Tls, address_of, bind
 
-_STATUSES = {
-    "DEADLINE_EXCEEDED": HTTPStatus.REQUEST_TIMEOUT,
-    "INTERNAL": HTTPStatus.INTERNAL_SERVER_ERROR,
-    "INVALID_ARGUMENT": HTTPStatus.UNPROCESSABLE_ENTITY,
-    "PERMISSION_DENIED": HTTPStatus.FORBIDDEN,
-    "RESOURCE_EXHAUSTED": HTTPStatus.SERVICE_UNAVAILABLE,
-    "UNAUTHENTICATED": HTTPStatus.UNAUTHORIZED,
-    "UNAVAILABLE": HTTPStatus.SERVICE_UNAVAILABLE,
-}
+_ID_HEADERS = ("X-TypeSafe-Request-Id", "X-Request-Id")
+_ID = re.compile(r"[ -~]{1,256}")
 
 
 @contextlib.asynccontextmanager
@@ -37,8 +30,9 @@ async def listening(
     service: Service, host: str, port: int, tls: Tls | None, grace_seconds: float
 ) -> AsyncIterator[str]:
     """Serves while it is entered, and yields the URL."""
-    app = web.Application(middlewares=[_routing_errors_as_json])
+    app = web.Application(middlewares=[_in_the_apis_shape])
     app.router.add_post("/v1/systemone", functools.partial(_systemone, service))
+    app.router.add_get("/v1/models", functools.partial(_models, service, datetime.date.today()))
     app.router.add_get("/health", functools.partial(_health, service))
     app.router.add_get("/metrics", functools.partial(_metrics, service))
     silenced = logging.getLogger(f"{__name__}.aiohttp")
@@ -61,26 +55,43 @@ async def listening(
 
 
 async def _systemone(service: Service, request: web.Request) -> web.Response:
+    request_id = _request_id(request)
+    call = SystemOneCall(request.headers.get(hdrs.CONTENT_TYPE, ""), request_id)
     prediction = service.predict(
-        _call(service, request),
-        lambda data, tenant: systemone.to_request(data, service.model, tenant),
+        _call(service, request), lambda data, tenant: call.to_request(data, service.model, tenant)
     )
     result = await service.handle("http", "Predict", prediction)
-    return _refusal(result) if isinstance(result, CallError) else _json(systemone.to_body(*result))
+    if isinstance(result, InvalidRequest):
+        response = responses.bad_request(result, call.places(result), service.model.format)
+    elif isinstance(result, CallError):
+        response = responses.refusal(result)
+    else:
+        response = responses.as_json(call.to_body(*result))
+    response.headers[_ID_HEADERS[0]] = request_id
+    return response
+
+
+async def _models(service: Service, started: datetime.date, request: web.Request) -> web.Response:
+    """The SDKs need a date, and a checkpoint has none, so it is the day that the server started."""
+    service.authenticate(_call(service, request))
+    service.availability.check()
+    model = service.model
+    loaded = " and ".join(sorted(set(model.models.values())))
+    about = {"description": f"{loaded}, in the {model.format} format", "release_date": str(started)}
+    names = model.model_names[0], "jev-latest"
+    body = {"models": [{"name": name} | about for name in names]}
+    return responses.as_json(body, headers={_ID_HEADERS[0]: _request_id(request)})
 
 
 async def _health(service: Service, request: web.Request) -> web.Response:
     if service.availability.is_serving:
-        return _json({"status": "ready"})
+        return responses.as_json({"status": "ready"})
     body = {"status": "unavailable", "detail": "the server is not ready"}
-    return _json(body, HTTPStatus.SERVICE_UNAVAILABLE)
+    return responses.as_json(body, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 async def _metrics(service: Service, request: web.Request) -> web.Response:
-    try:
-        body = await service.metrics(_call(service, request))
-    except CallError as error:
-        return _refusal(error)
+    body = await service.metrics(_call(service, request))
     return web.Response(body=body, headers={hdrs.CONTENT_TYPE: CONTENT_TYPE_LATEST})
 
 
@@ -89,50 +100,23 @@ def _call(service: Service, request: web.Request) -> Call:
         der = request.get_extra_info("ssl_object").getpeercert(binary_form=True)
         return ssl.DER_cert_to_PEM_cert(der).encode()
 
-    read = functools.partial(_read, request, service.settings.max_message_bytes)
+    read = functools.partial(bodies.read, request, service.settings.max_message_bytes)
     return Call(request.headers.getall(hdrs.AUTHORIZATION, []), certificate, read)
 
 
-async def _read(request: web.Request, limit: int) -> bytes:
-    """aiohttp's own `read` would keep a copy for as long as the request waits."""
-    if (size := request.content_length or 0) > limit:
-        raise OverLimit("body", f"has {size} bytes", "max_message_bytes", limit)
-    chunks, size = [], 0
-    try:
-        async for chunk in request.content.iter_any():  # aiohttp has already inflated these.
-            if (size := size + len(chunk)) > limit:
-                raise OverLimit("body", f"has at least {size} bytes", "max_message_bytes", limit)
-            chunks.append(chunk)
-    except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
-        raise systemone.Malformed("is cut short, or not in the encoding that it names") from None
-    return b"".join(chunks)
-
-
-def _refusal(error: CallError) -> web.Response:
-    status, headers = _STATUSES[status_of(error)], {}
-    if isinstance(error, systemone.Malformed):
-        status = HTTPStatus.BAD_REQUEST
-    elif isinstance(error, OverLimit) and error.name.endswith("_bytes"):
-        status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE
-    elif status is HTTPStatus.UNAUTHORIZED:
-        headers["WWW-Authenticate"] = "Bearer"
-    elif error.retry_seconds:
-        headers["Retry-After"] = str(math.ceil(error.retry_seconds))
-    detail = systemone.error_detail(error) if isinstance(error, InvalidRequest) else str(error)
-    return _json({"detail": detail}, status, headers)
+def _request_id(request: web.Request) -> str:
+    sent = next(filter(None, map(request.headers.get, _ID_HEADERS)), "")
+    if sent and not _ID.fullmatch(sent):
+        raise web.HTTPBadRequest(reason="a request id is up to 256 printable ASCII characters")
+    return sent or uuid.uuid4().hex
 
 
 @web.middleware
-async def _routing_errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _in_the_apis_shape(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
+    except CallError as error:
+        return responses.refusal(error)
     except web.HTTPException as error:
         allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
-        return _json({"detail": error.reason}, error.status, allowed)
-
-
-def _json(
-    body: object, status: int = HTTPStatus.OK, headers: Mapping[str, str] | None = None
-) -> web.Response:
-    data = json.dumps(body).encode()
-    return web.Response(body=data, status=status, headers=headers, content_type="application/json")
+        return responses.error(error.status, error.reason, allowed)

@@ -1,154 +1,139 @@
-"""Translates the JSON of `POST /v1/systemone` into requests, and responses into JSON."""
+"""Translates one call of `POST /v1/systemone`: its body, its answers, and the place of an error."""
 
-import binascii
-import json
 import re
 from typing import Any
 
 from s1.v1 import decision_pb2 as pb
+from s1_engine.core import strict_json
 from s1_engine.core.errors import InvalidRequest, OverLimit
-from s1_engine.core.messages import Option, Question, Request
+from s1_engine.core.messages import Question, Request, state_text
 from s1_engine.core.validation import check_counts
-from s1_server import strict_json
+from s1_engine.inputs.stray_images import STRAY_IMAGE, holds_image
+from s1_server import json_questions
+from s1_server.transports.http import bodies
+from s1_server.transports.http.images import take_images
 
-_DATA_URL = re.compile(r"data:image/[\w.+-]{1,32};base64,", re.IGNORECASE)
-_BARE_BASE64 = ("iVBORw0KGgo", "/9j/4")  # A PNG and a JPEG start like this in base64.
-_FRAMING_BYTES = 64  # This bounds the keys and punctuation of one question or option.
-_ALWAYS_PARSED_BYTES = 1 << 17
-_HTTP_FIELDS = {
-    "image": "state.image",
+_CACHE_KEYS = ("skip_cache", "x_skip_cache")
+_READ_KEYS = ("model", "state", "questions", "assets", *_CACHE_KEYS)
+_IMAGE_KEYS = ("image", "images", "image_url", "files")  # An image here may be just a URL.
+_MAX_IGNORED_KEYS = 4096  # Searching all that a body can hold would take seconds.
+# These are the engine's names for fields, where this API has others or has no such field.
+_FIELDS = {
     "text": "state",
-    "app": "",
-    "task_family": "",
-    "request_id": "",
+    "state_json": "state",
+    "image": "state",
+    "goal": "instructions",
+    "options": "criteria",
 }
+_GRPC_FIELDS = ("app", "task_family", "request_id")
+
+Place = list[str | int]
 
 
-class Malformed(InvalidRequest):
-    """The body is not a JSON object."""
+class SystemOneCall:
+    def __init__(self, content_type: str, request_id: str) -> None:
+        self._content_type, self._request_id = content_type, request_id
+        # Errors number an object's members, so these keep their names.
+        self._named: dict[str, Any] = {}
+        self._references: list[str] = []
+        self._ignored: Place = []
 
-    def __init__(self, cause: str) -> None:
-        super().__init__("body", cause)
+    def to_request(self, data: bytes, model: pb.GetServerInfoResponse, tenant: str) -> Request:
+        body, parts = bodies.parse(data, self._content_type, model.limits)
+        _check_model(body.get("model"), model)
+        self._named = body.get("questions")
+        questions = json_questions.parse_questions(self._named)
+        # The engine counts too, but pickling a huge request for a replica would delay the refusal.
+        check_counts(questions, model.limits)
+        self._references = list(assets) if isinstance(assets := body.get("assets"), dict) else []
+        images = take_images(body, parts, model.limits)
+        self._check_ignored(body, model.limits)
+        if (state := body.get("state")) is None and not images:
+            raise InvalidRequest("state", "is missing")
+        return Request(
+            questions,
+            tuple(images),
+            *(
+                ("", False)
+                if images and state in (None, "", {}, [])
+                else state_text(state, "state")
+            ),
+            id=self._request_id,
+            skip_cache=_skips_cache(body),
+            tenant=tenant,
+        )
 
-
-def to_request(data: bytes, model: pb.GetServerInfoResponse, tenant: str) -> Request:
-    body = _parse(data, model.limits)
-    _check_model(body.get("model"), model)
-    if not isinstance(named := body.get("questions"), dict):
-        raise InvalidRequest("questions", "must be an object, with a question under each name")
-    questions = tuple(
-        _question(name, asked, f"questions[{index}]")
-        for index, (name, asked) in enumerate(named.items())
-    )
-    # The engine counts too, but pickling a huge request for a replica would delay the refusal.
-    check_counts(questions, model.limits)
-    state = body.get("state")
-    if image := _screenshot(state):
-        return Request(questions, image=image, tenant=tenant)
-    if not (text := _text(state, "state")) or not state:
-        raise InvalidRequest("state", "is missing or empty")
-    return Request(questions, text=text, tenant=tenant)
-
-
-def to_body(request: Request, response: pb.PredictResponse) -> dict[str, Any]:
-    answers = {
-        question.id: {
-            "type": "choice",
-            "choice": answer.choice,
-            "probabilities": {o.id: answer.probabilities[o.id] for o in question.options},
-            "confidence": answer.confidence,
+    def to_body(self, request: Request, response: pb.PredictResponse) -> dict[str, Any]:
+        pairs = zip(request.questions, response.answers, strict=True)
+        return {
+            "model": response.model,
+            "answers": {question.id: self._answer(question, answer) for question, answer in pairs},
+            "usage": {"input_tokens": response.usage.input_tokens, "output_tokens": 0},
         }
-        for question, answer in zip(request.questions, response.answers, strict=True)
-    }
-    usage = {"input_tokens": response.usage.prompt_tokens, "output_tokens": 0}
-    return {"model": response.model, "answers": answers, "usage": usage}
 
+    def places(self, error: InvalidRequest) -> list[Place]:
+        """Returns the path in the body to each field that is at fault."""
+        return [self._place(field) for field in error.fields if field not in _GRPC_FIELDS]
 
-def error_detail(error: InvalidRequest) -> str:
-    """Returns the error's message, with the gRPC field names replaced by this API's."""
-    fields = (
-        _HTTP_FIELDS.get(field, field).replace(".options", ".criteria").replace("].id", "]'s key")
-        for field in error.fields
-    )
-    return f"{', '.join(filter(None, fields))}: {error.cause}"
+    def _answer(self, question: Question, answer: pb.Answer) -> dict[str, Any]:
+        if question.type == "noul":
+            return {"type": "noul", "noul": answer.noul}
+        own: dict[str, Any] = {"type": "choice", "choice": answer.choice}
+        ids, probabilities = [option.id for option in question.options], answer.probabilities
+        if question.type == "score":
+            legend = dict(zip(ids, self._named[question.id]["criteria"], strict=True))
+            own = {"type": "score", "score": answer.score, "legend": legend}
+        by_id = {id: probabilities[id] for id in ids}
+        return own | {"probabilities": by_id, "confidence": answer.confidence}
 
+    def _check_ignored(self, body: dict[str, Any], limits: pb.Limits) -> None:
+        """A server must ignore the keys that it does not know, but no image may be lost so."""
+        ignored: list[tuple[Place, Any]] = [([k], body[k]) for k in body if k not in _READ_KEYS]
+        for name, asked in self._named.items():
+            keys = (key for key in asked if key not in json_questions.KEYS)
+            ignored += ((["questions", name, key], asked[key]) for key in keys)
+        ignored += ((["assets", name], body["assets"][name]) for name in self._references)
+        if len(ignored) > _MAX_IGNORED_KEYS:
+            raise InvalidRequest("body", f"has over {_MAX_IGNORED_KEYS} keys that are not read")
+        size = 0
+        for place, value in ignored:
+            text = strict_json.dumps(value)
+            is_for_images = place[-1] in _IMAGE_KEYS and place[0] != "assets"
+            if (value and is_for_images) or holds_image(text[: limits.max_text_bytes]):
+                self._ignored = place
+                raise InvalidRequest("ignored", STRAY_IMAGE)
+            if (size := size + len(text)) > limits.max_text_bytes:
+                amount = f"has at least {size} bytes under keys that are not read"
+                raise OverLimit("body", amount, "max_text_bytes", limits.max_text_bytes)
 
-def _parse(data: bytes, limits: pb.Limits) -> dict[str, Any]:
-    most = limits.max_text_bytes + _FRAMING_BYTES * limits.max_questions * (1 + limits.max_options)
-    if len(data) > _ALWAYS_PARSED_BYTES and (size := _bytes_outside_strings(data, most)) > most:
-        amount = f"has at least {size} bytes of text"
-        raise OverLimit("body", amount, "max_text_bytes", limits.max_text_bytes)
-    try:
-        body = strict_json.loads(data.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise Malformed(f"is not UTF-8, at byte {error.start}") from None
-    except ValueError as error:
-        raise Malformed(f"is not valid JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise Malformed("must be a JSON object")
-    return body
-
-
-def _bytes_outside_strings(data: bytes, enough: int) -> int:
-    """Counts the bytes outside strings as a prompt would spell them, stopping past `enough`.
-
-    Parsing 32 MiB of numbers would block the event loop for seconds, unlike one string of that
-    length. Counting only commas and brackets is not enough, since long numbers are slow to parse.
-    """
-    if b"\\" in data:
-        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    parts = data.split(b'"', enough + 1)
-    around = b"".join(parts[::2]).translate(None, b" \t\r\n")
-    return len(parts) - 1 + len(around) + around.count(b",") + around.count(b":")
+    def _place(self, field: str) -> Place:
+        path: list[Any] = [int(s) if s.isdigit() else s for s in re.findall(r"\w+", field)]
+        match path:
+            case ["body"]:
+                return []
+            case ["ignored"]:
+                return self._ignored
+            case ["state", *_]:
+                return path
+            case ["assets", int(index), *rest]:
+                return ["assets", self._references[index], *(s for s in rest if s != "reference")]
+            case ["questions", int(index), *rest]:
+                name = list(self._named)[index]
+                rest = [_FIELDS.get(step, step) for step in rest if step != "id"]
+                if len(rest) > 1 and isinstance(criteria := self._named[name]["criteria"], dict):
+                    rest[1] = list(criteria)[rest[1]]
+                return ["questions", name, *rest]
+        return [_FIELDS.get(step, step) for step in path]
 
 
 def _check_model(name: object, model: pb.GetServerInfoResponse) -> None:
-    loaded = sorted(model.models.values())
-    family, checkpoint = model.model_alias, loaded[0].rpartition(":")[0]
-    if not name or name not in (family, checkpoint, *loaded):
-        served = " or ".join(f'"{own}"' for own in (family, checkpoint) if own)
-        raise InvalidRequest("model", f"must be {served}, which this server has loaded")
+    if not (isinstance(name, str) and (name.startswith("jev-") or name in model.model_names)):
+        cause = f'must be "{model.model_names[0]}", which this server has loaded, or "jev-latest"'
+        raise InvalidRequest("model", cause)
 
 
-def _question(name: str, asked: object, field: str) -> Question:
-    if not isinstance(asked, dict):
-        raise InvalidRequest(field, "must be an object")
-    if asked.get("type") != "choice":
-        raise InvalidRequest(f"{field}.type", 'must be "choice"')
-    if "instructions" not in asked:
-        raise InvalidRequest(f"{field}.instructions", "is missing; it may be null")
-    if not isinstance(criteria := asked.get("criteria"), dict):
-        raise InvalidRequest(f"{field}.criteria", "must be an object, with a label under each key")
-    options = tuple(
-        Option(key, _text(label, f"{field}.criteria[{index}]"))
-        for index, (key, label) in enumerate(criteria.items())
-    )
-    return Question(name, _text(asked["instructions"], f"{field}.instructions"), options)
-
-
-def _text(value: object, field: str) -> str:
-    if isinstance(value, dict | list):
-        return json.dumps(value, ensure_ascii=False)
-    if value is None or isinstance(value, str):
-        return value or ""
-    raise InvalidRequest(field, "must be a string, an object or an array, not a number or boolean")
-
-
-def _screenshot(state: object) -> bytes | None:
-    """Returns the image file in the state, or None if the state is text."""
-    if not (isinstance(state, dict) and len(state) == 1):
-        return None
-    if not isinstance(url := state.get("image"), str):
-        return None
-    if url[:5].lower() != "data:" and not url.startswith(_BARE_BASE64):
-        return None
-    if not (header := _DATA_URL.match(url)):
-        raise InvalidRequest("image", 'must start like "data:image/png;base64,"')
-    try:
-        unwrapped = url[header.end() :].replace("\n", "").replace("\r", "")
-        image = binascii.a2b_base64(unwrapped, strict_mode=True)
-    except ValueError as error:
-        raise InvalidRequest("image", f"is not base64: {error}") from None
-    if not image:
-        raise InvalidRequest("image", "is empty")
-    return image
+def _skips_cache(body: dict[str, Any]) -> bool:
+    for key in _CACHE_KEYS:
+        if not isinstance(body.get(key), bool | None):
+            raise InvalidRequest(key, "must be true or false")
+    return any(map(body.get, _CACHE_KEYS))

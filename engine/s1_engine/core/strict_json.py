@@ -8,10 +8,14 @@ from collections import Counter
 from itertools import chain
 from typing import Any, NoReturn
 
-_SURROGATE_ESCAPE = re.compile(r"\\u[dD]")
+# This matches up to the first escape that is half of a surrogate pair, or else the whole text.
+_WHOLE_CHARACTERS = re.compile(r"(?i)(?:[^\\]+|\\ud[89ab]..\\ud[c-f]|\\(?!ud[89a-f]).)*+")
 _MAX_DEPTH = 200  # `json.dumps` can recurse this deep wherever it is called from.
 _MAX_QUOTED = 80
 _CONTAINERS = {dict, list}
+
+# Prompts spell JSON this way.
+dumps = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def loads(text: str) -> Any:
@@ -27,11 +31,9 @@ def loads(text: str) -> Any:
             break
     else:
         _too_deep()
-    if "\\" in text and _SURROGATE_ESCAPE.search(text):
-        try:
-            json.dumps(value, ensure_ascii=False).encode()
-        except UnicodeEncodeError:
-            raise ValueError("a string holds a lone surrogate") from None
+    if "\\" in text and (whole := _WHOLE_CHARACTERS.match(text)) and whole.end() < len(text):
+        place = f"{text[whole.end() : whole.end() + 6]} at character {whole.end()}"
+        raise ValueError(f"{place} is a lone surrogate: half of an emoji, from a string cut in two")
     return value
 
 
