@@ -149,8 +149,10 @@ def test_gelu_linear(dtype):
     assert_near(gpu.gelu_linear(*inputs), twins.gelu_linear(*inputs), dtype)
 
 
-def test_head_logits():
-    x, weight, ours, expected = randn(3, 88), randn(26, 88), randn(3, 26), randn(3, 26)
+@pytest.mark.parametrize(("outputs", "width"), [(26, 88), (255, 1024), (255, 2048)])
+def test_head_logits(outputs, width):
+    x, weight = randn(3, width), randn(outputs, width)
+    ours, expected = randn(2, 3, outputs)
     gpu.head_logits(x, weight, ours)
     twins.head_logits(x, weight, expected)
     assert_near(ours, expected, torch.float32)
@@ -169,14 +171,9 @@ def attend(ops, qkv, gate, pages, tables, last_queries=None):
     return ops.paged_attention(qkv[0], gate, *pages, tables, last_queries)
 
 
-@each_dtype
-@pytest.mark.parametrize(
-    ("group", "kv_heads", "dim", "gated"),
-    [(1, 2, 128, False), (3, 1, 64, False), (4, 1, 256, True), (5, 1, 40, True), (7, 2, 24, True)],
-)
-def test_paged_attention(dtype, group, kv_heads, dim, gated):
+def check_paged_attention(segments, dtype, group, kv_heads, dim, gated):
     ours, theirs = ([pool(PAGES, kv_heads, 64, dim, dtype=dtype) for _ in "kv"] for _ in "12")
-    for tables, rows, padded in steps(segment_tree()):
+    for tables, rows, padded in steps(segments):
         q, gate, k, v = (
             without_padding(strided(padded, heads, dim, dtype=dtype), rows)
             for heads in (group * kv_heads, group * kv_heads, kv_heads, kv_heads)
@@ -195,19 +192,32 @@ def test_paged_attention(dtype, group, kv_heads, dim, gated):
 
 
 @each_dtype
-@pytest.mark.parametrize(("key_dim", "value_channels"), [(24, 100), (128, 256)])
-def test_causal_conv(dtype, key_dim, value_channels):
-    # A launch has programs for eight chunks, so they reach the second state only by looping.
-    segments = segment_tree(question_lengths=(1, 64, 2, 3, 4, 5, 6, 7))
-    channels = 4 * key_dim + value_channels
+@pytest.mark.parametrize(
+    ("group", "kv_heads", "dim", "gated"),
+    [(1, 2, 128, False), (3, 1, 64, False), (4, 1, 256, True), (5, 1, 40, True), (7, 2, 24, True)],
+)
+def test_paged_attention(dtype, group, kv_heads, dim, gated):
+    check_paged_attention(segment_tree(), dtype, group, kv_heads, dim, gated)
+
+
+def check_causal_conv(segments, dtype, key_heads, key_dim, value_channels):
+    channels = 2 * key_heads * key_dim + value_channels
     weight = randn(4, channels)
     ours, theirs = (pool(SLOTS, 3, channels, dtype=dtype) for _ in "12")
     for tables, rows, padded in steps(segments):
         x = without_padding(strided(padded, channels, dtype=dtype), rows)
-        expected = twins.causal_conv(x, weight, theirs, tables, 2, key_dim)
-        out = gpu.causal_conv(x, weight, ours, tables, 2, key_dim)
+        expected = twins.causal_conv(x, weight, theirs, tables, key_heads, key_dim)
+        out = gpu.causal_conv(x, weight, ours, tables, key_heads, key_dim)
         assert_near(out[:rows], expected[:rows], dtype)
         assert torch.equal(ours.nan_to_num(), theirs.nan_to_num())
+
+
+@each_dtype
+@pytest.mark.parametrize(("key_dim", "value_channels"), [(24, 100), (128, 256)])
+def test_causal_conv(dtype, key_dim, value_channels):
+    # A launch has programs for eight chunks, so they reach the second state only by looping.
+    segments = segment_tree(question_lengths=(1, 64, 2, 3, 4, 5, 6, 7))
+    check_causal_conv(segments, dtype, 2, key_dim, value_channels)
 
 
 def delta_inputs(rows, key_heads, heads, key_dim, dim, dtype):
@@ -219,18 +229,62 @@ def delta_parameters(heads):
     return torch.linspace(-7, -1, heads, device=DEVICE).exp(), randn(heads)
 
 
-@each_dtype
-@pytest.mark.parametrize("shape", [(2, 6, 24, 20), (1, 2, 128, 128)])
-def test_delta_rule(dtype, shape):
+def check_delta_rule(segments, dtype, shape):
     parameters = delta_parameters(shape[1])
     ours, theirs = (pool(SLOTS, shape[1], shape[3], shape[2]) for _ in "12")
-    for tables, rows, padded in steps(segment_tree()):
+    for tables, rows, padded in steps(segments):
         inputs = [without_padding(x, rows) for x in delta_inputs(padded, *shape, dtype)]
         expected = twins.delta_rule(*inputs, *parameters, theirs, tables)
         assert_near(
             gpu.delta_rule(*inputs, *parameters, ours, tables)[:rows], expected[:rows], dtype
         )
         assert_near(ours.nan_to_num(), theirs.nan_to_num(), dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [(2, 6, 24, 20), (1, 2, 128, 128)])
+def test_delta_rule(dtype, shape):
+    check_delta_rule(segment_tree(), dtype, shape)
+
+
+@each_dtype
+class TestSmallQwen:
+    """Qwen3.5 0.8B and 2B have the same heads, and one DeltaNet value head for each key head."""
+
+    @pytest.fixture
+    def segments(self):
+        """The interpreter's time grows with heads times chunks, so it gets only two chunks."""
+        state = segment(5)
+        return segment_tree() if ON_GPU else [state, segment(3, state, is_leaf=True)]
+
+    def test_rotate(self, dtype):
+        test_rotate(dtype, heads=8 + 2, dim=256, pairs=32, normed=True)
+
+    def test_paged_attention(self, segments, dtype):
+        check_paged_attention(segments, dtype, group=4, kv_heads=2, dim=256, gated=True)
+
+    def test_causal_conv(self, segments, dtype):
+        check_causal_conv(segments, dtype, key_heads=16, key_dim=128, value_channels=16 * 128)
+
+    def test_delta_rule(self, segments, dtype):
+        check_delta_rule(segments, dtype, (16, 16, 128, 128))
+
+    def test_gated_norm(self, dtype):
+        test_gated_norm(dtype, heads=16, dim=128)
+
+    @pytest.mark.parametrize("width", [1024, 2048])
+    def test_add_norm(self, dtype, width):
+        test_add_norm(dtype, width, centred=False)
+
+    @pytest.mark.parametrize("width", [1024, 2048])
+    def test_linear(self, hopper, dtype, width):
+        # The DeltaNet's projection has q, k, v, z and two gates for each head, so its last tile is
+        # partial. Fewer whole tiles keep the interpreter quick.
+        columns = (4 * 16 * 128 if ON_GPU else 128) + 2 * 16
+        inputs = randn(64, width, dtype=dtype), randn(columns, width, dtype=dtype) / 32, None
+        expected = twins.pinned_linear(*inputs)
+        assert_near(gpu.pinned_linear(*inputs), expected, dtype)
+        assert_near(gpu.fitted_linear(*inputs, False), expected, dtype)
 
 
 def test_tma_stays_inside_its_tiles(hopper):

@@ -12,8 +12,13 @@ from s1_kernels.tables import ROW_SETS, SITE_FIELDS, Chunk, Scan, StepTables, Ta
 from s1_telemetry import tap_kernels
 
 # These are the last six arguments of `launch_all`.
-SHAPES = {"4B": (16, 4, 256, 32, 2560, 64), "27B": (24, 4, 256, 48, 5120, 72)}
-SHAPES["SmolVLM"] = (9, 3, 64, 16, 576, 64)
+SHAPES = {
+    "0.8B": (8, 2, 256, 16, 1024, 64),
+    "2B": (8, 2, 256, 16, 2048, 64),
+    "4B": (16, 4, 256, 32, 2560, 64),
+    "27B": (24, 4, 256, 48, 5120, 72),
+    "SmolVLM": (9, 3, 64, 16, 576, 64),
+}
 
 
 class CompileOnlyDriver:
