@@ -1,24 +1,27 @@
 """The Node and browser examples, run as examples/README.md says, against real servers."""
 
+import io
 import os
 import re
-import runpy
 import shlex
 import shutil
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import pytest
+from PIL import Image, ImageDraw
 
+from s1.v1.decision_pb2_grpc import DecisionServiceServicer, add_DecisionServiceServicer_to_server
 from s1_client import Option, Question
 from s1_engine.observing import telemetry
 from s1_engine.observing.subscribers import Subscriber
 from s1_server import Access, LocalServer
 from support.programs import needs_programs
-from support.records import subscribed
-from support.samples import ROOT, png
+from support.samples import ROOT
 from support.waiting import PATIENCE
 
 README = (ROOT / "examples/README.md").read_text()
@@ -136,86 +139,220 @@ class TestNode:
         assert re.match(f"{unreachable}: .*UNAVAILABLE", complaint(node(unreachable)))
 
 
-def agent(address, *flags):
-    command = aimed_at(address, typed("python examples/agent/agent.py"))
+def agent(address, *flags, goal=None):
+    command = aimed_at(address, typed('python examples/agent/agent.py "Change'))
+    if goal:
+        command = command.replace('"Change my password"', shlex.quote(goal))
     return run(f"{command} {shlex.join(map(str, flags))}")
 
 
-def watched_agent(client, address, *flags):
-    """Gives its result, and the answers of each request that it made."""
-    with subscribed(client, ["decision"]) as stream:
-        result = agent(address, *flags)
-        client.predict([{"id": "q", "options": [{"id": "o"}]}], text="x", request_id="end")
-        rounds = []
-        while (record := next(stream)).request_id != "end":
-            rounds.append(record.decision.answers)
-    return result, rounds
+def lines_offered(request):
+    [question] = request.questions
+    return [f'{o.role} "{o.label}" -> {o.action} {o.entity_id}'.strip() for o in question.options]
 
 
-def account_controls():
-    """What the bundled page calls each control that can be clicked, in order."""
-    sections = re.findall("<legend>(.*?)</legend>(.*?)</fieldset>", ACCOUNT_PAGE, re.S)
-    return [
-        f"{legend} > {label}"
-        for legend, buttons in sections
-        for label in re.findall("<button>(.*?)</button>", buttons)  # The others have attributes.
-    ]
+class Relay(DecisionServiceServicer):
+    """Keeps each request and has a real server answer it, unless the test scripts the answer."""
+
+    def __init__(self, client):
+        self.client, self.requests = client, []
+        self.script = []  # Each entry is the option to choose in one request, and the confidence.
+
+    def Predict(self, request, context):
+        response = self.client.send(request)
+        [answer], [question] = response.answers, request.questions
+        if self.script:
+            line, answer.confidence = self.script.pop(0)
+            answer.choice = question.options[lines_offered(request).index(line)].id
+            for option in question.options:
+                answer.probabilities[option.id] = option.id == answer.choice
+        self.requests.append(request)
+        return response
+
+
+@pytest.fixture
+def relay(client):
+    relay = Relay(client)
+    with ThreadPoolExecutor(1) as threads:
+        server = grpc.server(threads)
+        add_DecisionServiceServicer_to_server(relay, server)
+        relay.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        server.start()
+        yield relay
+        server.stop(None).wait()
 
 
 def write_page(folder, body):
-    """Its status line gives the `id` of what was clicked."""
+    """Its status line gives the `id` of what was clicked, or of what was filled and its value."""
     page = folder / "page.html"
     page.write_text(
         f'<meta charset="utf-8"><p role="status" id="said">Nothing has been clicked.</p>{body}'
-        "<script>onclick = (event) => said.textContent = event.target.id</script>"
+        "<script>onclick = ({target}) => said.textContent = target.id;"
+        "oninput = ({target}) => said.textContent = `${target.id}=${target.value}`</script>"
     )
     return page
+
+
+def buttons(count):
+    return "".join(f'<button id="b{n}">B{n}</button>' for n in range(count))
+
+
+FINISH = 'Button "Finish - task complete" -> done'
+FORM_GOAL = 'Enter "Ada" as the name and "Leeds" as the town'
+# The last control is below the fold and has the focus, so the page scrolls as it opens.
+FORM = """
+<style>.at { position: absolute; left: 40px; width: 120px; height: 30px; margin: 0;
+             box-sizing: border-box; } body { height: 1000px; }</style>
+<input class="at" style="top: 60px" id="who" aria-label="Name" value="Ada">
+<input class="at" style="top: 120px" id="town" aria-label="Town">
+<input class="at" style="top: 180px" aria-label="PIN" type="password" value="1234" readonly>
+<input class="at" style="top: 240px" aria-label="Agree" type="checkbox" checked>
+<button disabled>Pay</button><button hidden>Go</button>
+<button class="at" style="top: 900px" id="save" autofocus>Save "all"</button>
+"""
+FORM_BOXES = [[40, top, 160, top + 30] for top in (60, 120, 180, 240, 900)]
 
 
 @pytest.mark.slow
 @needs_chromium
 class TestAgent:
-    def test_it_offers_every_control_once_and_clicks_the_servers_choice(self, client, address):
-        result, (groups, [final]) = watched_agent(client, address, "--min-confidence=0")
-        controls = account_controls()
-        offered = [int(option) for group in groups for option in group.probabilities]
-        assert sorted(offered) == list(range(len(controls))) and len(controls) > 26
-        assert all(len(group.probabilities) <= 26 for group in groups)
-        assert set(final.probabilities) == {group.choice for group in groups}
-        assert lines_of(result)[-1] == f"The page says: You clicked {controls[int(final.choice)]}."
+    def test_a_tree_and_its_options_are_as_in_training(self, relay, tmp_path):
+        relay.script = [('Edit "Town" -> fill val_1', 0.9)]
+        page = write_page(tmp_path, FORM)
+        assert lines_of(agent(relay.address, "--page", page, "--tree", goal=FORM_GOAL)) == [
+            'Chose to fill Edit "Town" with "Leeds" (confidence 0.90).',
+            "The page says: town=Leeds",
+        ]
+        [request] = relay.requests
+        assert (request.app, request.task_family) == ("cua_bench_basic", "multi_step_submit")
+        assert request.questions[0].goal == FORM_GOAL
+        assert request.text.splitlines() == [
+            '- Edit "Name" value="Ada" @ [40, 60, 160, 90]',
+            '- Edit "Town" value="" @ [40, 120, 160, 150]',
+            '- Edit "PIN" value="****" @ [40, 180, 160, 210]',
+            '- CheckBox "Agree" checked=true @ [40, 240, 160, 270]',
+            r'- Button "Save \"all\"" @ [40, 900, 160, 930]',
+        ]
+        assert lines_offered(request) == [
+            'Edit "Name" -> fill val_1',
+            'Edit "Name" -> click',
+            'Edit "Name" -> skip',
+            'Edit "Town" -> fill val_0',
+            'Edit "Town" -> fill val_1',
+            'Edit "Town" -> click',
+            'Edit "Town" -> skip',
+            'Edit "PIN" -> click',
+            'Edit "PIN" -> skip',
+            'CheckBox "Agree" -> click',
+            'CheckBox "Agree" -> skip',
+            'Button "Save "all"" -> click',
+            'Button "Save "all"" -> skip',
+            FINISH,
+        ]
 
-    def test_it_hands_over_below_the_lower_of_the_winners_confidences(self, client, address):
-        _, (groups, [final]) = watched_agent(client, address)
-        [won] = [group for group in groups if group.choice == final.choice]
-        weakest = min(won, final, key=lambda answer: answer.confidence)
-        sure = agent(address, "--min-confidence", weakest.confidence - 1e-4)
-        assert lines_of(sure)[0].startswith("Clicked ")
+    def test_a_screenshot_has_numbered_boxes_and_the_options_name_only_those(self, relay, tmp_path):
+        relay.script = [('Mark "mark 5" -> click', 0.9)]
+        result = agent(relay.address, "--page", write_page(tmp_path, FORM), goal=FORM_GOAL)
+        assert lines_of(result)[-1] == "The page says: save"
+        [request] = relay.requests
+        fills = {1: ["fill val_1"], 2: ["fill val_0", "fill val_1"]}
+        assert lines_offered(request) == [
+            *(
+                f'Mark "mark {number}" -> {action}'
+                for number in range(1, 6)
+                for action in (*fills.get(number, ()), "click", "skip")
+            ),
+            'Mark "Finish - task complete" -> done',
+        ]
 
-        unsure = agent(address, "--min-confidence", weakest.confidence + 1e-4)
-        _, *listed, said = lines_of(unsure, HANDED_OVER)
-        assert said == NOTHING_CLICKED
-        likeliest = sorted(weakest.probabilities, key=weakest.probabilities.get, reverse=True)[:3]
-        for line, option in zip(listed, likeliest, strict=True):
-            label = account_controls()[int(option)].split(" > ")[1]
-            assert f'{weakest.probabilities[option]:.1%} button "{label}' in line
+        image = Image.open(io.BytesIO(request.image)).convert("RGB")
+        for number, (x0, y0, x1, y1) in enumerate(FORM_BOXES, 1):
+            colour = image.getpixel((x0, y0))
+            assert len(set(colour)) > 1  # The page itself has only greys there.
+            assert {image.getpixel(xy) for xy in ((x1, y0), (x0, y1), (x1, y1))} == {colour}
+            assert image.getpixel((x1 + 1, y1)) == (255, 255, 255)
+            tag = Image.new("RGB", (18, 16), colour)
+            ImageDraw.Draw(tag).text((9, 8), str(number), "white", anchor="mm", font_size=12)
+            assert image.crop((x0, y0 - 16, x0 + 18, y0)).tobytes() == tag.tobytes()
 
-    def test_27_namesakes_stay_distinct_and_none_is_alone(self, client, address, tmp_path):
-        page = write_page(tmp_path, "".join(f'<button id="{n}">Edit</button>' for n in range(27)))
-        result, (groups, [final]) = watched_agent(
-            client, address, "--page", page, "--min-confidence=0"
-        )
-        assert sorted(len(group.probabilities) for group in groups) == [13, 14]
-        clicked, said = lines_of(result)
-        assert clicked.startswith(f'Clicked button "Edit ({int(final.choice) + 1} of 27)"')
-        assert said == f"The page says: {final.choice}"
+    def test_the_readmes_command_marks_each_group_afresh(self, relay):
+        result = agent(relay.address)
+        # The random model's odds are near even.
+        assert lines_of(result, HANDED_OVER)[-1] == NOTHING_CLICKED
+        assert [len(lines_offered(r)) // 2 for r in relay.requests] == [10, 10, 11, 3]
+        assert {lines_offered(r)[0] for r in relay.requests} == {'Mark "mark 1" -> click'}
+        assert len({request.image for request in relay.requests}) == 4
 
-    def test_a_lone_control_is_handed_over_and_printed_safely(self, address, tmp_path):
+    def test_the_readmes_tree_command_offers_every_control_once_and_fills(self, relay):
+        fill = 'Edit "Voucher code" -> fill val_0'
+        relay.script = [(FINISH, 0.1), (fill, 0.8), (FINISH, 0.1), (fill, 0.9)]
+        result = run(aimed_at(relay.address, typed("python examples/agent/agent.py --tree")))
+        assert lines_of(result)[-1] == "The page says: You typed SPRING25 into Voucher code."
+        trees = "\n".join(request.text for request in relay.requests[:-1])
+        # Buttons with attributes are disabled or hidden.
+        names = re.findall('(?:<button>|placeholder=")([^<"]+)', ACCOUNT_PAGE)
+        assert re.findall(r'^- \w+ "([^("]+?)(?: \(. of 2\))?"', trees, re.M) == names
+
+    def test_many_fields_are_all_offered_within_the_limits(self, relay, tmp_path):
+        page = write_page(tmp_path, '<input aria-label="Cell">' * 27)
+        lines_of(agent(relay.address, "--page", page, "--tree", goal='"a" "b" "c"'), HANDED_OVER)
+        offered = [lines_offered(request) for request in relay.requests]
+        # Five fields fill a question, so the six groups' winners need two more rounds.
+        assert [len(lines) for lines in offered] == [21, 26, 21, 26, 21, 26, 16, 16, 11]
+        assert {lines[-1] for lines in offered} == {FINISH}
+        assert [line for lines in offered[:6] for line in lines[:-1]] == [
+            f'Edit "Cell ({number} of 27)" -> {action}'
+            for number in range(1, 28)
+            for action in ("fill val_0", "fill val_1", "fill val_2", "click", "skip")
+        ]
+
+    @pytest.mark.parametrize(
+        ("in_group", "in_final", "status", "opening"),
+        [
+            (("click", 0.6), 0.9, 0, 'Chose to click Button "B6" (confidence 0.60)'),
+            (("click", 0.4), 0.9, HANDED_OVER, "Not sure (confidence 0.40)"),
+            (("click", 0.9), 0.4, HANDED_OVER, "Not sure (confidence 0.40)"),
+            (("skip", 0.9), 0.9, HANDED_OVER, "Not sure (confidence 0.00)"),
+        ],
+    )
+    def test_the_winners_group_and_the_final_must_both_be_sure(
+        self, relay, tmp_path, in_group, in_final, status, opening
+    ):
+        action, confidence = in_group
+        relay.script = [
+            ('Button "B2" -> click', 0.1),
+            (f'Button "B6" -> {action}', confidence),
+            ('Button "B6" -> click', in_final),
+        ]
+        result = agent(relay.address, "--page", write_page(tmp_path, buttons(12)), "--tree")
+        first, *_, said = lines_of(result, status)
+        assert first.startswith(opening)
+        assert said == (NOTHING_CLICKED if status else "The page says: b6")
+        assert re.findall(r"B\d+", relay.requests[-1].text) == ["B2", "B6"]
+
+    def test_finishing_touches_nothing(self, relay, tmp_path):
+        relay.script = [(FINISH, 0.9)] * 3
+        result = agent(relay.address, "--page", write_page(tmp_path, buttons(12)), "--tree")
+        assert lines_of(result) == [
+            "Chose to finish, as the task is complete (confidence 0.90).",
+            NOTHING_CLICKED,
+        ]
+
+    def test_a_skip_is_handed_over_and_printed_safely(self, relay, tmp_path):
+        relay.script = [('Mark "mark 1" -> skip', 0.9)]
         page = write_page(tmp_path, '<a href="#">Pay\x1b[2J\u202e</a><p role="status">\x1b[1m</p>')
-        assert lines_of(agent(address, "--page", page), HANDED_OVER)[1:] == [
-            r'  100.0% link "Pay\x1b[2J\u202e"',
+        assert lines_of(agent(relay.address, "--page", page), HANDED_OVER) == [
+            "The model would skip (confidence 0.90), so a person should choose. The likeliest:",
+            r'  100.0% skip Link "Pay\x1b[2J\u202e"',
+            r'    0.0% click Link "Pay\x1b[2J\u202e"',
+            "    0.0% finish, as the task is complete",
             NOTHING_CLICKED,
             r"The page says: \x1b[1m",
         ]
+
+    def test_a_fourth_quoted_value_is_refused(self, unreachable):
+        result = agent(unreachable, goal='"a" "b" "c" "d"')
+        assert result.returncode == 2 and "at most 3 values" in result.stderr
 
     def test_a_page_with_nothing_to_click_is_one_line(self, address, tmp_path):
         page = write_page(tmp_path, "<button disabled>Pay</button><button hidden>Go</button>")
@@ -226,20 +363,3 @@ class TestAgent:
 
     def test_an_unreachable_server_is_one_line(self, unreachable):
         assert complaint(agent(unreachable)).startswith(f"{unreachable}: UNAVAILABLE")
-
-
-def test_doubt_in_the_winners_group_or_in_the_final_decides(client):
-    choose = runpy.run_path(str(ROOT / "examples/agent/agent.py"))["choose"]
-    options = [Option(id=str(number)) for number in range(27)]
-    deciders = set()
-    with subscribed(client, ["decision"]) as stream:
-        for seed in range(40):  # Until the random model has given both cases.
-            answer = choose(client, png(64, 64, seed), f"Open order {seed}", options)
-            groups, [final] = (next(stream).decision.answers for _ in range(2))
-            [won] = [group for group in groups if group.choice == final.choice]
-            assert answer.choice == final.choice
-            assert answer.confidence == min(won.confidence, final.confidence)
-            deciders.add("group" if won.confidence < final.confidence else "final")
-            if len(deciders) == 2:
-                break
-    assert deciders == {"group", "final"}
