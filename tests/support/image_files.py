@@ -7,6 +7,7 @@ from functools import partial
 from itertools import product
 
 import numpy as np
+import pillow_heif
 from PIL import Image
 
 from support.samples import encode
@@ -202,6 +203,55 @@ def tiff(*pages, order="<", is_big=False):
         file += struct.pack(order + count, len(entries)) + b"".join(entries)
         link = len(file)
         file += bytes(size)
+    return bytes(file)
+
+
+def heic(samples, depth=8, mode=None, **options):
+    """Lossless. The samples are grey or RGB, with or without alpha, of 8, 10 or 12 bits."""
+    height, width, channels = samples.shape
+    mode = mode or ["L", "LA", "RGB", "RGBA"][channels - 1] + f";{depth}" * (depth > 8)
+    pixels, file = samples.astype("<u2" if depth > 8 else "u1").tobytes(), io.BytesIO()
+    planes = {"chroma": 444, "matrix_coefficients": 0} if channels > 2 else {}
+    pillow_heif.encode(mode, (width, height), pixels, file, quality=-1, **planes | options)
+    return file.getvalue()
+
+
+def avif(samples, **options):
+    """Grey and alpha are lossless. So are colours that are grey, since Pillow writes only YUV."""
+    image = Image.fromarray(samples.astype(np.uint8).squeeze())
+    return encode(image, "AVIF", quality=100, **options)
+
+
+def with_box(heif, kind, body):
+    """Overwrites the start of the first box of that kind."""
+    start = heif.index(kind) + 4
+    return heif[:start] + body + heif[start + len(body) :]
+
+
+def with_brands(heif, major, *compatible):
+    room = int.from_bytes(heif[:4]) - 16
+    return with_box(heif, b"ftyp", major + bytes(4) + b"".join(compatible).rjust(room, b" "))
+
+
+def with_long_mdat(heif):
+    """The longer header takes its room from the brands, so that no offset changes."""
+    brands_end, mdat = int.from_bytes(heif[:4]), heif.index(b"mdat") - 4
+    brands = (brands_end - 8).to_bytes(4) + heif[4 : brands_end - 8]
+    header = b"\0\0\0\1mdat" + (len(heif) - mdat + 8).to_bytes(8)
+    return brands + heif[brands_end:mdat] + header + heif[mdat + 8 :]
+
+
+def claiming(heif, width, height):
+    return with_box(heif, b"ispe", struct.pack(">4xII", width, height))
+
+
+def cropped_avif(samples, width, height, **options):
+    """Keeps the middle. Pillow writes no crop, so one takes the place of a colour profile."""
+    file = bytearray(avif(samples, icc_profile=bytes(28), **options))
+    start = file.index(b"colrprof")
+    file[start : start + 36] = b"clap" + struct.pack(">8I", width, 1, height, 1, 0, 1, 0, 1)
+    # The profile is the fourth of the picture's properties, and a crop must be marked essential.
+    file[file.index(b"ipma") + 18] |= 0x80
     return bytes(file)
 
 
@@ -404,8 +454,41 @@ def _tiff_forms():
     yield "LAB", encode(lab, "TIFF"), lab.convert("RGB")
 
 
+def _avif_forms():
+    grey, alpha = samples(1), samples(4)[..., 3:]
+    twin, rgba = on_white(grey), np.dstack([grey, grey, grey, alpha])
+    yield "grey", avif(grey), twin
+    yield "alpha", avif(rgba), on_white(grey, alpha)
+    for subsampling, range in [("4:2:0", "full"), ("4:2:2", "limited"), ("4:4:4", "full")]:
+        file = encode(PICTURE, "AVIF", subsampling=subsampling, range=range)
+        yield f"{subsampling} {range}", file, pillows(file)
+    file = avif(rgba, alpha_premultiplied=True)
+    yield "premultiplied", file, on_white(pillows(file).astype(int), alpha)
+    yield "mif1", with_brands(avif(grey), b"mif1", b"mif1", b"miaf", b"avif"), twin
+    yield "cropped", cropped_avif(grey, WIDTH - 8, HEIGHT - 4), twin[2:-2, 4:-4]
+    yield "depth map", avif(rgba).replace(b"auxiliary:alpha", b"auxiliary:depth"), twin
+
+
+def _heic_forms():
+    for depth, (kind, count) in product((8, 10, 12), [("grey", 1), ("RGB", 3)]):
+        drawn = samples(count + 1, depth)
+        colours, alpha = np.split(eight_bits(drawn, depth), [count], axis=2)
+        yield f"{kind} {depth}", heic(drawn[..., :count], depth), on_white(colours)
+        if (kind, depth) not in [("grey", 10), ("grey", 12)]:  # pillow-heif cannot write these.
+            yield f"{kind} alpha {depth}", heic(drawn, depth), on_white(colours, alpha)
+    fifths = np.dstack([RGB // 5, np.full((HEIGHT, WIDTH), 51)])
+    yield "premultiplied", heic(fifths, mode="RGBa"), RGB // 5 + 204
+    large = np.tile(RGB, (4, 3, 1))
+    yield "grid with a thumbnail", heic(large, tile_size=64, thumbnails=[32]), large
+    yield "mif1", with_brands(heic(RGB), b"mif1", b"mif1", b"heic"), RGB
+    file, opacity = heic(np.dstack([RGB, samples(1)])), b"urn:mpeg:hevc:2015:auxid:1"
+    yield "depth map", file.replace(opacity, b"urn:mpeg:hevc:2015:auxid:2"), RGB
+    yield "gain map", file.replace(opacity, b"urn:example:aux:hdrgainmap"), RGB
+
+
 _FORMS = {"PNG": _png_forms, "JPEG": _jpeg_forms, "WEBP": _webp_forms}
 _FORMS |= {"BMP": _bmp_forms, "GIF": _gif_forms, "TIFF": _tiff_forms}
+_FORMS |= {"AVIF": _avif_forms, "HEIC": _heic_forms}
 # By format and then by name: the file, and its twin as uint8 [height, width, 3].
 FORMS = {
     format: {name.strip(): (file, np.asarray(twin, np.uint8)) for name, file, twin in forms()}

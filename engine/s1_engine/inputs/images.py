@@ -18,8 +18,6 @@ from s1_engine.inputs import pillow, png
 
 MAX_ASPECT_RATIO = 200
 _UNSUPPORTED = {
-    "AVIF": rb".{4}ftyp(avi[fs]|m[is]f1.{4,16}avif)",
-    "HEIC": rb".{4}ftyp(he[iv][cxms]|m[is]f1)",
     "JPEG XL": rb"\xff\n|\0\0\0\x0cJXL ",
     "JPEG 2000": rb"\xffO\xffQ|\0\0\0\x0cjP  ",
     "PDF": rb"%PDF-",
@@ -28,7 +26,7 @@ _UNSUPPORTED = {
     "ICO": rb"\0\0\x01\0",
 }
 _BASE64 = re.compile(rb"data:image/|iVBORw0KGg|/9j/|UklGR|R0lGOD")
-_PATH = re.compile(rb"[^\0\n]{1,4096}\.(png|jpe?g|webp|bmp|gif|tiff?)\s*", re.IGNORECASE)
+_PATH = re.compile(rb"(?i)[^\0\n]{1,4096}\.(png|jpe?g|webp|bmp|gif|tiff?|avif|hei[cf]|hif)\s*")
 
 
 def decode(data: bytes, max_pixels: int, rgb_size: Size | None = None) -> np.ndarray:
@@ -117,11 +115,12 @@ def _refusing_damage(file_type: str, max_pixels: int) -> Iterator[None]:
 def _open(data: bytes, file_type: str, max_pixels: int) -> ImageFile:
     image = pillow.read_header(data, file_type)
     _check_size(*image.size, max_pixels)
-    # A TIFF's tile is decoded whole, and may be far larger than the picture.
+    # A TIFF's tile, or a HEIF before its crop, is decoded whole and may dwarf the picture.
     tags = getattr(image, "tag_v2", {})
-    tile_width, tile_height = int(tags.get(Tag.TileWidth, 1)), int(tags.get(Tag.TileLength, 1))
-    if tile_width * tile_height > max(image.width * image.height, 1 << 24):
-        _check_size(tile_width, tile_height, max_pixels)
+    tile_size = int(tags.get(Tag.TileWidth, 1)), int(tags.get(Tag.TileLength, 1))
+    width, height = getattr(image, "coded_size", tile_size)
+    if width * height > max(image.width * image.height, 1 << 24):
+        _check_size(width, height, max_pixels)
     return image
 
 

@@ -1,4 +1,4 @@
-"""Pillow's readers for the six image formats, with bounds on what a hostile file can cost."""
+"""Pillow's readers for the image formats, with bounds on what a hostile file can cost."""
 
 import contextlib
 import io
@@ -21,6 +21,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from s1_engine.core.errors import InvalidRequest
+from s1_engine.inputs import heif
 
 # These are CPU seconds. Pillow decodes a BMP's run lengths in Python, which holds the GIL.
 _HEADER_SECONDS, _PIXEL_SECONDS, _RUN_LENGTH_SECONDS = 1, 10, 2
@@ -66,6 +67,8 @@ READERS: dict[str, tuple[bytes, type[ImageFile]]] = {
     "BMP": (rb"BM.{13}\0\0\0", BmpImageFile),
     "GIF": (rb"GIF8[79]a", GifImageFile),
     "TIFF": (rb"(II|MM)(\0[*+]|[*+]\0)", TiffImageFile),
+    "AVIF": (heif.AVIF_SIGNATURE, heif.AvifFile),
+    "HEIC": (heif.HEIC_SIGNATURE, heif.HeifFile),
 }
 
 
@@ -76,6 +79,8 @@ def read_header(data: bytes, file_type: str) -> ImageFile:
 def read_pixels(image: ImageFile, data: bytes) -> np.ndarray:
     """Returns upright uint8 [height, width, 3] for the image that `read_header` made of `data`."""
     _check_supported(image)
+    if isinstance(image, heif.HeifFile):
+        return flatten(_grey_to_8_bits(image.decode()))
     if image.format == "JPEG":
         if any(itertools.islice(_SCAN_HEADER.finditer(data), _MAX_SCANS, None)):
             raise InvalidRequest("image", f"has more than {_MAX_SCANS} scans, the limit")
@@ -88,7 +93,7 @@ def read_pixels(image: ImageFile, data: bytes) -> np.ndarray:
     has_runs = any(tile.codec_name == "bmp_rle" for tile in image.tile)
     image.fp.deadline = time.thread_time() + (_RUN_LENGTH_SECONDS if has_runs else _PIXEL_SECONDS)
     image.load()  # This turns a TIFF upright, and finds metadata that follows a PNG's pixels.
-    rgb = flatten(_grey_to_8_bits(image) if image.mode.startswith("I;16") else image)
+    rgb = flatten(_grey_to_8_bits(image))
     return rgb if image.format == "TIFF" else upright(rgb, image.info)
 
 
@@ -134,6 +139,8 @@ def _check_supported(image: ImageFile) -> None:
 
 def _grey_to_8_bits(image: Image.Image) -> Image.Image:
     """Keeps each sample's highest 8 bits, where `convert` would clip nearly all to white."""
+    if not image.mode.startswith("I;16"):
+        return image
     samples, tags = np.asarray(image), getattr(image, "tag_v2", {})
     grey = (samples >> tags.get(Tag.BitsPerSample, [16])[0] - 8).astype(np.uint8)
     if "transparency" in image.info:

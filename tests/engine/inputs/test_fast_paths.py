@@ -81,7 +81,7 @@ def test_a_png_with_a_changed_byte_is_refused_or_gives_the_same_picture(mode):
 
 
 @pytest.mark.filterwarnings("ignore:::PIL")
-@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF"])
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF"])
 def test_a_file_cut_anywhere_is_refused_or_gives_the_same_picture(format):
     whole = encode(SCREEN.resize((16, 12)), format)
     expected = images.decode(whole, 1 << 20)

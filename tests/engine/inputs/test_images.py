@@ -9,12 +9,15 @@ import zlib
 
 import grpc
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
+from PIL.ExifTags import Base as Tag
 
 from s1.v1.decision_pb2 import PredictRequest
 from s1.v1.decision_pb2_grpc import DecisionServiceStub
-from s1_engine.inputs import images
+from s1_engine.inputs import images, pillow
+from s1_server import cases
 from support import image_files as files
 from support.image_files import FORMS, HEIGHT, PALETTE, PICTURE, RGB, WIDTH, chunk, segment
 from support.samples import QUESTIONS, encode, logits, noise
@@ -36,6 +39,9 @@ JPEG, JPEG_TWIN = files.flat_jpeg(BLOCKS, 0), BLOCKS.repeat(8, 0).repeat(8, 1)
 WEBP = encode(PICTURE, "WEBP", lossless=True)
 PROGRESSIVE = encode(PICTURE, "JPEG", progressive=True)
 PAGE = files.tiff_page(RGB, 8, 2)
+GREY = files.samples(1)
+AVIF, HEIC = files.avif(GREY), files.heic(RGB)
+GRID, _ = FORMS["HEIC"]["grid with a thumbnail"]
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +93,10 @@ def with_exif(format, exif):
     if format == "JPEG":
         parts = (exif[start : start + 65_000] for start in range(0, len(exif), 65_000))
         return jpeg_with(b"".join(segment(0xE1, b"Exif\0\0" + part) for part in parts)), JPEG_TWIN
+    if format == "HEIC":
+        return files.heic(RGB, exif=b"Exif\0\0" + exif), RGB
+    if format == "AVIF":
+        return files.avif(GREY, exif=exif), files.on_white(GREY)
     if format == "WEBP":
         return files.webp(WIDTH, HEIGHT, WEBP[12:] + files.riff_chunk(b"EXIF", exif), 8), RGB
     return files.png(RGB, before=chunk(b"eXIf", exif)), RGB
@@ -132,13 +142,50 @@ def test_premultiplied_alpha_is_within_one_level_of_its_twin(depth):
 
 
 @pytest.mark.parametrize("orientation", UPRIGHT)
-@pytest.mark.parametrize("format", ["JPEG", "WEBP", "PNG", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "WEBP", "PNG", "TIFF", "AVIF", "HEIC"])
 def test_every_orientation_is_turned_upright(assert_twins, format, orientation):
     if format == "TIFF":
         data, stored = tiff_with({274: orientation}), RGB
     else:
         data, stored = with_exif(format, files.exif(orientation, "<>"[orientation % 2]))
     assert_twins(data, UPRIGHT[orientation](stored))
+
+
+def test_a_heif_is_turned_by_its_container_alone(assert_twins):
+    """Phones write the turn twice, in the container and in EXIF."""
+    unturned, turned = (files.exif(orientation)[8:-4] for orientation in (1, 6))
+    xmp = b'<x tiff:Orientation="6"/>'
+    assert_twins(files.avif(GREY, xmp=xmp), files.on_white(GREY))
+    data, stored = with_exif("HEIC", files.exif(1))
+    assert unturned in data
+    assert_twins(data.replace(unturned, turned), stored)
+    data, stored = with_exif("HEIC", files.exif(6))
+    assert turned in data and b"irot" in data
+    assert_twins(data, UPRIGHT[6](stored))
+    data = files.cropped_avif(GREY, WIDTH - 8, HEIGHT - 4, exif=files.exif(5))
+    assert_twins(data, UPRIGHT[5](files.on_white(GREY)[2:-2, 4:-4]))
+
+
+def test_an_avifs_exif_is_not_parsed(assert_twins):
+    flood, exif = flooded_tiff(), Image.Exif()
+    exif[Tag.ImageDescription] = " " * len(flood)
+    data, stored = with_exif("AVIF", exif.tobytes())
+    start = data.index(b"MM\0*")
+    assert_twins(data[:start] + flood + data[start + len(flood) :], stored)
+
+
+def test_a_lossy_heif_of_a_screenshot_stays_close_to_it():
+    screen = Image.open(cases.FOLDER / "delivery-640x480.png").convert("RGB")
+    pillow_heif.from_pillow(screen).save(heic := io.BytesIO())
+    for data in (encode(screen, "AVIF"), heic.getvalue()):
+        assert np.abs(images.decode(data, 1 << 20).astype(int) - screen).mean() < 1
+
+
+def test_every_form_is_known_for_an_image_by_its_first_24_bytes():
+    signatures = b"|".join(signature for signature, _ in pillow.READERS.values())
+    for format in FORMS:
+        for name, (data, _) in FORMS[format].items():
+            assert re.match(signatures, data[:24], re.DOTALL), (format, name)
 
 
 def test_an_orientation_in_xmp_or_in_a_pngs_text_counts(assert_twins):
@@ -238,6 +285,10 @@ def headers_of(width, height):
     yield "GIF frame", gif_with(canvas=(1, 1), at=(width - WIDTH, height - HEIGHT))
     yield "TIFF", tiff_with({256: width, 257: height})
     yield "TIFF tile", tiff_with({322: width, 323: height})
+    yield "AVIF", files.claiming(AVIF, width, height)
+    yield "AVIF before its crop", files.claiming(files.cropped_avif(GREY, 9, 9), width, height)
+    yield "HEIC", files.claiming(files.heic(np.zeros((64, 64, 3))), width, height)
+    yield "HEIC before its crop", files.claiming(HEIC, width, height)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -253,6 +304,37 @@ def test_too_many_pixels_are_refused_from_the_header(client, size, monkeypatch):
             assert f" {size[0] * size[1]} " in cause, name
 
 
+def test_a_heic_cannot_hide_its_size_in_its_tiles_or_its_stream(client):
+    tiles = GRID.replace(
+        b"ispe" + struct.pack(">4xII", 64, 64), b"ispe\0\0\0\0" + b"\0\0\x10\0" * 2
+    )
+    assert refusal(client, tiles).startswith("image: is 8192x8192 pixels")
+    understated = files.claiming(files.heic(np.zeros((512, 512, 1))), 64, 64)
+    assert refusal(client, understated).startswith(f"image: {DAMAGED}")
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+def test_a_heic_grid_is_refused_if_it_lacks_a_tile_but_not_for_a_trailer(
+    client, assert_twins, is_long
+):
+    data, twin = FORMS["HEIC"]["grid with a thumbnail"]
+    if is_long:  # Phones give the pixels' box a 64-bit length.
+        data = files.with_long_mdat(data)
+    assert_twins(data + b"a camera's own trailer", twin)
+    for end in range(16, len(data), 997):
+        assert refusal(client, data[:end]).startswith(f"image: {DAMAGED}"), end
+
+
+def test_an_avif_is_scaled_to_the_size_in_its_header():
+    understated = files.claiming(files.avif(np.full((512, 512, 1), 90)), 64, 48)
+    assert_within_one_level(understated, np.full((48, 64, 3), 90))
+
+
+@pytest.mark.parametrize("name", ["IMG_0001.HEIC", "a.heif", "DSC.HIF", "/shots/screen.avif\n"])
+def test_a_heifs_file_name_is_known_for_one(client, name):
+    assert refusal(client, name.encode()).startswith("image: holds a file name")
+
+
 def frames(format):
     return encode(PICTURE, format, save_all=True, append_images=[noise(WIDTH, HEIGHT)])
 
@@ -265,7 +347,17 @@ def flooded_tiff():
 
 SEVERAL, DAMAGED = "has several frames", "is damaged or cut short"
 REFUSED = {
-    **{f"frames of {f}": (frames(f), SEVERAL) for f in ("PNG", "WEBP", "GIF", "TIFF")},
+    **{f"frames of {f}": (frames(f), SEVERAL) for f in ("PNG", "WEBP", "GIF", "TIFF", "AVIF")},
+    "AVIF sequence without msf1": (frames("AVIF").replace(b"msf1", b"iso8"), SEVERAL),
+    "HEIC sequence with a cover": (files.with_brands(HEIC, b"msf1", b"mif1", b"heic"), SEVERAL),
+    "HEIC sequence alone": (b"\0\0\0\x18ftyphevc\0\0\0\0msf1hevc", SEVERAL),
+    # Without its link to the colours, an alpha plane is a picture of its own.
+    "two pictures in an AVIF": (FORMS["AVIF"]["alpha"][0].replace(b"auxl", b"none"), SEVERAL),
+    "two pictures in a HEIC": (
+        files.heic(RGB, append_images=[*pillow_heif.open_heif(HEIC)]),
+        SEVERAL,
+    ),
+    "HEIF of another codec": (HEIC.replace(b"hvc1", b"vvc1"), DAMAGED),
     "float TIFF": (encode(PICTURE.convert("F"), "TIFF"), "has signed, float or 32-bit samples"),
     "mosaic TIFF": (tiff_with({262: 32803}), DAMAGED),
     "subsampled TIFF": (tiff_with({262: 6, 530: (2, 2)}), DAMAGED),
@@ -282,7 +374,7 @@ REFUSED = {
     **{
         f"part of a {format}": (data[: len(data) * 2 // 3], DAMAGED)
         for format in FORMS
-        for data in [encode(PICTURE, format)]
+        for data in [GRID if format == "HEIC" else encode(PICTURE, format)]
     },
     "scans": (
         PROGRESSIVE[:-2] + PROGRESSIVE[PROGRESSIVE.rindex(b"\xff\xda") : -2] * 1000,
@@ -318,8 +410,6 @@ def test_a_file_that_takes_too_long_to_walk_is_refused(client):
 @pytest.mark.parametrize(
     ("name", "data"),
     [
-        ("HEIC", b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"),
-        ("AVIF", b"\0\0\0\x20ftypavif\0\0\0\0avifmif1"),
         ("JPEG XL", b"\xff\x0a\xfa\x1f"),
         ("JPEG 2000", encode(PICTURE, "JPEG2000")),
         ("PDF", encode(PICTURE, "PDF")),
