@@ -3,7 +3,7 @@
 python benchmarks/against_decider.py
 
 It needs `pip install "decider-ai[serve]"`, and room for the checkpoint in the temporary folder. The
-servers take turns call by call. Each call has a new state, unless its case says "seen before".
+servers take turns of twelve calls. Each call has a new state, unless its case says "seen before".
 """
 
 import asyncio
@@ -36,7 +36,7 @@ from s1_server.cli.flags import PositiveInt
 from s1_server.cli.process import started_server
 from s1_server.cli.terminal import CommandError, print_table
 
-WARM_UP_CALLS = 5
+WARM_UP_CALLS, TIMED_CALLS = 2, 10  # A server gets these in each of its turns.
 CLIENTS, WARM_UP_SECONDS, LOAD_SECONDS = 32, 2, 6
 HEADERS = {"Content-Type": "application/json"}
 # The cases fall in these of its buckets, and capturing its others would take many minutes.
@@ -94,13 +94,16 @@ def probabilities(answers: Any) -> list[float]:
 
 
 def latency_row(name: str, bodies: list[bytes], ours: str, theirs: str) -> list[str]:
-    connections = [http.client.HTTPConnection(address) for address in (ours, theirs)]
-    calls = [[ask(connection, data) for connection in connections] for data in bodies]
-    timed = zip(*calls[WARM_UP_CALLS:], strict=True)
-    our_ms, their_ms = (statistics.median(ms for ms, _ in own) for own in timed)
+    calls: dict[str, list[tuple[float, Any]]] = {ours: [], theirs: []}
+    for start in range(0, len(bodies), WARM_UP_CALLS + TIMED_CALLS):
+        for address, own in calls.items():
+            connection = http.client.HTTPConnection(address)
+            turn = bodies[start : start + WARM_UP_CALLS + TIMED_CALLS]
+            own += [ask(connection, data) for data in turn][WARM_UP_CALLS:]
+    our_ms, their_ms = (statistics.median(ms for ms, _ in own) for own in calls.values())
     apart = max(
         abs(a - b)
-        for (_, one), (_, other) in calls
+        for (_, one), (_, other) in zip(*calls.values(), strict=True)
         for a, b in zip(probabilities(one), probabilities(other), strict=True)
     )
     return [name, f"{our_ms:.2f}", f"{their_ms:.2f}", f"{their_ms / our_ms:.2f}", f"{apart:.3f}"]
@@ -123,8 +126,8 @@ async def under_load(address: str, body: Any) -> list[tuple[bytes, Any]]:
     return answered
 
 
-def compare(ours: str, theirs: str, runs: int) -> None:
-    bodies, count = cases.load_bodies(), WARM_UP_CALLS + runs
+def compare(ours: str, theirs: str, turns: int) -> None:
+    bodies, count = cases.load_bodies(), turns * (WARM_UP_CALLS + TIMED_CALLS)
     sent = {name: [with_new_state(body) for _ in range(count)] for name, body in bodies.items()}
     sent["log-5, seen before"] = [with_new_state(bodies["log-5"])] * count
     rows = [latency_row(name, own, ours, theirs) for name, own in sent.items()]
@@ -134,7 +137,7 @@ def compare(ours: str, theirs: str, runs: int) -> None:
     rates = (f"{len(calls) / LOAD_SECONDS:.1f}" for calls in (our_calls, their_calls))
     name = f"ticket-6, a second, {CLIENTS} clients"
     rows.append([name, *rates, f"{len(our_calls) / len(their_calls):.2f}", ""])
-    print(f"{torch.cuda.get_device_name()}, random weights, the median of {runs} calls in ms")
+    print(f"{torch.cuda.get_device_name()}, random weights, median milliseconds")
     print_table(["case", "s1serve", "decider", "times as fast", "probabilities apart"], rows)
 
     connection, sample = http.client.HTTPConnection(ours), our_calls[::10]
@@ -144,12 +147,12 @@ def compare(ours: str, theirs: str, runs: int) -> None:
     )
 
 
-def main(*, base: str = "Qwen/Qwen3.5-4B", runs: PositiveInt = 50) -> None:
+def main(*, base: str = "Qwen/Qwen3.5-4B", turns: PositiveInt = 5) -> None:
     """Time the System One cases on s1serve and on decider's own server.
 
     Args:
         base: The hub id or folder whose configuration and tokenizer the random checkpoint takes.
-        runs: The timed calls to each server for each case.
+        turns: The turns that each server gets on each case.
     """
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(base, Path(folder))
@@ -160,7 +163,7 @@ def main(*, base: str = "Qwen/Qwen3.5-4B", runs: PositiveInt = 50) -> None:
             assert process.stdout
             ours = process.stdout.readline().split("//")[1].strip()
             wait_until_listening(theirs, their_process)
-            compare(ours, theirs, runs)
+            compare(ours, theirs, turns)
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ def report(settings: Settings, profiles: dict[str, Profile]) -> None:
 
 def main(
     *,
-    case: Annotated[list[str], Parameter(choices=list(cases.load()))],
+    case: Annotated[list[str], Parameter(choices=list(cases.load_all()))],
     kernels: bool = False,
     settings: SettingsFlags = Settings(),
 ) -> None:
@@ -120,7 +120,7 @@ def main(
         kernels: Also list each case's slowest kernels.
     """
     with LocalServer(settings) as server, Client(server.address) as client:
-        profiles = {name: profiled(client, cases.load()[name]) for name in case}
+        profiles = {name: profiled(client, cases.load_all()[name]) for name in case}
     gc.collect()
     for name, (_, ms_by_kernel) in profiles.items() if kernels else ():
         print_table((name, "ms"), ((k, f"{ms:.3f}") for k, ms in ms_by_kernel.most_common(20)))

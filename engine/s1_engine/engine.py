@@ -18,7 +18,7 @@ from s1_engine.core.messages import Request
 from s1_engine.core.settings import Settings
 from s1_engine.core.validation import check_request, check_text_size
 from s1_engine.core.workers import Workers
-from s1_engine.formats import answers
+from s1_engine.formats.answers import write_answer
 from s1_engine.inputs import mentions, stray_images
 from s1_engine.loading.memory import refusing_failures
 from s1_engine.observing import selections
@@ -57,12 +57,9 @@ class Engine:
             prepared = time.perf_counter()
             output = await self._step_loop.run(job)
 
-            decision = self._decide(request, job, output, arrived, prepared)
+            response = self._respond(request, job, output, arrived, prepared)
             if job.subscribers:
-                job.subscribers.announce(pb.Decision(**decision), output.last_step)
-            response = pb.PredictResponse(
-                request_id=request.id, executions=output.executions, **_image_sizes(job), **decision
-            )
+                job.subscribers.announce(response, output.last_step)
             if capture:
                 await capture.collect(response.records.add)
             return response
@@ -101,34 +98,36 @@ class Engine:
             watching.characters = self._workers.submit(self._preprocessor.characters, request)
         return watching
 
-    def _decide(
+    def _respond(
         self, request: Request, job: Job, output: "JobOutput", arrived: float, prepared: float
-    ) -> dict[str, Any]:
-        """Returns the fields that the response and the decision record have in common."""
+    ) -> pb.PredictResponse:
         frontend, sparse = self._model.frontend, None
-        segments = [segment for own in job.by_question for segment in own]
         if job.sparsity:
             exact = job.exact_page_budget(job.sparsity)
             sparse = pb.SparseAttention(**job.sparsity._asdict(), exact_page_budget=exact)
-        return {
-            "model": frontend.routes[request.modality].model_name,
-            "answers": [
-                answers.answer(frontend.format, question, [output.head_outputs[s] for s in own])
-                for question, own in zip(request.questions, job.by_question, strict=True)
-            ],
-            "sparse_attention": sparse,
-            "usage": pb.Usage(
+        segments = [segment for own in job.by_question for segment in own]
+        response = pb.PredictResponse(
+            request_id=request.id,
+            model=frontend.routes[request.modality].model_name,
+            executions=output.executions,
+            sparse_attention=sparse,
+            usage=pb.Usage(
                 prompt_tokens=sum(segment.prompt_tokens for segment in segments),
                 input_tokens=frontend.format.input_tokens(segments),
                 computed_tokens=output.computed_tokens,
             ),
-            "timing": pb.Timing(
+            timing=pb.Timing(
                 prepare_ms=1000 * (prepared - arrived),
                 queue_ms=1000 * (output.started - prepared),
                 model_ms=1000 * (output.finished - output.started),
-                total_ms=1000 * (time.perf_counter() - arrived),
             ),
-        }
+            **_image_sizes(job),
+        )
+        for question, own in zip(request.questions, job.by_question, strict=True):
+            outputs = [output.head_outputs[segment] for segment in own]
+            write_answer(response.answers.add(), frontend.format, question, outputs)
+        response.timing.total_ms = 1000 * (time.perf_counter() - arrived)
+        return response
 
     async def info(self) -> pb.GetServerInfoResponse:
         return self._model.info(self._telemetry.info())

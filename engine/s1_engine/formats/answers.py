@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -34,35 +34,40 @@ def score_confidence(probabilities: Sequence[float]) -> float:
     return max(0.0, 1 - spread / even_spread)
 
 
-def answer(
-    format: "DecisionFormat", question: Question, outputs: Sequence[np.ndarray]
-) -> pb.Answer:
+def write_answer(
+    answer: pb.Answer, format: "DecisionFormat", question: Question, outputs: Sequence[np.ndarray]
+) -> None:
+    """Fills a blank answer where it lies in the response, since copying a map is slow."""
     values = format.logits(question, outputs).tolist()
     if not all(map(math.isfinite, values)):
         raise FloatingPointError("the model gave non-finite logits")
-    logits = {option.id: value for option, value in zip(question.options, values, strict=True)}
-    fields = _choose(format, question, logits)
-    probabilities = list(fields["probabilities"].values())
-    if question.type == "noul":
-        fields["noul"] = probabilities[1]
-    elif question.type == "score":
-        fields["score"] = math.fsum(level * p for level, p in enumerate(probabilities))
-    result = pb.Answer(question_id=question.id, type=question.type, logits=logits, **fields)
-
+    answer.question_id, answer.type = question.id, question.type
+    logits, written = {}, answer.logits
     by_element: dict[str, dict[str, float]] = {}
-    for option in question.options:
+    for option, logit in zip(question.options, values, strict=True):
+        logits[option.id] = written[option.id] = logit
         if option.element_id:
-            by_element.setdefault(option.element_id, {})[option.id] = logits[option.id]
+            by_element.setdefault(option.element_id, {})[option.id] = logit
+
+    probabilities = _choose(answer, format, question, logits)
+    if question.type == "noul":
+        answer.noul = probabilities[1]
+    elif question.type == "score":
+        answer.score = math.fsum(level * p for level, p in enumerate(probabilities))
     for element_id, own in by_element.items():
-        result.elements.add(element_id=element_id, **_choose(format, question, own))
-    return result
+        _choose(answer.elements.add(element_id=element_id), format, question, own)
 
 
-def _choose(format: "DecisionFormat", question: Question, logits: dict[str, float]) -> Any:
-    """Returns the fields that an answer and an element's answer have in common."""
-    probabilities = softmax(list(logits.values()))
-    return {
-        "choice": max(logits, key=logits.__getitem__),  # The earliest wins a tie.
-        "probabilities": dict(zip(logits, probabilities, strict=True)),
-        "confidence": format.confidence(question, probabilities) if len(logits) > 1 else 1.0,
-    }
+def _choose(
+    answer: pb.Answer | pb.ElementAnswer,
+    format: "DecisionFormat",
+    question: Question,
+    logits: dict[str, float],
+) -> list[float]:
+    """Writes the fields that both kinds of answer have, and returns the probabilities."""
+    probabilities, written = softmax(list(logits.values())), answer.probabilities
+    for id, probability in zip(logits, probabilities, strict=True):
+        written[id] = probability
+    answer.choice = max(logits, key=logits.__getitem__)  # The earliest wins a tie.
+    answer.confidence = format.confidence(question, probabilities) if len(logits) > 1 else 1.0
+    return probabilities

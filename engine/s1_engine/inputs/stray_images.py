@@ -2,6 +2,7 @@
 
 import base64
 import re
+import string
 
 from s1_engine.core.errors import InvalidRequest
 from s1_engine.core.messages import Request
@@ -14,6 +15,8 @@ WHERE_IMAGES_GO = (
 STRAY_IMAGE = f"holds an image, which would be read as text or lost; {WHERE_IMAGES_GO}"
 # Every image file is longer than these 24 bytes. One that ends in an ellipsis is only a label now.
 _BASE64 = re.compile(r"(?<![\w+/-])([\w+/-]{32})[\w+/-]*+(?!\.\.\.|…)", re.ASCII)
+_ALPHABET = f"{string.ascii_letters}{string.digits}+/-_".encode()
+_ALPHABET_AS_A = bytes.maketrans(_ALPHABET, b"A" * len(_ALPHABET))
 _DATA_URL = re.compile(r"data:image/[^,\s]{1,99},\Z", re.IGNORECASE)
 _BYTE_ARRAY = re.compile(r"\[((?:(?:1?\d?\d|2[0-4]\d|25[0-5]), ){24})", re.ASCII)
 # These are the image parts of chat messages, which may hold just a URL or a file's id.
@@ -41,7 +44,9 @@ def check(request: Request, max_characters: int) -> None:
 def holds_image(text: str) -> bool:
     """`text` is plain, or JSON as `strict_json.dumps` writes it."""
     text = text.replace("\\n", " ")  # In JSON, a line's end would join the run that follows it.
-    for run in _BASE64.finditer(text):
+    # Few texts have such a run at all, and this shows that ten times sooner than the pattern does.
+    has_run = b"A" * 32 in text.encode().translate(_ALPHABET_AS_A)
+    for run in _BASE64.finditer(text) if has_run else ():
         is_declared = _DATA_URL.search(text, max(0, run.start() - 120), run.start())
         if is_declared or looks_like_image(base64.urlsafe_b64decode(run[1])):
             return True

@@ -80,9 +80,11 @@ class RequestSubscribers:
                 spans += (Span(id, tokens, places, shape, None, n, image) for id, n in owners)
         return spans
 
-    def announce(self, decision: pb.Decision, step: int) -> None:
+    def announce(self, response: pb.PredictResponse, step: int) -> None:
         if subscribers := self.wanting(pb.RECORD_KIND_DECISION):
-            record = pb.Record(kind=pb.RECORD_KIND_DECISION, decision=decision)
+            known = pb.Decision.DESCRIPTOR.fields_by_name
+            shared = {f.name: value for f, value in response.ListFields() if f.name in known}
+            record = pb.Record(kind=pb.RECORD_KIND_DECISION, decision=shared)
             record.MergeFrom(self.blank_record(step))
             batch = RecordBatch(record, self._id_bytes, is_ready=True)
             for subscriber in subscribers:

@@ -24,7 +24,7 @@ from s1_engine.runner.staging import Staging
 from s1_engine.scheduler import shapes
 from s1_engine.scheduler.segments import Segment, Step
 from s1_engine.scheduler.step_builder import steps_for
-from s1_kernels.tables import PathEntry, StepTables, Tap
+from s1_kernels.tables import PAGE, PathEntry, StepTables, Tap
 
 _DUMMY_IMAGES = [PlacedImage(0, ResizedImage(np.empty(0, np.uint8), Size(1, 1), Size(1, 1)))]
 # After this share of the layers, the rest take about as long as preparing a like step does.
@@ -110,7 +110,8 @@ class DecoderPasses:
         draw = random.Random(2 * rows + full)
         tokens = draw.choices(range(len(decoder.embedding)), k=rows)
         if full:
-            cuts = sorted(draw.sample(range(rows // 2, rows), shapes.max_segments(rows) - 1))
+            num_questions = min(shapes.max_segments(rows) - 1, PAGE)  # Any step reads this many.
+            cuts = sorted(draw.sample(range(rows // 2, rows), num_questions))
             state = Segment(tokens[: cuts[0]], self._dummy_parent, _DUMMY_IMAGES)
             spans = zip(cuts, [*cuts[1:], rows], strict=True)
             segments = [state, *(Segment(tokens[a:b], state, reads=[b - a - 1]) for a, b in spans)]

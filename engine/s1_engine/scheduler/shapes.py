@@ -7,14 +7,15 @@ STEP_ROWS = 4096
 # A sparse chunked prefill has more to launch and less to run, so its steps are larger. One takes
 # about as long as a dense step late in the longest prompt.
 MAX_STEP_ROWS = 8192
-MAX_SEGMENTS = READERS  # Each segment of a step may be watched by itself.
+# Each segment of a step may be watched by itself. There is room for 64 questions and their states.
+MAX_SEGMENTS = READERS
 SEGMENTS_IN_A_PROMPT = 3  # Each can end in a partial page.
 _ROWS_PER_SEGMENT = 16  # A bucket's tables have room for one segment in this many rows.
 
 
 def bucket(rows: int) -> int:
     """Rounds `rows` up: by less than a page when small, and by an eighth at most from 1,024 on."""
-    stride = PAGE if rows <= 512 else 2 * PAGE if rows <= 2048 else 4 * PAGE
+    stride = PAGE if rows <= 512 else 2 * PAGE if rows <= STEP_ROWS else 4 * PAGE
     return max(1, -(-rows // stride)) * stride
 
 
@@ -24,7 +25,9 @@ def buckets_through(rows: int) -> list[int]:
 
 
 def step_bucket(rows: int, segments: int) -> int:
-    return bucket(max(rows, segments * _ROWS_PER_SEGMENT))
+    """Skips the buckets of 320 and 448 rows, at which cuBLASLt is slower than at the next."""
+    rows = bucket(max(rows, segments * _ROWS_PER_SEGMENT))
+    return rows + rows % (2 * PAGE) if rows > 4 * PAGE else rows
 
 
 def max_segments(rows: int) -> int:

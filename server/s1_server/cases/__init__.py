@@ -15,6 +15,7 @@ FOLDER = Path(__file__).parent
 
 
 def load() -> dict[str, PredictRequest]:
+    """Returns the cases about screens."""
     return {
         name: PredictRequest(
             image=(FOLDER / case["image_file"]).read_bytes() if "image_file" in case else None,
@@ -28,6 +29,10 @@ def load() -> dict[str, PredictRequest]:
 def load_bodies() -> dict[str, Any]:
     """Returns the cases about tickets and logs, as bodies for `POST /v1/systemone`."""
     return json.loads((FOLDER / "systemone.json").read_bytes())
+
+
+def load_all() -> dict[str, PredictRequest]:
+    return load() | {name: from_body(body) for name, body in load_bodies().items()}
 
 
 def from_body(body: Any) -> PredictRequest:

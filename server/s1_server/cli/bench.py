@@ -106,9 +106,8 @@ def run(
 
 
 def _select_cases(names: list[str] | None, modalities: list[Modality]) -> Cases:
-    every = cases.load()
+    every = cases.load_all()
     every[_SEEN_CASE] = every["1280x800-1"]
-    every |= {name: cases.from_body(body) for name, body in cases.load_bodies().items()}
     served = {name: case for name, case in every.items() if Request.of(case).modality in modalities}
     for name in names or ():
         if name not in served:

@@ -92,10 +92,10 @@ def run(*, model: ModelFlags = ModelSettings(), graph_bounds: GraphFlags = Graph
 
 def _requests(modality: Modality) -> list[pb.PredictRequest]:
     """Pairs each screen with questions that differ in type, in length and in number of options."""
-    bundled, bodies = cases.load(), cases.load_bodies()
-    [many] = cases.from_body(bodies["ticket-77-options"]).questions
+    bundled = cases.load_all()
+    [many] = bundled["ticket-77-options"].questions
     del many.options[_MOST_OPTIONS:]
-    *_, noul, score = cases.from_body(bodies["ticket-6"]).questions
+    *_, noul, score = bundled["ticket-6"].questions
     questions = [*bundled["640x480-8-distinct"].questions, many, noul, score]
     screens = map(bundled.__getitem__, _SCREENS[modality])
     return [pb.PredictRequest(image=s.image, text=s.text, questions=questions) for s in screens]

@@ -72,7 +72,7 @@ class BothWays(DecisionFormat):
         forward, backward = ((o[..., :-1, 8:] * o[..., -1:, :8]).sum(-1) for o in outputs)
         return (forward + backward[..., ::-1]) / self._temperature
 
-    def confidence(self, probabilities):
+    def confidence(self, question, probabilities):
         return max(probabilities)
 
     @staticmethod
