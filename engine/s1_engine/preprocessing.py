@@ -26,6 +26,7 @@ _Result = TypeVar("_Result")
 # Tokenizing or hashing this much takes about a millisecond, too little to wake a worker for.
 _LIGHT_CHARACTERS = 4096
 _LIGHT_BYTES = 1 << 20
+_MAX_KNOWN_CHARACTERS = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,9 @@ class Preprocessor:
         self._states: WeakValueDictionary[Hashable, State] = WeakValueDictionary()
         self._images: WeakValueDictionary[Hashable, ResizedImage] = WeakValueDictionary()
         self._image_locks: WeakValueDictionary[Hashable, threading.Lock] = WeakValueDictionary()
+        # A program asks the same questions of every state, so each tenant's are tokenized once.
+        self._questions: dict[tuple[str, Parts], Encoded] = {}
+        self._question_characters = 0
 
     async def build(self, request: Request) -> Job:
         keys = [await self._image_key(request, image) for image in request.images]
@@ -135,15 +139,27 @@ class Preprocessor:
         self, request: Request, prompts: list[Prompt], new_states: list[Parts]
     ) -> dict[Parts, Encoded]:
         tokenizer, limits = self._frontend.format.tokenizer, self._frontend.limits
-        segments = list({*new_states, *(s for prompt in prompts for s in prompt.question_segments)})
-        characters = sum(len(spell(parts)) for parts in segments)
-        if characters > token_limits.EARLY_COUNT_CHARACTERS:
+        asked = {segment for prompt in prompts for segment in prompt.question_segments}
+        known = {} if request.skip_cache else self._questions
+        encoded = {parts: own for parts in asked if (own := known.get((request.tenant, parts)))}
+        lengths = {parts: len(spell(parts)) for parts in {*new_states, *asked.difference(encoded)}}
+        if (characters := sum(lengths.values())) > token_limits.EARLY_COUNT_CHARACTERS:
             await self._call(False, token_limits.check_early, request, prompts, tokenizer, limits)
         is_light = characters <= _LIGHT_CHARACTERS
-        encoded = await self._call(
-            is_light, tokenizer.encode, segments, not is_light, request.tenant
+        new = await self._call(
+            is_light, tokenizer.encode, list(lengths), not is_light, request.tenant
         )
-        return dict(zip(segments, encoded, strict=True))
+        for (parts, length), own in zip(lengths.items(), new, strict=True):
+            encoded[parts] = own
+            if parts in asked and not request.skip_cache:
+                self._remember((request.tenant, parts), own, length)
+        return encoded
+
+    def _remember(self, key: tuple[str, Parts], question: Encoded, characters: int) -> None:
+        if self._question_characters > _MAX_KNOWN_CHARACTERS:
+            self._questions, self._question_characters = {}, 0
+        self._questions[key] = question
+        self._question_characters += characters
 
     async def _call(self, is_light: bool, function: Callable[..., _Result], *args: Any) -> _Result:
         if is_light:

@@ -22,6 +22,17 @@ class Reply(NamedTuple):
         assert self.headers["Content-Type"] == "application/json"
         return json.loads(self.data)
 
+    @property
+    def cause(self):
+        """An error's place and message, as TypeSafe's SDKs join them."""
+        [detail] = self.json.values()
+        if self.status != 422:
+            assert detail.keys() == {"error_type", "message"}
+            return detail["message"]
+        [entry] = detail
+        assert entry.keys() == {"loc", "msg", "type"} and entry["loc"][0] == "body"
+        return f"{'.'.join(map(str, entry['loc'][1:]))}: {entry['msg']}"
+
 
 def fetch(url, data=None, token=None, tls=None, **headers):
     """A POST if there is data."""
@@ -56,6 +67,19 @@ def ask(url, sent, **options):
 
 def screenshot(file, format="png"):
     return {"image": f"data:image/{format};base64,{base64.b64encode(file).decode()}"}
+
+
+def as_multipart(parts, boundary="frontier"):
+    """Gives the body of (name, bytes) pairs, and its header."""
+    opening = '--{}\r\nContent-Disposition: form-data; name="{}"\r\n\r\n'
+    data = b"".join(opening.format(boundary, name).encode() + own + b"\r\n" for name, own in parts)
+    kind = f"multipart/form-data; boundary={boundary}"
+    return data + f"--{boundary}--\r\n".encode(), {"Content_Type": kind}
+
+
+def probabilities(reply):
+    assert reply.status == 200, reply.data
+    return [answer["probabilities"] for answer in reply.json["answers"].values()]
 
 
 class Scrape:

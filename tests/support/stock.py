@@ -54,8 +54,8 @@ def cua_prompt(question, image_tokens=0, text="", app="", task_family=""):
     return prompt + "\n\nAnswer with a single letter.<|im_end|>\n<|im_start|>assistant\n<think>\n"
 
 
-def smol_prompt(question, text=""):
-    state = f"{text}\n" if text else "<image>"
+def smol_prompt(question, text="", num_images=0):
+    state = "<image>" * num_images + f"{text}\n" if text else "<image>"
     choices = "\n".join(f"{letter}. {o.label or o.id}" for letter, o in lettered(question))
     return (
         f"<|im_start|>User:{state}Question: {question.goal}\nChoices:\n{choices}\n"
@@ -160,11 +160,10 @@ class StockSmol:
         self.processor = AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
         self._model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
 
-    def logits(self, question, image=None, text=""):
-        images = [Image.open(io.BytesIO(image))] if image else None
-        inputs = self.processor(
-            text=smol_prompt(question, text), images=images, return_tensors="pt"
-        )
+    def logits(self, question, image=None, text="", images=()):
+        pictures = [Image.open(io.BytesIO(file)) for file in ([image] if image else images)]
+        prompt = smol_prompt(question, text, len(pictures))
+        inputs = self.processor(text=prompt, images=pictures or None, return_tensors="pt")
         return _last_logits(self._model, inputs, self._letters(question))
 
     def insides(self, question, **screen):

@@ -1,11 +1,13 @@
 """Resolves references: the strings that stand for images inside a state.
 
-Each mention becomes "the image", or "image 1", "image 2" and so on. So nothing after this depends
-on a reference, which TypeSafe's SDKs draw at random.
+Each mention in the state becomes "the image", or "image 1", "image 2" and so on, and a question
+calls an image what the state first did. So nothing after this depends on a reference, which
+TypeSafe's SDKs draw at random.
 """
 
 import dataclasses
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +17,9 @@ from s1_engine.core.errors import InvalidRequest
 from s1_engine.core.messages import Image, Request
 from s1_engine.core.validation import check_image_count
 from s1_engine.inputs.stray_images import WHERE_IMAGES_GO
+
+# JSON spells these characters as they are, so a reference is found in a structured question too.
+_REFERENCE = re.compile(r'[^"\\\0-\x1f]{1,256}')
 
 
 def image_names(count: int) -> list[str]:
@@ -36,46 +41,51 @@ def resolve(request: Request, limits: pb.Limits) -> Request:
 def _by_reference(request: Request) -> dict[str, Image]:
     found: dict[str, Image] = {}
     for image in (image for image in request.images if image.reference):
-        if image.reference.isspace() or found.setdefault(image.reference, image) is not image:
-            raise InvalidRequest(f"{image.field}.reference", "is blank, or is another image's too")
-        for index, question in enumerate(request.questions):
-            texts = question.goal, *(option.label for option in question.options)
-            if any(image.reference in text for text in texts):
-                cause = "mentions an image; this model takes images in the state only"
-                raise InvalidRequest(f"questions[{index}]", cause)
+        field, reference = f"{image.field}.reference", image.reference
+        if reference.isspace() or not _REFERENCE.fullmatch(reference):
+            cause = "must be up to 256 printable characters, not blank, with no quote or backslash"
+            raise InvalidRequest(field, cause)
+        if found.setdefault(reference, image) is not image:
+            raise InvalidRequest(field, "is another image's too")
     return found
 
 
 def _name_mentions(request: Request, by_reference: dict[str, Image], limits: pb.Limits) -> Request:
+    longest_first = sorted(by_reference, key=len, reverse=True)
+    pattern = re.compile("|".join(map(re.escape, longest_first)))
     state = json.loads(request.text) if request.is_json else request.text
-    unmentioned = [image for image in request.images if not image.reference]
+    mentioned: list[str] = []
 
-    def rewrite(names: list[str]) -> tuple[Any, list[Image]]:
-        images = list(unmentioned)
+    def note(text: str) -> str:
+        mentioned.extend(pattern.findall(text))
+        return text
 
-        def in_string(text: str) -> str:
-            done = ""
-            while hits := [(text.find(own), -len(own), own) for own in by_reference if own in text]:
-                start, _, reference = min(hits)  # The longest wins where references overlap.
-                images.append(by_reference[reference])
-                check_image_count(len(images), limits, request.text_field)
-                done += text[:start] + names[len(images) - 1]
-                text = text[start + len(reference) :]
-            return done + text
+    _map_strings(state, note)
+    for reference in (reference for reference in by_reference if reference not in mentioned):
+        cause = "is not mentioned in the state, which is where this model takes its images"
+        raise InvalidRequest(by_reference[reference].field, cause)
+    images = [image for image in request.images if not image.reference]
+    check_image_count(count := len(images) + len(mentioned), limits, request.text_field)
+    names = image_names(count)[len(images) :]
+    unused = iter(names)
+    named = _map_strings(state, lambda text: pattern.sub(lambda _: next(unused), text))
 
-        return _map_strings(state, in_string), images
+    def in_question(text: str) -> str:
+        return pattern.sub(lambda mention: names[mentioned.index(mention[0])], text)
 
-    _, images = rewrite(image_names(limits.max_images))
-    for image in by_reference.values():
-        if image not in images:
-            raise InvalidRequest(image.field, f"is not mentioned in the state; {WHERE_IMAGES_GO}")
-    named, _ = rewrite(names := image_names(len(images)))
-    own = names[len(unmentioned) :]
+    questions = []
+    for index, question in enumerate(request.questions):
+        if question.type == "choice" and any(pattern.search(o.id) for o in question.options):
+            cause = "mention an image in a name; mention it in a description"
+            raise InvalidRequest(f"questions[{index}].options", cause)
+        options = tuple(o._replace(label=in_question(o.label)) for o in question.options)
+        questions.append(question._replace(goal=in_question(question.goal), options=options))
     return dataclasses.replace(
         request,
-        images=tuple(images),
+        questions=tuple(questions),
+        images=(*images, *map(by_reference.__getitem__, mentioned)),
         text=strict_json.dumps(named) if request.is_json else named,
-        is_only_mentions=named in (own, {"image": own[0]}, {"image": own}, " ".join(own)),
+        is_only_mentions=named in (names, {"image": names[0]}, {"image": names}, " ".join(names)),
     )
 
 

@@ -33,8 +33,8 @@ class Span(NamedTuple):
     places: list[slice]  # A lens has the reads of each segment, and any other record one slice.
     map_shape: tuple[int, ...] = ()
     question: Question | None = None  # Only a lens needs it.
-    prompt: int = 0
-    image: int | None = None
+    prompt_index: int = 0
+    image_index: int | None = None
 
 
 @dataclass(eq=False)
@@ -124,9 +124,9 @@ class LayerBatch(RecordBatch):
     def _write(self, span: Span, first: int, add: AddRecord, max_bytes: int) -> Iterator[pb.Record]:
         common = pb.Record(token_start=span.tokens.start, token_end=span.tokens.stop)
         common.MergeFrom(self.record)
-        common.question_id, common.prompt = span.question_id, span.prompt
-        if span.image is not None:
-            common.image = span.image
+        common.question_id, common.prompt_index = span.question_id, span.prompt_index
+        if span.image_index is not None:
+            common.image_index = span.image_index
 
         def begin(index: int) -> pb.Record:
             (record := add()).CopyFrom(common)

@@ -60,7 +60,8 @@ class RequestSubscribers:
                 first = segment.prompt_tokens - len(segment.tokens) + piece.start + index
                 tokens = range(first, first + count)
                 places = slice(len(step_rows), len(step_rows) + count)
-                spans += (Span(id, tokens, [places], prompt=n) for id, n in self._owners[segment])
+                owners = self._owners[segment]
+                spans += (Span(id, tokens, [places], prompt_index=n) for id, n in owners)
                 step_rows += range(piece.first_row + index, piece.first_row + index + count)
         return spans, step_rows
 

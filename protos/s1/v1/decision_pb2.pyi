@@ -512,7 +512,7 @@ class StreamRecordsResponse(_message.Message):
     def __init__(self, records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("sequence", "step", "kind", "request_id", "question_id", "layer", "token_start", "token_end", "unix_micros", "tensor", "step_report", "decision", "layer_stats", "logit_lens", "gap", "char_starts", "char_ends", "replica", "prompt", "image")
+    __slots__ = ("sequence", "step", "kind", "request_id", "question_id", "layer", "token_start", "token_end", "unix_micros", "tensor", "step_report", "decision", "layer_stats", "logit_lens", "gap", "char_starts", "char_ends", "replica", "prompt_index", "image_index")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -531,8 +531,8 @@ class Record(_message.Message):
     CHAR_STARTS_FIELD_NUMBER: _ClassVar[int]
     CHAR_ENDS_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_FIELD_NUMBER: _ClassVar[int]
-    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_INDEX_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_INDEX_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     step: int
     kind: RecordKind
@@ -551,9 +551,9 @@ class Record(_message.Message):
     char_starts: _containers.RepeatedScalarFieldContainer[int]
     char_ends: _containers.RepeatedScalarFieldContainer[int]
     replica: str
-    prompt: int
-    image: int
-    def __init__(self, sequence: _Optional[int] = ..., step: _Optional[int] = ..., kind: _Optional[_Union[RecordKind, str]] = ..., request_id: _Optional[str] = ..., question_id: _Optional[str] = ..., layer: _Optional[int] = ..., token_start: _Optional[int] = ..., token_end: _Optional[int] = ..., unix_micros: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., step_report: _Optional[_Union[StepReport, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., layer_stats: _Optional[_Union[LayerStats, _Mapping]] = ..., logit_lens: _Optional[_Union[LogitLens, _Mapping]] = ..., gap: _Optional[_Union[Gap, _Mapping]] = ..., char_starts: _Optional[_Iterable[int]] = ..., char_ends: _Optional[_Iterable[int]] = ..., replica: _Optional[str] = ..., prompt: _Optional[int] = ..., image: _Optional[int] = ...) -> None: ...
+    prompt_index: int
+    image_index: int
+    def __init__(self, sequence: _Optional[int] = ..., step: _Optional[int] = ..., kind: _Optional[_Union[RecordKind, str]] = ..., request_id: _Optional[str] = ..., question_id: _Optional[str] = ..., layer: _Optional[int] = ..., token_start: _Optional[int] = ..., token_end: _Optional[int] = ..., unix_micros: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., step_report: _Optional[_Union[StepReport, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., layer_stats: _Optional[_Union[LayerStats, _Mapping]] = ..., logit_lens: _Optional[_Union[LogitLens, _Mapping]] = ..., gap: _Optional[_Union[Gap, _Mapping]] = ..., char_starts: _Optional[_Iterable[int]] = ..., char_ends: _Optional[_Iterable[int]] = ..., replica: _Optional[str] = ..., prompt_index: _Optional[int] = ..., image_index: _Optional[int] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data", "offset", "total_bytes")

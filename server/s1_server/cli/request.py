@@ -116,7 +116,7 @@ def request_from_json(fields: dict[str, Any]) -> PredictRequest:
     The fields must come from `strict_json`, because protobuf crashes on a lone surrogate in a key.
     """
     questions = fields.get("questions", [])
-    if isinstance(questions, dict) and all(isinstance(each, dict) for each in questions.values()):
+    if isinstance(questions, dict) and set(map(type, questions.values())) == {dict}:
         request = request_from_json(fields | {"questions": []})
         try:
             request.questions.extend(each.message() for each in parse_questions(questions))

@@ -278,7 +278,7 @@ def test_a_lens_and_the_records_follow_isolated_levels(client):
     assert dict(lens.probabilities) == pytest.approx(
         dict(response.answers[0].probabilities), abs=1e-5
     )
-    rows = {r.prompt: r.tensor.data for r in response.records if r.HasField("tensor")}
+    rows = {r.prompt_index: r.tensor.data for r in response.records if r.HasField("tensor")}
     assert sorted(rows) == [0, 1, 2] and rows[0] == rows[1] != rows[2]
 
 
@@ -294,7 +294,7 @@ def test_each_image_has_an_attention_map(client, with_images, whole_decider):
         _, output, is_image = with_images(
             "image 1 image 2", files, choice(2), output_attentions=True
         )
-    assert [record.image for record in records] == [1, 0]
+    assert [record.image_index for record in records] == [1, 0]
     ours = np.concatenate([to_numpy(record.tensor).ravel() for record in records])
     np.testing.assert_allclose(ours, output.attentions[-1][0, :, -1].mean(0)[is_image], atol=1e-5)
 

@@ -71,7 +71,7 @@ def test_an_adapter_folder_with_text_or_multimodal_is_cua(copied, removed):
 def test_any_other_checkpoint_needs_the_flag(copied, adapter):
     settings = dataclasses.replace(copied, adapter=adapter and copied.adapter / adapter)
     assert "does not say what prompt it was trained on; give --format" in refusal(settings)
-    assert refusal(settings, format="gpt") == "format must be cua or smolvlm, not 'gpt'"
+    assert refusal(settings, format="gpt") == "format must be cua, decider or smolvlm, not 'gpt'"
     assert Checkpoint(dataclasses.replace(settings, format="cua")).format_name == "cua"
 
 
@@ -83,7 +83,6 @@ def test_any_other_checkpoint_needs_the_flag(copied, adapter):
         ("model.json", "Open-Jev"),
         ("package/checkpoint/model.json", "Open-Jev"),
         ("decision_config.json", "pplx-decider"),
-        ("decider_config.json", "decider"),
         ("strands_decider_config.json", "Strands Decider"),
         ("head.pt", "Kev"),
     ],
@@ -187,7 +186,7 @@ class ImagesAmidText(Cua):
     """Shows the image twice, with the request's text between, from a tower in its own folder."""
 
     max_pixels = 90_000
-    takes_image_with_text = True
+    max_images = 2
 
     def __init__(self, folders):
         super().__init__(folders)
@@ -198,7 +197,7 @@ class ImagesAmidText(Cua):
 
     def prompts(self, request):
         image = Control("<|vision_start|>"), ImageSlot("<|image_pad|>"), Control("<|vision_end|>")
-        state = (*image, request.text or " ", *image) if request.image else (request.text,)
+        state = (*image, request.text or " ", *image) if request.images else (request.text,)
         return [Prompt(state, ((q.goal,),)) for q in request.questions]
 
 
@@ -215,7 +214,7 @@ def test_a_state_may_hold_images_amid_text(tiny, copied, monkeypatch, text):
     save_file({n: t for n, t in tensors.items() if "visual" in n}, vision / "visual.safetensors")
     monkeypatch.setitem(registry.FORMATS, "amid", ImagesAmidText)
     with serve(copied, format="amid", adapter=None) as client:
-        response = client.predict(ASKED[:1], image=png(500, 300), text=text)
+        response = client.predict(ASKED[:1], images=[png(500, 300)] * 2, text=text)
 
     size = {"shortest_edge": 65_536, "longest_edge": 90_000}
     processor = AutoImageProcessor.from_pretrained(tiny.model, size=size)

@@ -55,7 +55,7 @@ def test_one_layout_serves_any_lengths_and_screens(settings, mode):
     responses, graphs = replies(settings, requests, graph_mode=mode)
     assert len({tuple(run.layout for run in r.executions) for r in responses}) == 2
     assert {launch for response in responses for launch in launches(response)} == {mode}
-    assert graphs.captures == len(graphs.layouts) == 27  # All of them before SERVING.
+    assert graphs.captures == len(graphs.layouts) == 23  # All of them before SERVING.
     assert_equal_to_eager(settings, requests, responses)
 
 
@@ -69,7 +69,7 @@ def test_small_largest_small_again(settings):
 
 
 def test_evicting_one_graph_leaves_the_others_right(settings):
-    requests = [on_text(digits) for digits in (10, 100, 200, 300, 300, 300, 100, 200, 300, 10)]
+    requests = [on_text(digits) for digits in (10, 100, 200, 400, 400, 400, 100, 200, 400, 10)]
     responses, graphs = replies(settings, requests, graph_max_shapes=3, graph_min_uses=1)
     assert graphs.evictions == 1
     assert [launches(r)[0] for r in responses[-4:]] == ["whole"] * 3 + ["cache_full"]

@@ -47,7 +47,7 @@ def made_up(maps, characters=((), ())):
         spans = {"char_starts": characters[0], "char_ends": characters[1]}
         records.append(pb.Record(question_id="q", layer=layer, tensor=tensor, **spans))
     answer = Answer(question_id="q", probabilities={"o0": 1})
-    return Explanation(pb.PredictResponse(model="model", answers=[answer]), asked, records)
+    return Explanation(pb.PredictResponse(model="model", answers=[answer]), asked, records, 0)
 
 
 @pytest.mark.parametrize("layers", [[], [4]], ids=["all layers", "one"])
@@ -98,8 +98,8 @@ def test_a_trees_lines_are_listed_by_their_share(explain, client):
 def test_a_token_counts_for_the_line_that_it_shows():
     text = 'a"\n\n  b\nc'
     characters = np.array([(0, 0), (0, 1), (1, 4), (4, 5), (5, 7), (7, 9), (9, 9)]).T
-    lines = made_up({0: np.array([99, 1, 2, 4, 8, 16, 99])}, characters).top_lines(text)
-    assert lines == [(4, "c", 16), (3, "b", 12), (1, 'a"', 3)]
+    lines = made_up({0: np.array([99, 1, 2, 4, 8, 16, 99])}, characters).top_lines(text, False)
+    assert lines == [("line 4", "c", 16), ("line 3", "b", 12), ("line 1", 'a"', 3)]
 
 
 @pytest.mark.filterwarnings("error")

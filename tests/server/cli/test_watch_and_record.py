@@ -156,12 +156,14 @@ def test_format_version_1_keeps_its_columns(client, address, tmp_path):
         "string": "run kind request_id question_id dtype layer_type layout mode eager_reason model "
         "page_scorer replica",
         "int64": "sequence step non_finite prompt_tokens computed_tokens "
-        "missed first_step last_step",
-        "int32": "layer token_start token_end rows page_budget exact_page_budget",
+        "missed first_step last_step input_tokens",
+        "int32": "layer token_start token_end rows page_budget exact_page_budget "
+        "prompt_index image_index",
         "bool": "dense_questions",
         "double": "norm max_abs gpu_ms vision_ms prepare_ms queue_ms model_ms total_ms",
         "timestamp[us, tz=UTC]": "time",
-        "list": "shape values request_ids vision_layouts answers reasons char_starts char_ends",
+        "list": "shape values request_ids vision_layouts answers reasons char_starts char_ends "
+        "answer_types nouls scores elements",
         "map": "probabilities missed_by_kind",
     }
 

@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from s1_client import AsyncClient, Client, Option, Question
+from s1_client import AsyncClient, Client, Option, PredictRequest, Question
 from s1_engine.inputs import images
 from s1_engine.runner.decoder_passes import DecoderPasses
 from s1_engine.runner.model_runner import ModelRunner
 from s1_kernels import ops
 from s1_server import LocalServer
+from support.calls import refused
 from support.samples import (
     QUESTIONS,
     TREE,
@@ -245,3 +246,52 @@ def test_both_clients_take_bytes_a_path_a_pil_image_or_an_array(client, address,
         client.predict(as_dict, image=3)
     with pytest.raises(ValueError, match="mode I,"):
         client.predict(as_dict, image=Image.new("I", (9, 9), 300))
+
+
+def test_a_form_is_read_element_by_element(client, stock):
+    actions = [("name", "Name", "fill"), ("cell", "", "skip"), ("name", "Name", "skip")]
+    options = [
+        Option(id=f"o{n}", element_id=element, label=label, role="Edit", action=action)
+        for n, (element, label, action) in enumerate(actions)
+    ]
+    asked = Question(id="form", goal="Fill in the form", options=options)
+    [(name, cell)] = (answer.elements for answer in client.predict([asked], text=TREE).answers)
+    prompt = cua_prompt(asked, text=TREE).replace('"o1"', '""')  # Training left such a label empty.
+    expected = stock.letter_logits(stock.tokenizer.encode(prompt))[[0, 2]].softmax(0).tolist()
+    assert [name.probabilities[id] for id in ("o0", "o2")] == pytest.approx(expected, abs=1e-4)
+    assert (cell.element_id, cell.choice, cell.confidence) == ("cell", "o1", 1)
+
+
+@pytest.mark.parametrize(
+    ("asked", "state", "cause"),
+    [
+        ({"type": "box"}, {}, 'questions[0].type: must be "choice", "noul" or "score"'),
+        ({"type": "noul"}, {}, 'questions[0].options: of a noul may only be "true" and "false"'),
+        ({"type": "noul", "goal": "", "options": []}, {}, "questions[0].goal: is empty, and"),
+        (
+            {"type": "score", "options": [{"id": "a", "element_id": "e"}]},
+            {},
+            "questions[0].options: have an element_id",
+        ),
+        ({}, {"state_json": "[1]"}, "text, state_json: both are set"),
+        ({}, {"text": "", "state_json": "{"}, "state_json: is not valid JSON"),
+        (
+            {},
+            {"text": "", "state_json": "7"},
+            "state_json: must be a string, an object or an array",
+        ),
+        ({}, {"text": "", "state_json": " " * (1 << 20) + "[]"}, "state_json: 1048578 bytes"),
+        ({}, {"text": "", "images": [{}]}, "images[0]: is empty"),
+        ({}, {"images": [{}] * 1_000_000}, "images: the state has 1000000 images; the limit is 1"),
+        (
+            {},
+            {"text": "", "images": [{"data": b"x", "rgb_size": {}}]},
+            "images[0].rgb_size: is 0x0",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_type_or_state_is_refused_by_its_field(client, asked, state, cause):
+    questions = [{"id": "q", "goal": "Go", "options": [{"id": "a"}]} | asked]
+    request = PredictRequest(**{"questions": questions, "text": "x"} | state)
+    assert refused(client.send, request).details().startswith(cause)

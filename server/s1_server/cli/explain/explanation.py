@@ -39,7 +39,7 @@ class Explanation:
         lenses = [r.logit_lens.probabilities for r in own if r.HasField("logit_lens")]
         # This holds the logit lens's probabilities, as [layers, options].
         self.by_layer = np.array([[lens[id] for id in self.labels] for lens in lenses])
-        maps = [record for record in own if record.HasField("tensor") and record.image == image]
+        maps = [r for r in own if r.HasField("tensor") and r.image_index == image]
         # A question of several prompts has a map for each, and they are averaged.
         self.maps = {
             layer: np.mean([to_numpy(r.tensor) for r in maps if r.layer == layer], axis=0)

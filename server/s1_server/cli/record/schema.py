@@ -93,9 +93,9 @@ SCHEMA = pa.schema(
         # every kind
         "replica": pa.string(),
         # hidden_state, layer_stats, logit_lens and attention_map
-        "prompt": pa.int32(),
+        "prompt_index": pa.int32(),
         # attention_map
-        "image": pa.int32(),
+        "image_index": pa.int32(),
         # decision, where the first three have an entry for each of `answers`
         "answer_types": pa.list_(pa.string()),
         "nouls": pa.list_(pa.float64()),
@@ -112,8 +112,8 @@ def to_row(record: pb.Record, run: str) -> dict[str, Any]:
     row |= {"run": run, "time": record.unix_micros, "kind": short_name(pb.RecordKind, record.kind)}
     row |= {"request_id": record.request_id or None, "replica": record.replica or None}
     if record.HasField("layer"):
-        row |= _fields(record, "question_id", "layer", "token_start", "token_end", "prompt")
-        row["image"] = _optional(record, "image")
+        row |= _fields(record, "question_id", "layer", "token_start", "token_end", "prompt_index")
+        row["image_index"] = _optional(record, "image_index")
     if record.char_ends:
         row |= {
             name: np.array(getattr(record, name), np.int32) for name in ("char_starts", "char_ends")
