@@ -47,7 +47,8 @@ def over_limits(info: GetServerInfoResponse) -> dict[tuple[str, str], bytes]:
     every_row = {"kinds": ["RECORD_KIND_HIDDEN_STATE"], "rows": "ROWS_ALL"}
     most = questions(limits.max_questions)
     shared = limits.max_expanded_text_bytes // limits.max_questions
-    longest = limits.max_prompt_tokens
+    longest = limits.max_state_tokens or limits.max_prompt_tokens
+    longest_name = "max_state_tokens" if limits.max_state_tokens else "max_prompt_tokens"
     requests = {
         ("max_message_bytes", "one byte too many"): bytes(limits.max_message_bytes + 1),
         ("max_sent_pixels", "a PNG of 144 megapixels"): _request(image=_blank_png(12_000)),
@@ -58,7 +59,7 @@ def over_limits(info: GetServerInfoResponse) -> dict[tuple[str, str], bytes]:
         ("max_expanded_text_bytes", "a tree under every goal"): _request(
             most, text=lines(characters)
         ),
-        ("max_prompt_tokens", "digits, one token each"): _request(text="7" * longest),
+        (longest_name, "digits, one token each"): _request(text="7" * longest),
         ("max_prompt_tokens", "the most tree allowed"): _request(text=lines(characters)),
         ("max_prompt_tokens", "the most Chinese allowed"): _request(text=chinese(characters // 3)),
         ("max_prompt_tokens", "one endless word"): _request(text="ab" * (characters // 2)),
@@ -77,6 +78,8 @@ def over_limits(info: GetServerInfoResponse) -> dict[tuple[str, str], bytes]:
     if info.format != "cua":  # In other formats, goals share a tree.
         del requests["max_expanded_text_bytes", "a tree under every goal"]
         del requests["max_request_tokens", "digits under every goal"]
+    if limits.max_state_tokens:
+        requests["max_state_tokens", "the longest array"] = _request(state_json=str([1] * 300_000))
     return requests
 
 

@@ -194,7 +194,7 @@ def test_the_recorders_page(block, ending, capsys):
 
 @needs_programs("curl")
 def test_the_docs_curl_lines(tiny):
-    [asking] = blocks("sh", "docs/api.md")
+    [asking] = blocks("sh", "docs/http.md")
     [scraping] = [block for block in blocks("sh", "docs/operations.md") if block.startswith("curl")]
     with LocalServer(tiny, http_port=0) as server:
         commands = (asking + scraping).replace("http://127.0.0.1:8000", server.http_url)
@@ -202,7 +202,11 @@ def test_the_docs_curl_lines(tiny):
             run_as_typed(command, server.address) for command in re.split(r"\n(?=curl)", commands)
         )
     assert json.loads(health) == {"status": "ready"}
-    assert json.loads(prediction)["answers"]["next"]["choice"] in ("confirm", "back")
+    assert [a["type"] for a in json.loads(prediction)["answers"].values()] == [
+        "choice",
+        "noul",
+        "score",
+    ]
     operations = (ROOT / "docs/operations.md").read_text()
     served = {name for name in re.findall(r"# TYPE (s1_\w+)", metrics) if "_created" not in name}
     assert served == set(re.findall(r"`(s1_\w+)`", operations))

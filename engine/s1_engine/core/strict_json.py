@@ -8,8 +8,10 @@ from collections import Counter
 from itertools import chain
 from typing import Any, NoReturn
 
-# This matches up to the first escape that is half of a surrogate pair, or else the whole text.
-_WHOLE_CHARACTERS = re.compile(r"(?i)(?:[^\\]+|\\ud[89ab]..\\ud[c-f]|\\(?!ud[89a-f]).)*+")
+# This is a high half with no low half after it, or a low half with no high half before it.
+_LONE_SURROGATE = re.compile(
+    r"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|[c-fC-F](?<!\\u[dD][89abAB]..\\u[dD].)..)"
+)
 _MAX_DEPTH = 200  # `json.dumps` can recurse this deep wherever it is called from.
 _MAX_QUOTED = 80
 _CONTAINERS = {dict, list}
@@ -31,8 +33,8 @@ def loads(text: str) -> Any:
             break
     else:
         _too_deep()
-    if "\\" in text and (whole := _WHOLE_CHARACTERS.match(text)) and whole.end() < len(text):
-        place = f"{text[whole.end() : whole.end() + 6]} at character {whole.end()}"
+    if "\\" in text and (half := _LONE_SURROGATE.search(text.replace("\\\\", "  "))):
+        place = f"{half[0]} at character {half.start()}"
         raise ValueError(f"{place} is a lone surrogate: half of an emoji, from a string cut in two")
     return value
 

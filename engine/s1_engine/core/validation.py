@@ -49,11 +49,11 @@ def check_text_size(request: Request, limits: pb.Limits) -> None:
 
 def check_counts(questions: Sequence[Any], limits: pb.Limits) -> None:
     """Takes the protocol's questions too, so that a transport can count before it copies."""
-    _check_count("questions", questions, "max_questions", limits.max_questions)
+    check_count("questions", questions, "max_questions", limits.max_questions)
     for index, question in enumerate(questions):
         if question.options or question.type != "noul":
             field = f"questions[{index}].options"
-            _check_count(field, question.options, "max_options", limits.max_options)
+            check_count(field, question.options, "max_options", limits.max_options)
 
 
 def check_image_count(count: int, limits: pb.Limits, field: str = "images") -> None:
@@ -74,7 +74,7 @@ def _check_question(field: str, question: Question) -> None:
             raise InvalidRequest(f"{field}.goal", "is empty, and neither side is described")
     _check_ids(f"{field}.options", options)
     if question.type == "score":
-        _check_count(f"{field}.options", options, "max_levels", MAX_LEVELS)
+        check_count(f"{field}.options", options, "max_levels", MAX_LEVELS)
     if question.type != "choice" and any(option.element_id for option in options):
         raise InvalidRequest(f"{field}.options", "have an element_id, which is for a choice only")
 
@@ -91,7 +91,7 @@ def _check_sparsity(sparsity: Sparsity, least: int) -> None:
         raise InvalidRequest("page_budget", cause)
 
 
-def _check_count(field: str, items: Sized, name: str, limit: int) -> None:
+def check_count(field: str, items: Sized, name: str, limit: int) -> None:
     if not items:
         raise InvalidRequest(field, "is empty; at least one is needed")
     if len(items) > limit:

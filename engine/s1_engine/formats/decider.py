@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import LoadError
 from s1_engine.core.messages import Question, Request
 from s1_engine.core.settings import MODALITIES, Modality
@@ -20,6 +21,7 @@ from s1_engine.core.strict_json import dumps
 from s1_engine.formats.base import DecisionFormat, Folders, LmHeadRows
 from s1_engine.formats.decider_config import CONFIG_FILE, DeciderConfig
 from s1_engine.formats.heads import LinearHead, label_head
+from s1_engine.inputs import token_limits
 from s1_engine.inputs.mentions import image_names
 from s1_engine.inputs.parts import Control, ImageSlot, Parts, Prompt
 from s1_engine.scheduler.segments import Segment
@@ -51,6 +53,11 @@ class Decider(DecisionFormat):
     def model_name(self, checkpoint: str, modality: Modality) -> str:
         name = f"decider-{self._config.version}"
         return f"{name}+{checkpoint}" if self.folders.adapter else name
+
+    def check(self, request: Request, limits: pb.Limits) -> None:
+        """Numbering a megabyte of items would take seconds, and each is at least one token."""
+        if request.is_json:
+            token_limits.check_state(request, request.text.count(", "), limits, "at least ")
 
     def prompts(self, request: Request) -> list[Prompt]:
         text, insertions = _state(request)

@@ -15,6 +15,7 @@ from s1_engine.inputs.tokenizer import PlainTokenizer
 
 EARLY_COUNT_CHARACTERS = 1 << 18  # Fewer are tokenized within half a second, whatever they are.
 _CUT_TOKENS = 16  # A cut adds fewer than this, since it touches only the tokens beside it.
+_SHORT_CHARACTERS = 32  # A shorter text would count for next to nothing, once that is taken off.
 _REPEATED_CHARACTERS = 1 << 9  # A shorter field is not worth the two cuts.
 
 
@@ -27,9 +28,9 @@ def check_prompt(
         raise OverLimit(fields, f"make a prompt of {amount}", "max_prompt_tokens", limit)
 
 
-def check_state(request: Request, tokens: int, limits: pb.Limits) -> None:
+def check_state(request: Request, tokens: int, limits: pb.Limits, about: str = "") -> None:
     if tokens > limits.max_state_tokens > 0:
-        amount = f"makes a state of {tokens} tokens"
+        amount = f"makes a state of {about}{tokens} tokens"
         raise OverLimit(request.text_field, amount, "max_state_tokens", limits.max_state_tokens)
 
 
@@ -59,7 +60,8 @@ def check_early(
     for index, prompt in enumerate(prompts):
         for segment in prompt.question_segments:
             in_prompt = 0
-            for text in plain_texts(prompt.state + segment):
+            texts = plain_texts(prompt.state + segment)
+            for text in (text for text in texts if len(text) > _SHORT_CHARACTERS):
                 for tokens in map(least_tokens, slices_of(text)):
                     in_prompt += tokens
                     total += 0 if text in counted else tokens

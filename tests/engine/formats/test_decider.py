@@ -267,6 +267,7 @@ def test_a_long_state_is_refused_and_never_cut(decider, maker):
     with serve(decider, max_request_tokens=1000) as client:  # Computing it would take minutes.
         ask = functools.partial(refused, client.predict, messages({"q": choice(2)}))
         assert "(max_request_tokens)" in ask(text=tree(limit - num_fixed)).details()
+        assert "a state of at least 39999 tokens" in ask(state=[0] * 40_000).details()
         cause = ask(text=tree(limit - num_fixed + 1)).details()
     assert cause == "text: makes a state of 32769 tokens; the limit is 32768 (max_state_tokens)"
 

@@ -152,6 +152,7 @@ REFUSALS = [
     (400, "is not a finite", with_state(b"[" + b"9" * 5000 + b"]")),
     (400, "\\ud83c at character 52 is a lone", with_state(rb'"\ud83c\udf89 \\\ud83c"')),
     (400, "lone surrogate", with_state(rb'{"\uDC00": 1}')),
+    (400, "lone surrogate", with_state(rb'"\\ud83c\udf89"')),
     (400, "nested too deeply", with_state(b"[" * 300 + b"]" * 300)),
     (400, "nested too deeply", with_state(b"[" * 5000 + b"]" * 5000)),
     (413, "max_message_bytes", body("x" * 200_000)),

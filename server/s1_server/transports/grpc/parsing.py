@@ -11,7 +11,7 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.message import DecodeError
 
-from s1.v1.decision_pb2 import Limits, PredictRequest, StreamRecordsRequest
+from s1.v1.decision_pb2 import Image, Limits, PredictRequest, StreamRecordsRequest
 from s1_engine.core.errors import InvalidRequest, OverLimit
 from s1_engine.core.messages import Request
 from s1_engine.core.validation import check_counts, check_image_count
@@ -23,11 +23,10 @@ _OTHER_BYTES = 1 << 16  # This allows for the fields that are not text, such as 
 _FILE = FileDescriptorProto(name="image_only.proto", syntax="proto3")
 _FIELDS = _FILE.message_type.add(name="PredictRequest").field
 _FIELDS.add(name="image", number=PredictRequest.IMAGE_FIELD_NUMBER, type="TYPE_BYTES")
-_FIELDS.add(
-    name="images",
-    number=PredictRequest.IMAGES_FIELD_NUMBER,
-    type="TYPE_BYTES",
-    label="LABEL_REPEATED",
+# Here `images` is not repeated, so its entries merge into one, and empty ones take no memory.
+_FIELDS.add(name="images", number=PredictRequest.IMAGES_FIELD_NUMBER, type_name="Images")
+_FILE.message_type.add(name="Images").field.add(
+    name="data", number=Image.DATA_FIELD_NUMBER, type="TYPE_BYTES", label="LABEL_REPEATED"
 )
 _ImageOnly = message_factory.GetMessages([_FILE])["PredictRequest"]
 
@@ -37,8 +36,8 @@ def predict_request(data: bytes, limits: Limits, tenant: str) -> Request:
     max_bytes = limits.max_text_bytes + num_entries * _FRAMING_BYTES + _OTHER_BYTES
     if len(data) > max_bytes:
         known = _parse(_ImageOnly, data)
-        check_image_count(len(known.images), limits)
-        size = len(data) - sum(map(len, [known.image, *known.images]))
+        check_image_count(len(known.images.data), limits)
+        size = len(data) - sum(map(len, [known.image, *known.images.data]))
         if size > max_bytes:
             raise _too_long("text, questions, request_id", size, limits)
     message = _parse(PredictRequest, data)

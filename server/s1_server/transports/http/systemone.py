@@ -7,7 +7,7 @@ from s1.v1 import decision_pb2 as pb
 from s1_engine.core import strict_json
 from s1_engine.core.errors import InvalidRequest, OverLimit
 from s1_engine.core.messages import Question, Request, state_text
-from s1_engine.core.validation import check_counts
+from s1_engine.core.validation import check_count, check_counts
 from s1_engine.inputs.stray_images import STRAY_IMAGE, holds_image
 from s1_server import json_questions
 from s1_server.transports.http import bodies
@@ -41,9 +41,11 @@ class SystemOneCall:
     def to_request(self, data: bytes, model: pb.GetServerInfoResponse, tenant: str) -> Request:
         body, parts = bodies.parse(data, self._content_type, model.limits)
         _check_model(body.get("model"), model)
-        self._named = body.get("questions")
-        questions = json_questions.parse_questions(self._named)
-        # The engine counts too, but pickling a huge request for a replica would delay the refusal.
+        # The engine counts too, but copying a huge request for it would delay the refusal.
+        if isinstance(named := body.get("questions"), dict):
+            check_count("questions", named, "max_questions", model.limits.max_questions)
+            self._named = named
+        questions = json_questions.parse_questions(named)
         check_counts(questions, model.limits)
         self._references = list(assets) if isinstance(assets := body.get("assets"), dict) else []
         images = take_images(body, parts, model.limits)
