@@ -116,6 +116,10 @@ class Request:
         return "state_json" if self.is_json else "text"
 
     @property
+    def is_state_empty(self) -> bool:
+        return self.is_json and self.text in ('""', "{}", "[]")
+
+    @property
     def own_text(self) -> str:
         """Returns what the state says besides its images."""
         return "" if self.is_only_mentions else self.text

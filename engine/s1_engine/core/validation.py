@@ -51,7 +51,7 @@ def check_counts(questions: Sequence[Any], limits: pb.Limits) -> None:
     """Takes the protocol's questions too, so that a transport can count before it copies."""
     check_count("questions", questions, "max_questions", limits.max_questions)
     for index, question in enumerate(questions):
-        if question.options or question.type != "noul":
+        if question.options or question.type in ("", "choice", "score"):
             field = f"questions[{index}].options"
             check_count(field, question.options, "max_options", limits.max_options)
 

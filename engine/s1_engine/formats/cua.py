@@ -42,7 +42,8 @@ class Cua(LetteredFormat):
     def check(self, request: Request, limits: pb.Limits) -> None:
         super().check(request, limits)
         if request.images and request.own_text:
-            cause = "both are set, and Cua-S1 takes no text beside an image; send one of them"
+            cause = "both are set, and Cua-S1 takes no text beside an image"
+            cause += '; let the state be just the image, or {"image": IMAGE}'
             raise InvalidRequest(f"{request.images[0].field}, {request.text_field}", cause)
         # A small request can spell out to huge prompts, since the goal precedes these fields.
         copies = len(request.questions if request.images else {q.goal for q in request.questions})

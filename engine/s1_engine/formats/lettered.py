@@ -53,7 +53,7 @@ class LetteredFormat(DecisionFormat):
         return f"{checkpoint}:{ADAPTER_FOLDERS[modality]}"
 
     def check(self, request: Request, limits: pb.Limits) -> None:
-        if request.is_json and request.text in ('""', "{}", "[]"):
+        if request.is_state_empty:
             raise InvalidRequest("state_json", "is empty")
 
     def head(self, lm_head_rows: LmHeadRows, device: str) -> LinearHead:

@@ -30,9 +30,11 @@ def resolve(request: Request, limits: pb.Limits) -> Request:
     """Returns the request with its mentions named, and its images in the order of the prompt."""
     if by_reference := _by_reference(request):
         request = _name_mentions(request, by_reference, limits)
+    elif request.images and request.is_state_empty:
+        request = dataclasses.replace(request, text="", is_json=False)
     # A client of Cua-S1's worker sends this when its capture has failed.
     is_suspect = request.is_json and request.text.startswith('{"image": ')
-    if is_suspect and not request.is_only_mentions and len(json.loads(request.text)) == 1:
+    if is_suspect and not by_reference and len(json.loads(request.text)) == 1:
         cause = f'has only the key "image", and no image under it; {WHERE_IMAGES_GO}'
         raise InvalidRequest("state_json", cause)
     return request

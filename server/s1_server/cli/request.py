@@ -13,10 +13,10 @@ from s1.v1.decision_pb2 import Option, PageScorer, PredictRequest, Question
 from s1_engine.core import strict_json
 from s1_engine.core.errors import InvalidRequest
 from s1_engine.core.messages import QUESTION_TYPES
+from s1_server import json_questions
 from s1_server.cli.files import read_text
 from s1_server.cli.flags import INT32, flag_name
 from s1_server.cli.terminal import CommandError, UsageError
-from s1_server.json_questions import parse_questions
 
 TEXT_FLAGS = ("text", "text_file", "state_file")
 QUESTION_FLAGS = ("option", "questions")
@@ -117,9 +117,14 @@ def request_from_json(fields: dict[str, Any]) -> PredictRequest:
     """
     questions = fields.get("questions", [])
     if isinstance(questions, dict) and set(map(type, questions.values())) == {dict}:
+        for name, asked in questions.items():
+            if unknown := asked.keys() - json_questions.KEYS:
+                raise ValueError(f"the question {name!r} has the unknown key {min(unknown)!r}")
         request = request_from_json(fields | {"questions": []})
         try:
-            request.questions.extend(each.message() for each in parse_questions(questions))
+            request.questions.extend(
+                each.message() for each in json_questions.parse_questions(questions)
+            )
         except InvalidRequest as error:
             raise ValueError(str(error)) from None
         return request

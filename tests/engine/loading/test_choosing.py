@@ -19,6 +19,7 @@ from transformers import (
 
 from s1_engine import LoadError, Settings
 from s1_engine.formats.cua import Cua
+from s1_engine.formats.lettered import LetteredFormat
 from s1_engine.inputs.parts import Control, ImageSlot, Prompt
 from s1_engine.loading import registry, sources
 from s1_engine.loading.checkpoint import Checkpoint
@@ -182,7 +183,7 @@ def test_a_format_may_name_its_base_and_adapt_the_bare_decoder(tiny, tmp_path, m
         assert largest_gap(client, stock, ASKED, text=TREE) < 1e-5
 
 
-class ImagesAmidText(Cua):
+class ImagesAmidText(LetteredFormat):
     """Shows the image twice, with the request's text between, from a tower in its own folder."""
 
     max_pixels = 90_000
@@ -191,9 +192,6 @@ class ImagesAmidText(Cua):
     def __init__(self, folders):
         super().__init__(folders)
         self.vision_folder = folders.model / "vision"
-
-    def preamble(self, modality):
-        return ()
 
     def prompts(self, request):
         image = Control("<|vision_start|>"), ImageSlot("<|image_pad|>"), Control("<|vision_end|>")

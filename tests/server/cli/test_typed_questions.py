@@ -82,6 +82,11 @@ def test_a_file_in_a_code_fence_is_called_not_json(s1, tmp_path, flag):
     assert "fenced.json is not JSON" in printed and "remove the ``` lines" in printed
 
 
+def test_a_file_of_questions_loses_no_key(s1, tmp_path):
+    (tmp_path / "more.json").write_text(json.dumps({"q": NAMED["late"] | {"image": "a.png"}}))
+    assert "unknown key 'image'" in s1("predict", "--text=x", "--questions=more.json", status=1)
+
+
 def test_predict_shows_each_elements_choice(s1, client, tmp_path):
     (tmp_path / "form.json").write_text(json.dumps([FORM]))
     [answer] = client.predict([FORM], text="x").answers

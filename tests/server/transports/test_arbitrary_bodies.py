@@ -83,7 +83,10 @@ def multipart_bodies(draw):
     data, headers = as_multipart(parts)
     if draw(st.integers(0, 9)) == 9:
         printable = st.text(st.characters(min_codepoint=33, max_codepoint=255), max_size=12)
-        headers = {"Content_Type": f"multipart/form-data;{draw(printable)}"}
+        options = draw(st.sampled_from(["{}", "boundary={}", 'boundary="{}"'])).format(
+            draw(printable)
+        )
+        headers = {"Content_Type": f"multipart/form-data; {options}"}
     return data, headers
 
 

@@ -282,7 +282,11 @@ def test_a_form_is_read_element_by_element(client, stock):
         ),
         ({}, {"text": "", "state_json": " " * (1 << 20) + "[]"}, "state_json: 1048578 bytes"),
         ({}, {"text": "", "images": [{}]}, "images[0]: is empty"),
-        ({}, {"images": [{}] * 1_000_000}, "images: the state has 1000000 images; the limit is 1"),
+        (
+            {},
+            {"images": [{"data": b"x"}] * 400_000},
+            "images: the state has 400000 images; the limit is 1",
+        ),
         (
             {},
             {"text": "", "images": [{"data": b"x", "rgb_size": {}}]},

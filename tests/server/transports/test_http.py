@@ -268,7 +268,8 @@ def test_a_request_id_comes_back_and_is_the_one_in_the_records(url, client):
             returned = ask(url, body(), **headers).headers["x-typesafe-request-id"]
             assert returned == next(stream).request_id == next(iter(headers.values()), returned)
     for bad in ("é", "x" * 257):
-        assert "a request id is up to 256" in ask(url, body(), X_Request_Id=bad).cause
+        assert ask(url, body(), X_Request_Id=bad).headers["x-typesafe-request-id"] != bad
+    assert fetch(f"{url}/v2", X_Request_Id="a").headers["x-typesafe-request-id"] == "a"
 
 
 @pytest.mark.parametrize("key", ["skip_cache", "x_skip_cache"])

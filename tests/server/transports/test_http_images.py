@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import urllib.parse
 
 import pillow_heif
 import pytest
@@ -62,6 +63,7 @@ ALONE = {
     "another type": body({"image": URL.replace("image/png", "application/octet-stream")}),
     "bare WebP": body({"image": WEBP}),
     "images": body("", images=[BARE]),
+    "images, and an empty object": body({}, images=[BARE]),
     "images, as a data URL": body(None, images=[URL]),
     "an asset": body("<a>", assets=asset()),
     "an asset that is said to be a JPEG": body(
@@ -113,11 +115,25 @@ STRAYS = {
         body(screenshot(b"<svg xmlns='http://www.w3.org/2000/svg'/>", "svg+xml")["image"]),
     ),
     "as an array of bytes": ("state", body({"type": "Buffer", "data": list(PNG)})),
+    "as a JavaScript Uint8Array": ("state", body({"shot": dict(enumerate(PNG))})),
+    "as Python's bytes": ("state", body({"shot": str(PNG)})),
+    "in hex": ("state", body({"shot": PNG.hex()})),
+    "in a query string": ("state", body(f"img={urllib.parse.quote(URL, safe='')}")),
+    "in JSON within a string": (
+        "state",
+        body("Got " + json.dumps(f"a\t{BARE}").replace("/", "\\/")),
+    ),
+    "before an ellipsis": ("state", body(f"See {BARE.rstrip('=')}...")),
+    "another chat part": ("state", body([{"source": {"url": "http://a/b"}, "type": "image"}])),
+    "a chat part in instructions": (
+        "questions.q.instructions",
+        body("x", {"instructions": [{"type": "image", "url": "http://a/b"}]}),
+    ),
     "a chat part": ("state", body([{"type": "image_url", "image_url": {"url": URL}}])),
     "a chat part's URL": ("state", body([{"image_url": "http://a/b", "type": "image_url"}])),
     "a reference without its asset": ("state", body(f"See {SDK_REFERENCE}")),
-    "in the instructions": ("questions.q", body("x", {"instructions": URL})),
-    "in the criteria": ("questions.q", body("x", {"criteria": {"a": {"like": BARE}}})),
+    "in the instructions": ("questions.q.instructions", body("x", {"instructions": URL})),
+    "in the criteria": ("questions.q.criteria", body("x", {"criteria": {"a": {"like": BARE}}})),
     "in a question's other key": ("questions.q.picture", body("x", {"picture": URL})),
     "in another key": ("attachments", body("x", attachments=[{"data": BARE}])),
     "in files": ("files", body("x", files=[URL])),
@@ -151,14 +167,17 @@ def test_an_image_anywhere_else_is_refused_with_where_it_goes(url, name):
         {"image": "nginx:1.25", "replicas": 2},
         {"image": None, "name": "web"},
         {"type": "image", "name": "Logo", "url": "http://a/b.png"},
-        f'img src="{URL[:70]}…"',
+        {"type": "image", "image": "nginx:1.25"},
+        {"fields": [{"name": "avatar", "type": "image_url"}]},
+        'Your API gives a 400 when I send "type": "image_url" to it.',
+        f'img src="{URL[:100]}"',
         f"A PNG starts with iVBORw0KGgo in base64. Digest: {'ab12' * 16}",
         {"token": base64.b64encode(bytes(range(60))).decode(), "readings": list(range(200, 256))},
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_what_holds_no_picture_is_ordinary_text(url, state):
-    assert ask(url, body(state)).status == 200
+    assert ask(url, body(state, files=["a.py"])).status == 200
 
 
 @pytest.mark.parametrize(
@@ -205,6 +224,7 @@ def test_a_multipart_body_loses_no_part(url):
     ]:
         reply = ask(url, data, **headers)
         assert reply.status == status and cause in reply.cause
+    assert ask(url, whole, Content_Type='multipart/form-data; boundary="\xff"').status == 400
 
 
 def test_grpc_reads_no_image_as_text_either(server):

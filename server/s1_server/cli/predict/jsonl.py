@@ -50,7 +50,7 @@ def parse(line: str, number: int) -> dict[str, Any]:
 def to_request(fields: dict[str, Any], defaults: dict[str, Any], folder: Path) -> PredictRequest:
     """Relative paths in `image_file`, `image_files` and `text_file` start at `folder`."""
     for keys in _EXCLUSIVE_KEYS:
-        if len(given := [key for key in keys if fields.get(key)]) > 1:
+        if len(given := [key for key in keys if fields.get(key, "") != ""]) > 1:
             raise ValueError(f"the line has {' and '.join(given)}; give one")
     if fields.get("page_budget") in (0, "0"):  # The server refuses these two without a budget.
         defaults = defaults | {"page_scorer": None, "dense_questions": None}

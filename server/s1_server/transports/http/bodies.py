@@ -65,6 +65,8 @@ def _parts(data: bytes, boundary: str) -> dict[str, bytes]:
                     parts[name] = b""
                 elif event:
                     parts[name] += event
+    except UnicodeError:
+        raise Malformed("is not valid multipart: its boundary is not text") from None
     except multipart.MultipartError as error:
         raise Malformed(f"is not valid multipart: {error}") from None
     return parts

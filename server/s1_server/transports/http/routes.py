@@ -79,8 +79,7 @@ async def _models(service: Service, started: datetime.date, request: web.Request
     loaded = " and ".join(sorted(set(model.models.values())))
     about = {"description": f"{loaded}, in the {model.format} format", "release_date": str(started)}
     names = model.model_names[0], "jev-latest"
-    body = {"models": [{"name": name} | about for name in names]}
-    return responses.as_json(body, headers={_ID_HEADERS[0]: _request_id(request)})
+    return responses.as_json({"models": [{"name": name} | about for name in names]})
 
 
 async def _health(service: Service, request: web.Request) -> web.Response:
@@ -106,17 +105,18 @@ def _call(service: Service, request: web.Request) -> Call:
 
 def _request_id(request: web.Request) -> str:
     sent = next(filter(None, map(request.headers.get, _ID_HEADERS)), "")
-    if sent and not _ID.fullmatch(sent):
-        raise web.HTTPBadRequest(reason="a request id is up to 256 printable ASCII characters")
-    return sent or uuid.uuid4().hex
+    return sent if _ID.fullmatch(sent) else uuid.uuid4().hex
 
 
 @web.middleware
 async def _in_the_apis_shape(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(request)
+        response = await handler(request)
     except CallError as error:
-        return responses.refusal(error)
+        response = responses.refusal(error)
     except web.HTTPException as error:
         allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
-        return responses.error(error.status, error.reason, allowed)
+        response = responses.error(error.status, error.reason, allowed)
+    if _ID_HEADERS[0] not in response.headers:
+        response.headers[_ID_HEADERS[0]] = _request_id(request)
+    return response

@@ -15,7 +15,8 @@ from s1_server.transports.http.images import take_images
 
 _CACHE_KEYS = ("skip_cache", "x_skip_cache")
 _READ_KEYS = ("model", "state", "questions", "assets", *_CACHE_KEYS)
-_IMAGE_KEYS = ("image", "images", "image_url", "files")  # An image here may be just a URL.
+_IMAGE_KEYS = ("image", "images", "image_url", "files")  # An image here may be just an address.
+_IMAGE_ADDRESS = re.compile(r'://|\.(png|jpe?g|webp|bmp|gif|tiff?|heic|avif)"', re.IGNORECASE)
 _MAX_IGNORED_KEYS = 4096  # Searching all that a body can hold would take seconds.
 # These are the engine's names for fields, where this API has others or has no such field.
 _FIELDS = {
@@ -55,11 +56,7 @@ class SystemOneCall:
         return Request(
             questions,
             tuple(images),
-            *(
-                ("", False)
-                if images and state in (None, "", {}, [])
-                else state_text(state, "state")
-            ),
+            *state_text("" if state is None else state, "state"),
             id=self._request_id,
             skip_cache=_skips_cache(body),
             tenant=tenant,
@@ -100,11 +97,14 @@ class SystemOneCall:
         size = 0
         for place, value in ignored:
             text = strict_json.dumps(value)
+            size += len(text)
             is_for_images = place[-1] in _IMAGE_KEYS and place[0] != "assets"
-            if (value and is_for_images) or holds_image(text[: limits.max_text_bytes]):
+            start = text[: limits.max_text_bytes]
+            searched = value if size <= limits.max_text_bytes else start
+            if (is_for_images and _IMAGE_ADDRESS.search(start)) or holds_image(searched):
                 self._ignored = place
                 raise InvalidRequest("ignored", STRAY_IMAGE)
-            if (size := size + len(text)) > limits.max_text_bytes:
+            if size > limits.max_text_bytes:
                 amount = f"has at least {size} bytes under keys that are not read"
                 raise OverLimit("body", amount, "max_text_bytes", limits.max_text_bytes)
 
