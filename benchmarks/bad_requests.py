@@ -1,5 +1,6 @@
 """Serialized requests that a server must refuse, for the soak and for timing refusals."""
 
+import base64
 import io
 import random
 import zlib
@@ -22,7 +23,7 @@ def malformed() -> dict[str, bytes]:
     png = cases.load()["640x480-8-distinct"].image
     return {
         "request: is no": png[:999],
-        "image, text: both are set": _request(image=png, text="x"),
+        "text: holds an image": _request(text=base64.b64encode(png).decode()),
         "questions: is empty": _request([], text="x"),
         "questions[1].id: repeats": _request(questions(1) * 2, text="x"),
         "capture.layers": _request(text="x", capture={"layers": [999]}),

@@ -16,7 +16,7 @@ FORGED = f"{SECRET}\n2031-01-01 00:00:00,000 CRITICAL forged: \x1b[2J\x9b"
 # Each fault quotes all that its function was given, when the request is named for it.
 FAULTS = """
 import logging
-from s1_engine.formats import answers
+from s1_engine import engine
 from s1_engine.runner.model_runner import ModelRunner
 from s1_engine.preprocessing import Preprocessor
 from s1_engine.observing.batches import LayerBatch
@@ -34,7 +34,7 @@ def plant(owner, name):
             raise KeyError(now["request"], arguments)
         return function(*arguments)
     setattr(owner, name, faulty)
-plant(ModelRunner, "run"), plant(answers, "answer")
+plant(ModelRunner, "run"), plant(engine, "write_answer")
 plant(LayerBatch, "fill"), plant(Preprocessor, "characters")
 """
 
@@ -48,7 +48,7 @@ def test_faults_are_logged_without_screens_text_or_tokens(tiny):
         Client(process.address, token=TOKEN) as client,
         grpc.insecure_channel(process.address) as channel,
     ):
-        for name in ("run", "answer", "fill"):
+        for name in ("run", "write_answer", "fill"):
             for screen in ({"text": FORGED}, {"image": image}):
                 error = refused(client.predict, asked, request_id=name, **screen, **fields)
                 assert error.code() == grpc.StatusCode.INTERNAL

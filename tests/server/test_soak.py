@@ -15,17 +15,17 @@ pytestmark = pytest.mark.slow
 FAULTS = """
 import os, random, sys, threading
 if "serve" in sys.orig_argv:
-    from s1_engine.formats import answers
+    from s1_engine import engine
     from s1_engine.observing.request_subscribers import RequestSubscribers
-    answer, announce, kept = answers.answer, RequestSubscribers.announce, []
+    write, announce, kept = engine.write_answer, RequestSubscribers.announce, []
     def leaky(subscribers, *arguments):
         if random.random() < 0.8:
             return announce(subscribers, *arguments)
         kept.append((os.open(os.devnull, os.O_RDONLY), b"x" * (8 << 20)))
         threading.Thread(target=threading.Event().wait, daemon=True).start()
     RequestSubscribers.announce = leaky
-    answers.answer = lambda format, question, outputs: answer(
-        format, question, [outputs[0] + [0.01 * random.random(), *[0] * 25]]
+    engine.write_answer = lambda answer, format, question, outputs: write(
+        answer, format, question, [outputs[0] + [0.01 * random.random(), *[0] * 25]]
     )
 """
 # These depend on how fast the machine is, or on a longer run.

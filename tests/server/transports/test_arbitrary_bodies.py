@@ -82,7 +82,9 @@ def multipart_bodies(draw):
         parts = draw(st.permutations(parts + draw(others)))[draw(st.integers(0, 1)) :]
     data, headers = as_multipart(parts)
     if draw(st.integers(0, 9)) == 9:
-        printable = st.text(st.characters(min_codepoint=33, max_codepoint=255), max_size=12)
+        printable = st.text(
+            st.characters(max_codepoint=255, exclude_categories=["Cc"]), max_size=12
+        )
         options = draw(st.sampled_from(["{}", "boundary={}", 'boundary="{}"'])).format(
             draw(printable)
         )
