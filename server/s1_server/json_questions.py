@@ -3,6 +3,7 @@
 from s1_engine.core import strict_json
 from s1_engine.core.errors import InvalidRequest
 from s1_engine.core.messages import NOUL_SIDES, Option, Question
+from s1_engine.core.validation import UNKNOWN_TYPE
 
 KEYS = ("type", "instructions", "criteria")
 
@@ -33,7 +34,7 @@ def _question(name: str, asked: object, field: str) -> Question:
         if not isinstance(criteria, dict) or criteria.keys() - NOUL_SIDES:
             raise InvalidRequest(place, 'must be null, or an object of "true", "false" or both')
     else:
-        raise InvalidRequest(f"{field}.type", 'must be "choice", "noul" or "score"')
+        raise InvalidRequest(f"{field}.type", UNKNOWN_TYPE)
     labels = {key: _text(text, f"{place}[{n}]") for n, (key, text) in enumerate(criteria.items())}
     ids = NOUL_SIDES if type == "noul" else labels
     return Question(name, goal, tuple([Option(id, labels.get(id, "")) for id in ids]), type)

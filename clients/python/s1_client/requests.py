@@ -92,7 +92,7 @@ def _selection_fields(
 
 
 def _images(images: Any) -> list[Image]:
-    if isinstance(images, str | bytes | os.PathLike) or hasattr(images, "getpixel"):
+    if isinstance(images, str | bytes | os.PathLike) or _is_instance(images, "PIL.Image", "Image"):
         raise TypeError("images must be a list or a dict of images; a single one goes in image")
     pairs = images.items() if isinstance(images, Mapping) else (("", image) for image in images)
     encoded = ((reference, *_encode(image)) for reference, image in pairs)

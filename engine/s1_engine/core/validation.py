@@ -16,6 +16,7 @@ from s1_engine.core.messages import (
 from s1_engine.core.settings import Modality
 
 MAX_LEVELS = 10  # This is the System One API's limit, and no model was trained on more.
+UNKNOWN_TYPE = 'must be "choice", "noul" or "score"'
 
 
 def check_request(request: Request, limits: pb.Limits, modalities: Collection[Modality]) -> None:
@@ -66,7 +67,7 @@ def check_image_count(count: int, limits: pb.Limits, field: str = "images") -> N
 def _check_question(field: str, question: Question) -> None:
     options = question.options
     if question.type not in QUESTION_TYPES:
-        raise InvalidRequest(f"{field}.type", 'must be "choice", "noul" or "score"')
+        raise InvalidRequest(f"{field}.type", UNKNOWN_TYPE)
     if question.type == "noul":
         if tuple(option.id for option in options) != NOUL_SIDES:
             raise InvalidRequest(f"{field}.options", 'of a noul may only be "true" and "false"')

@@ -102,10 +102,9 @@ def _spells_image(text: str) -> bool:
 
 
 def _are_bytes_of_an_image(items: list[Any]) -> bool:
+    """The bytes may be signed, as Java writes them."""
     is_numbers = all(type(item) is int for item in items)
-    return is_numbers and looks_like_image(
-        bytes(item % 256 for item in items)
-    )  # Java's are signed.
+    return is_numbers and looks_like_image(bytes(item % 256 for item in items))
 
 
 def _is_chat_part(members: dict[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """Takes a body's images from the three places where clients put them."""
 
 import binascii
+import contextlib
 import re
 from typing import Any
 
@@ -38,13 +39,11 @@ def take_images(body: dict[str, Any], parts: dict[str, bytes], limits: pb.Limits
 
 def _capture(text: str) -> bytes:
     """A word or a path can pass for base64, and is then no damaged image but none at all."""
-    try:
-        data = _decode(text, "state.image")
-        if looks_like_image(data) or _DATA_URL.match(text):
+    if _DATA_URL.match(text):
+        return _decode(text, "state.image")
+    with contextlib.suppress(InvalidRequest):
+        if looks_like_image(data := _decode(text, "state.image")):
             return data
-    except InvalidRequest:
-        if _DATA_URL.match(text):
-            raise
     raise InvalidRequest("state.image", f"is no image; {WHERE_IMAGES_GO}")
 
 
