@@ -17,6 +17,7 @@ from s1_engine.core.messages import Size
 from s1_engine.inputs import pillow, png
 
 MAX_ASPECT_RATIO = 200
+FILE_SUFFIX = r"\.(png|jpe?g|webp|bmp|gif|tiff?|avif|hei[cf]|hif)"
 _UNSUPPORTED = {
     "JPEG XL": rb"\xff\n|\0\0\0\x0cJXL ",
     "JPEG 2000": rb"\xffO\xffQ|\0\0\0\x0cjP  ",
@@ -26,7 +27,7 @@ _UNSUPPORTED = {
     "ICO": rb"\0\0\x01\0",
 }
 _BASE64 = re.compile(rb"data:image/|iVBORw0KGg|/9j/|UklGR|R0lGOD")
-_PATH = re.compile(rb"(?i)[^\0\n]{1,4096}\.(png|jpe?g|webp|bmp|gif|tiff?|avif|hei[cf]|hif)\s*")
+_PATH = re.compile(rb"[^\0\n]{1,4096}%b\s*" % FILE_SUFFIX.encode(), re.IGNORECASE)
 
 
 def decode(data: bytes, max_pixels: int, rgb_size: Size | None = None) -> np.ndarray:

@@ -138,6 +138,7 @@ STRAYS = {
     "in another key": ("attachments", body("x", attachments=[{"data": BARE}])),
     "in files": ("files", body("x", files=[URL])),
     "a URL in image": ("image", body("x", image="http://a/b.png")),
+    **{f"{path} in image": ("image", body("x", image=path)) for path in ("a.heif", "A.HIF")},
     "in an asset's other key": (
         "assets.<a>",
         body("<a>", assets={"<a>": {"data_base64": BARE, "b": URL}}),

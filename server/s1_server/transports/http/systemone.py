@@ -8,6 +8,7 @@ from s1_engine.core import strict_json
 from s1_engine.core.errors import InvalidRequest, OverLimit
 from s1_engine.core.messages import Question, Request, state_text
 from s1_engine.core.validation import check_count, check_counts
+from s1_engine.inputs.images import FILE_SUFFIX
 from s1_engine.inputs.stray_images import STRAY_IMAGE, holds_image
 from s1_server import json_questions
 from s1_server.transports.http import bodies
@@ -16,7 +17,7 @@ from s1_server.transports.http.images import take_images
 _CACHE_KEYS = ("skip_cache", "x_skip_cache")
 _READ_KEYS = ("model", "state", "questions", "assets", *_CACHE_KEYS)
 _IMAGE_KEYS = ("image", "images", "image_url", "files")  # An image here may be just an address.
-_IMAGE_ADDRESS = re.compile(r'://|\.(png|jpe?g|webp|bmp|gif|tiff?|heic|avif)"', re.IGNORECASE)
+_IMAGE_ADDRESS = re.compile(f'://|{FILE_SUFFIX}"', re.IGNORECASE)
 _MAX_IGNORED_KEYS = 4096  # Searching all that a body can hold would take seconds.
 # These are the engine's names for fields, where this API has others or has no such field.
 _FIELDS = {
