@@ -201,8 +201,9 @@ class Triage(BaseModel):
             ["Is this our lamp?", BinaryContent(PHOTO, media_type="image/png")],
         ),
         ("system-one:decider-test", TICKET),
+        ("system-one:jev-latest", TICKET),
     ],
-    ids=["its SDK", "with an image", "its own client"],
+    ids=["its SDK", "with an image", "its own client", "its own client, by the alias"],
 )
 def test_pydantic_ai(server, model, prompt):
     with Client(server.address, token=KEY) as client, subscribed(client, ["decision"]) as stream:
