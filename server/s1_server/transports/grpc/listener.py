@@ -24,6 +24,9 @@ class GrpcListener:
         options = (
             ("grpc.max_receive_message_length", service.settings.max_message_bytes),
             ("grpc.so_reuseport", 0),  # Otherwise a second server would share the port unnoticed.
+            # By default gRPC cuts off a client that pings an idle stream twice in five minutes.
+            ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+            ("grpc.keepalive_permit_without_calls", 1),
         )
         self._service, self._handlers = service, DecisionService(service)
         self._server = server = grpc.aio.server(handlers=[self._handlers.routes()], options=options)
