@@ -74,7 +74,7 @@ def time_attention() -> None:
         steps.append((step, packed, StepTables(*to_device(packed[-3:], DEVICE))))
 
     def attend(scorer: PageScorer | None) -> None:
-        state.sparsity = scorer and Sparsity(ATTENDED_TOKENS // PAGE // ONE_PAGE_IN, scorer)
+        state.sparsity = scorer and Sparsity(ATTENDED_TOKENS // PAGE // ONE_PAGE_IN, scorer, False)
         for step, packed, tables in steps:
             chooser = scorer and PageChooser(step, packed, tables, KV_HEADS)
             for layer in range(LAYERS):

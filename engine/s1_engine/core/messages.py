@@ -59,7 +59,7 @@ class Question(NamedTuple):
 class Sparsity(NamedTuple):
     page_budget: int
     page_scorer: pb.PageScorer
-    dense_questions: bool = False
+    dense_questions: bool
 
 
 class Size(NamedTuple):
@@ -93,7 +93,6 @@ class Request:
     @classmethod
     def of(cls, message: pb.PredictRequest, tenant: str = "") -> "Request":
         """Keeps no part of `message`, since any part would keep all of its memory."""
-        sparsity = Sparsity(message.page_budget, message.page_scorer, message.dense_questions)
         return cls(
             tuple(map(Question.of, message.questions)),
             _images(message),
@@ -102,7 +101,7 @@ class Request:
             message.task_family,
             message.request_id,
             copy.deepcopy(message.capture) if message.HasField("capture") else None,
-            sparsity if any(sparsity) else None,
+            _sparsity(message),
             message.skip_cache,
             tenant,
         )
@@ -141,6 +140,13 @@ def _state(message: pb.PredictRequest) -> tuple[str, bool]:
         return state_text(strict_json.loads(message.state_json), "state_json")
     except ValueError as error:
         raise InvalidRequest("state_json", f"is not valid JSON: {error}") from None
+
+
+def _sparsity(message: pb.PredictRequest) -> Sparsity | None:
+    if not (message.page_budget or message.page_scorer or message.dense_questions):
+        return None
+    dense_questions = message.dense_questions or not message.HasField("dense_questions")
+    return Sparsity(message.page_budget, message.page_scorer, dense_questions)
 
 
 def _images(message: pb.PredictRequest) -> tuple[Image, ...]:

@@ -182,7 +182,7 @@ class ModelRunner:
         if self._first.shape.attention_layers:
             budget = min_page_budget(self.model.preambles)
             scorers = pb.PAGE_SCORER_MEAN_KEY, pb.PAGE_SCORER_QUEST
-            sparsities += (Sparsity(budget, scorer) for scorer in scorers)
+            sparsities += (Sparsity(budget, scorer, dense_questions=False) for scorer in scorers)
         run = functools.partial(self.passes.run_eagerly, self._first, rows=_CROSS_CHECK_ROWS)
         for sparsity in sparsities:
             with ops.cross_checking():

@@ -64,6 +64,7 @@ class GapReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     GAP_REASON_RING_FULL: _ClassVar[GapReason]
     GAP_REASON_STEP_FAILED: _ClassVar[GapReason]
     GAP_REASON_REPLICA_LOST: _ClassVar[GapReason]
+    GAP_REASON_DISCONNECTED: _ClassVar[GapReason]
 PAGE_SCORER_UNSPECIFIED: PageScorer
 PAGE_SCORER_MEAN_KEY: PageScorer
 PAGE_SCORER_QUEST: PageScorer
@@ -101,6 +102,7 @@ GAP_REASON_QUEUE_FULL: GapReason
 GAP_REASON_RING_FULL: GapReason
 GAP_REASON_STEP_FAILED: GapReason
 GAP_REASON_REPLICA_LOST: GapReason
+GAP_REASON_DISCONNECTED: GapReason
 
 class PredictRequest(_message.Message):
     __slots__ = ("request_id", "image", "text", "questions", "app", "task_family", "skip_cache", "capture", "page_budget", "page_scorer", "dense_questions", "rgb_size", "images", "state_json")
@@ -185,7 +187,7 @@ class Option(_message.Message):
     def __init__(self, id: _Optional[str] = ..., label: _Optional[str] = ..., role: _Optional[str] = ..., action: _Optional[str] = ..., entity_id: _Optional[str] = ..., element_id: _Optional[str] = ...) -> None: ...
 
 class PredictResponse(_message.Message):
-    __slots__ = ("request_id", "model", "answers", "usage", "image_sent", "image_seen", "timing", "executions", "records", "sparse_attention", "replica")
+    __slots__ = ("request_id", "model", "answers", "usage", "image_sent", "image_seen", "timing", "executions", "records", "sparse_attention", "replica", "fingerprint")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
@@ -197,6 +199,7 @@ class PredictResponse(_message.Message):
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     SPARSE_ATTENTION_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     model: str
     answers: _containers.RepeatedCompositeFieldContainer[Answer]
@@ -208,7 +211,8 @@ class PredictResponse(_message.Message):
     records: _containers.RepeatedCompositeFieldContainer[Record]
     sparse_attention: SparseAttention
     replica: str
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., image_sent: _Optional[_Union[ImageSize, _Mapping]] = ..., image_seen: _Optional[_Union[ImageSize, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., executions: _Optional[_Iterable[_Union[Execution, _Mapping]]] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., sparse_attention: _Optional[_Union[SparseAttention, _Mapping]] = ..., replica: _Optional[str] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., image_sent: _Optional[_Union[ImageSize, _Mapping]] = ..., image_seen: _Optional[_Union[ImageSize, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., executions: _Optional[_Iterable[_Union[Execution, _Mapping]]] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., sparse_attention: _Optional[_Union[SparseAttention, _Mapping]] = ..., replica: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("question_id", "choice", "probabilities", "logits", "confidence", "type", "noul", "score", "elements")
@@ -310,7 +314,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("models", "random_weights", "device", "device_name", "dtype", "limits", "graphs", "pinned_products", "layer_types", "hidden_size", "telemetry", "cache", "warm_up_seconds", "queue", "device_memory_bytes", "replicas", "format", "model_names", "steps")
+    __slots__ = ("models", "random_weights", "device", "device_name", "dtype", "limits", "graphs", "pinned_products", "layer_types", "hidden_size", "telemetry", "cache", "warm_up_seconds", "queue", "device_memory_bytes", "replicas", "format", "model_names", "steps", "fingerprint")
     class ModelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -344,6 +348,7 @@ class GetServerInfoResponse(_message.Message):
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     MODEL_NAMES_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     models: _containers.ScalarMap[str, str]
     random_weights: bool
     device: str
@@ -363,7 +368,8 @@ class GetServerInfoResponse(_message.Message):
     format: str
     model_names: _containers.RepeatedScalarFieldContainer[str]
     steps: StepInfo
-    def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ..., layer_types: _Optional[_Iterable[_Union[LayerType, str]]] = ..., hidden_size: _Optional[int] = ..., telemetry: _Optional[_Union[TelemetryInfo, _Mapping]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., warm_up_seconds: _Optional[float] = ..., queue: _Optional[_Union[QueueInfo, _Mapping]] = ..., device_memory_bytes: _Optional[int] = ..., replicas: _Optional[_Mapping[str, GetServerInfoResponse]] = ..., format: _Optional[str] = ..., model_names: _Optional[_Iterable[str]] = ..., steps: _Optional[_Union[StepInfo, _Mapping]] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ..., layer_types: _Optional[_Iterable[_Union[LayerType, str]]] = ..., hidden_size: _Optional[int] = ..., telemetry: _Optional[_Union[TelemetryInfo, _Mapping]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., warm_up_seconds: _Optional[float] = ..., queue: _Optional[_Union[QueueInfo, _Mapping]] = ..., device_memory_bytes: _Optional[int] = ..., replicas: _Optional[_Mapping[str, GetServerInfoResponse]] = ..., format: _Optional[str] = ..., model_names: _Optional[_Iterable[str]] = ..., steps: _Optional[_Union[StepInfo, _Mapping]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class StepInfo(_message.Message):
     __slots__ = ("rows", "by_rows")
@@ -586,18 +592,20 @@ class StepReport(_message.Message):
     def __init__(self, rows: _Optional[int] = ..., request_ids: _Optional[_Iterable[str]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., vision: _Optional[_Iterable[_Union[Execution, _Mapping]]] = ..., gpu_ms: _Optional[float] = ..., vision_ms: _Optional[float] = ...) -> None: ...
 
 class Decision(_message.Message):
-    __slots__ = ("answers", "model", "usage", "timing", "sparse_attention")
+    __slots__ = ("answers", "model", "usage", "timing", "sparse_attention", "fingerprint")
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
     SPARSE_ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     answers: _containers.RepeatedCompositeFieldContainer[Answer]
     model: str
     usage: Usage
     timing: Timing
     sparse_attention: SparseAttention
-    def __init__(self, answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., model: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., sparse_attention: _Optional[_Union[SparseAttention, _Mapping]] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., model: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., sparse_attention: _Optional[_Union[SparseAttention, _Mapping]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class LayerStats(_message.Message):
     __slots__ = ("layer_type", "norm", "max_abs", "non_finite")

@@ -120,7 +120,7 @@ def test_jobs_are_batched_only_up_to_the_largest_graph_but_none_is_cut_for_it():
 def test_a_long_sparse_job_takes_larger_steps():
     bench = Bench()
     for segment in bench.add("sparse", 1100, 10).segments:
-        segment.sparsity = Sparsity(8, PAGE_SCORER_QUEST)
+        segment.sparsity = Sparsity(8, PAGE_SCORER_QUEST, False)
     bench.add("dense", 300, 10)
     steps = [{"dense": 256}, {"sparse": 512}, {"dense": 54}, {"sparse": 512}, {"sparse": 86}]
     assert bench.run() == steps
@@ -188,7 +188,7 @@ def test_a_step_has_one_adapter_and_one_sparsity():
     for name in ("text", "image", "sparse", "text again", "image again"):
         job = bench.add(name, 20, 10, weights="image" if "image" in name else "text")
         for segment in job.segments:
-            segment.sparsity = Sparsity(5, PAGE_SCORER_QUEST) if name == "sparse" else None
+            segment.sparsity = Sparsity(5, PAGE_SCORER_QUEST, False) if name == "sparse" else None
     steps = [list(step) for step in bench.run()]
     assert steps == [["text", "text again"], ["image", "image again"], ["sparse"]]
 
