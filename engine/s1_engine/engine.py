@@ -48,10 +48,12 @@ class Engine:
 
     async def predict(self, request: Request) -> pb.PredictResponse:
         assert self._step_loop
+        self._step_loop.deadlines.check(request.caller, request.timeout)
         arrived = time.perf_counter()
         with self._telemetry.idle_gate.request(), contextlib.ExitStack() as stack:
             request, wanted = self._accept(request)
             job = await self._preprocessor.build(request)
+            job.caller, job.timeout, job.arrived = request.caller, request.timeout, arrived
             capture = stack.enter_context(self._telemetry.capture(wanted)) if wanted else None
             job.subscribers = self._subscribers(request, job, capture)
             prepared = time.perf_counter()

@@ -15,17 +15,24 @@ from s1_server.errors import PermissionDenied, Unauthenticated
 Right = Literal["predict", "watch"]
 
 _BEARER = re.compile(r"bearer +(\S+) *", re.IGNORECASE)
+_HOST = re.compile(r"[\w.-]+|\[[0-9a-fA-F:]+\]", re.ASCII)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
-    """TLS files, in PEM, and tokens. Once there are tokens, every call but health needs one."""
+    """TLS files, in PEM, and tokens. With tokens to predict, every call but health needs one."""
 
     tls_cert: str | Path | None = None
     tls_key: str | Path | None = None
     tls_client_ca: str | Path | None = None  # Clients need a certificate that this CA has signed.
     predict_tokens: Collection[str] = field(default=(), repr=False)
     watch_tokens: Collection[str] = field(default=(), repr=False)
+    allowed_hosts: Collection[str] = ()  # HTTP takes these names as `Host` and in `Origin`.
+    insecure: bool = False  # Whoever can connect may predict, even from beyond loopback.
+
+    @property
+    def guards_predictions(self) -> bool:
+        return bool(self.predict_tokens or self.tls_client_ca)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -43,12 +50,17 @@ class Access:
             object.__setattr__(self, name, tokens := tuple(tokens))
             if not all(map(TOKEN.fullmatch, tokens)):
                 raise LoadError(f"{name}: {TOKEN_RULE}")
-        if self.watch_tokens and not self.predict_tokens:
-            raise LoadError("there are tokens to watch and none to predict, so nobody could")
+        if self.watch_tokens and not (self.guards_predictions or self.insecure):
+            raise LoadError("there are tokens to watch and none to predict, so anybody could")
+        if isinstance(self.allowed_hosts, str):
+            raise LoadError("allowed_hosts must be a list of names, not a string")
+        object.__setattr__(self, "allowed_hosts", tuple(map(_host_name, self.allowed_hosts)))
 
 
 class Authenticator:
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: Access, is_exposed: bool) -> None:
+        self._needs_token = bool(access.predict_tokens)
+        self._needs_watch_token = is_exposed or bool(access.predict_tokens or access.watch_tokens)
         self._has_client_certs = bool(access.tls_client_ca)
         self._rights: dict[bytes, set[Right]] = {}
         for token in access.predict_tokens:
@@ -63,8 +75,12 @@ class Authenticator:
 
         Tenants share no cached work. If `right` is None, any known token is accepted.
         """
-        if not self._rights:
+        if not (self._needs_watch_token if right == "watch" else self._needs_token):
             return hashlib.sha256(certificate()).hexdigest() if self._has_client_certs else ""
+        if not self._rights:
+            raise PermissionDenied(
+                "beyond loopback watching takes a token, and this server has none"
+            )
         if len(authorizations) != 1 or not (bearer := _BEARER.fullmatch(authorizations[0])):
             raise Unauthenticated('this server needs a token, as "authorization: Bearer TOKEN"')
         # All digests have one length and all are compared, so the timing reveals no token.
@@ -75,6 +91,12 @@ class Authenticator:
         if right and right not in found[0]:
             raise PermissionDenied(f"that token has no right to {right}")
         return given.hex()
+
+
+def _host_name(given: str) -> str:
+    if not (found := _HOST.fullmatch(given)):
+        raise LoadError(f"allowed_hosts: {given!r} must be a bare name, such as s1.example.com")
+    return found[0].strip("[]").lower()
 
 
 def _digest(token: str) -> bytes:

@@ -1,13 +1,19 @@
-"""Bounds the requests in flight, from their first byte to their answer. Runs on the event loop."""
+"""Bounds the requests in flight, from their first byte to their answer. Runs on the event loop.
+
+A full queue makes room at the cost of whoever holds the most of it, so nobody can shut others out.
+All unfinished uploads count as one holder, since each may have a connection of its own.
+"""
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from s1.v1.decision_pb2 import QueueInfo
 from s1_engine.core.errors import Overloaded
 from s1_engine.core.settings import Limits
+from s1_server.availability import AbortScope
 
 # In this fraction of the oldest request's wait, about the same fraction of the queue drains.
 _RETRY_FRACTION = 0.25
@@ -16,8 +22,15 @@ _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.05, 2.0
 
 @dataclass(eq=False, slots=True)
 class QueueEntry:
+    caller: str
+    scope: AbortScope
     admitted_at: float
-    num_bytes: int = 0  # This stays 0 until the whole request has arrived.
+    num_bytes: int = 0
+    has_arrived: bool = False
+
+    @property
+    def holder(self) -> str | None:
+        return self.caller if self.has_arrived else None
 
 
 class Admission:
@@ -26,33 +39,59 @@ class Admission:
         self._entries: dict[QueueEntry, None] = {}  # The keys are an ordered set, oldest first.
         self.stats = QueueInfo()
 
-    @contextlib.contextmanager
-    def admit(self) -> Iterator[QueueEntry]:
+    @property
+    def has_whole_requests(self) -> bool:
+        return any(entry.has_arrived for entry in self._entries)
+
+    @contextlib.asynccontextmanager
+    async def admit(self, caller: str) -> AsyncIterator[QueueEntry]:
         """Enter this before reading a request, so that a refused request costs no memory."""
-        if len(self._entries) >= (limit := self._limits.max_queued_requests):
-            raise self._refusal(f"{len(self._entries)} requests", "max_queued_requests", limit)
-        self._entries[entry := QueueEntry(time.monotonic())] = None
+        entry = QueueEntry(caller, AbortScope(), time.monotonic())
+        if (count := len(self._entries)) >= (limit := self._limits.max_queued_requests):
+            cause = f"{count} requests; the limit is {limit} (max_queued_requests)"
+            self._make_room(entry, 1, lambda _: 1, cause)
+        self._entries[entry] = None
         self.stats.requests += 1
         try:
-            yield entry
+            async with entry.scope:
+                yield entry
         finally:
-            del self._entries[entry]
-            self.stats.requests -= 1
-            self.stats.bytes -= entry.num_bytes
+            self._remove(entry)
 
     def add_bytes(self, entry: QueueEntry, num_bytes: int) -> None:
         """An empty queue accepts any size, or no retry could ever get a large request in."""
-        limit = self._limits.max_queued_bytes
-        if self.stats.bytes and self.stats.bytes + num_bytes > limit:
-            amount = f"{self.stats.bytes} bytes, and this request has {num_bytes}"
-            raise self._refusal(amount, "max_queued_bytes", limit)
-        entry.num_bytes = num_bytes
+        entry.scope.check()
+        limit, size = self._limits.max_queued_bytes, entry.num_bytes + num_bytes
+        while (others := self.stats.bytes - entry.num_bytes) and others + size > limit:
+            amount = f"{others} bytes, and this request has {size}"
+            cause = f"{amount}; the limit is {limit} (max_queued_bytes)"
+            self._make_room(entry, size, lambda other: other.num_bytes, cause)
+        entry.num_bytes = size
         self.stats.bytes += num_bytes
 
-    def _refusal(self, amount: str, name: str, limit: int) -> Overloaded:
-        self.stats.refusals += 1
-        delay = _RETRY_FRACTION * (time.monotonic() - next(iter(self._entries)).admitted_at)
-        return Overloaded(
-            f"the queue holds {amount}; the limit is {limit} ({name})",
-            min(max(delay, _MIN_RETRY_SECONDS), _MAX_RETRY_SECONDS),
-        )
+    def _make_room(
+        self, entry: QueueEntry, size: int, size_of: Callable[[QueueEntry], int], cause: str
+    ) -> None:
+        """Turns away the largest holder's newest request or oldest upload, or else `entry`."""
+        others = [other for other in self._entries if other is not entry and size_of(other)]
+        held = Counter[str | None]()
+        for other in others:
+            held[other.holder] += size_of(other)
+        [(largest, most)] = held.most_common(1)
+        delay = _RETRY_FRACTION * (time.monotonic() - others[0].admitted_at)
+        delay = min(max(delay, _MIN_RETRY_SECONDS), _MAX_RETRY_SECONDS)
+        if most <= held[entry.caller] + size:
+            raise Overloaded(f"the queue holds {cause}", delay)
+        theirs = [other for other in others if other.holder == largest]
+        if largest is None:  # If slow uploads came back at once, none would have time to finish.
+            victim, why, delay = theirs[0], "was the slowest to arrive", _MAX_RETRY_SECONDS
+        else:
+            victim, why = theirs[-1], "is from the caller that holds the most of it"
+        self._remove(victim)
+        victim.scope.abort(Overloaded(f"the queue is full, and this request {why}", delay))
+
+    def _remove(self, entry: QueueEntry) -> None:
+        if entry in self._entries:
+            del self._entries[entry]
+            self.stats.requests -= 1
+            self.stats.bytes -= entry.num_bytes

@@ -3,17 +3,44 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from typing import Any
 
-from s1_engine.core.errors import Unavailable
+from s1_engine.core.errors import CallError, Unavailable
 
 STOPPING = "the server is stopping"
 
 
-class InFlightCalls:
-    """A group of calls that can be aborted wherever they wait, with a cause for their clients."""
+class AbortScope:
+    """Lets another task end a call wherever it waits, with an error for its client."""
 
     def __init__(self) -> None:
-        self._scopes: set[asyncio.Timeout] = set()
+        self._timeout = asyncio.timeout(None)
+        self._error: CallError | None = None
+
+    async def __aenter__(self) -> None:
+        await self._timeout.__aenter__()
+
+    async def __aexit__(self, *exception: Any) -> None:
+        try:
+            await self._timeout.__aexit__(*exception)
+        except TimeoutError:
+            self.check()
+
+    def abort(self, error: CallError) -> None:
+        self._error = error
+        self._timeout.reschedule(0)
+
+    def check(self) -> None:
+        """An abort takes effect at the call's next wait, or here."""
+        if self._error:
+            raise self._error from None
+
+
+class InFlightCalls:
+    """A group of calls that can be aborted together."""
+
+    def __init__(self) -> None:
+        self._scopes: set[AbortScope] = set()
         self._cause = ""
 
     @contextlib.asynccontextmanager
@@ -21,22 +48,17 @@ class InFlightCalls:
         """Raises `Unavailable` once `abort` has been called."""
         if self._cause:
             raise Unavailable(self._cause)
+        self._scopes.add(scope := AbortScope())
         try:
-            async with asyncio.timeout(None) as scope:
-                self._scopes.add(scope)
-                try:
-                    yield
-                finally:
-                    self._scopes.discard(scope)
-        except TimeoutError:
-            if scope.expired():
-                raise Unavailable(self._cause) from None
-            raise
+            async with scope:
+                yield
+        finally:
+            self._scopes.discard(scope)
 
     def abort(self, cause: str) -> None:
         self._cause = self._cause or cause
         while self._scopes:
-            self._scopes.pop().reschedule(0)
+            self._scopes.pop().abort(Unavailable(self._cause))
 
 
 class Availability:

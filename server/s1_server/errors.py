@@ -23,6 +23,7 @@ _STATUSES = {
     errors.InvalidRequest: "INVALID_ARGUMENT",
     errors.Overloaded: "RESOURCE_EXHAUSTED",
     errors.TelemetryOff: "FAILED_PRECONDITION",
+    errors.TooSlow: "DEADLINE_EXCEEDED",
     errors.Unavailable: "UNAVAILABLE",
     ClientGone: "CANCELLED",
     PermissionDenied: "PERMISSION_DENIED",

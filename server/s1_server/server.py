@@ -8,7 +8,7 @@ from s1_server.access import Access
 from s1_server.backends import Backend
 from s1_server.service import Service
 from s1_server.transports.grpc.listener import GrpcListener
-from s1_server.transports.sockets import load_tls
+from s1_server.transports.sockets import is_exposed, load_tls
 
 # On shutdown, uploads get this long to arrive, and then clients get it again to read.
 GRACE_SECONDS = 10
@@ -27,16 +27,16 @@ async def serving(
 
     After a fatal fault in the backend, the server refuses every call until the block is left.
     """
-    service, tls, url = Service(backend, access), load_tls(access), None
+    service, tls, url = Service(backend, access, is_exposed(host)), load_tls(access), None
     grpc_listener = GrpcListener(service)
     address = await grpc_listener.start(host, port, tls)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(backend.close)
         try:
             if http_port is not None:
-                from s1_server.transports.http import routes  # aiohttp takes 0.2 s to import.
+                from s1_server.transports.http import listener  # aiohttp takes 0.2 s to import.
 
-                http_listener = routes.listening(service, host, http_port, tls, GRACE_SECONDS)
+                http_listener = listener.listening(service, host, http_port, tls, GRACE_SECONDS)
                 url = await stack.enter_async_context(http_listener)
             await service.start()
             yield Addresses(address, url)

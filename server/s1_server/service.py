@@ -5,7 +5,10 @@ Everything here runs on the event loop, so it only authenticates, admits and wai
 
 import asyncio
 import contextlib
+import dataclasses
+import functools
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
@@ -35,17 +38,21 @@ class Call(NamedTuple):
 
     authorizations: Sequence[str]
     certificate: Callable[[], bytes]  # Returns the client's certificate in PEM, under mutual TLS.
-    read: Callable[[], Awaitable[bytes]]
+    chunks: Callable[[], AsyncIterator[bytes]]  # Yields the message as it arrives.
+    connection: str
+    seconds_left: Callable[[], float | None] = lambda: None
 
 
 class Service:
     model: pb.GetServerInfoResponse  # This is taken at start-up, so its counters are stale.
 
-    def __init__(self, backend: Backend, access: Access) -> None:
+    def __init__(self, backend: Backend, access: Access, is_exposed: bool) -> None:
+        """The server `is_exposed` if it listens beyond loopback."""
+        self.access, self.is_exposed = access, is_exposed
         self._backend, self.settings = backend, backend.settings
         self.availability = backend.availability
         self.num_subscribers = 0
-        self._authenticator = Authenticator(access)
+        self._authenticator = Authenticator(access, is_exposed)
         self._admission = Admission(self.settings)
         self._metrics = Metrics()
 
@@ -64,24 +71,25 @@ class Service:
             return result
         except Exception as error:
             status = status_of(failure := for_client(logger, error))
+            self._admission.stats.refusals += method == "Predict" and isinstance(error, Overloaded)
             return failure
         finally:
             self._metrics.count_call(transport, method, status)
 
     async def predict(
-        self, call: Call, parse: Callable[[bytes, str], Request]
+        self, call: Call, parse: Callable[[bytes], Request]
     ) -> tuple[Request, pb.PredictResponse]:
-        """`parse` takes the message and the caller's tenant. The engine validates its result."""
+        """The engine validates what `parse` makes of the message."""
         tenant = self.authenticate(call, "predict")
         self.availability.check()
-        async with self.availability.calls.track():
-            with self._admission.admit() as entry:
-                data = await _read(call)
-                self._admission.add_bytes(entry, len(data))
-                request = parse(data, tenant)
-                del data  # A waiting request should be in memory only once.
-                arrived = time.perf_counter()
-                response = await self._backend.predict(request)
+        caller = tenant or call.connection
+        async with self.availability.calls.track(), self._admission.admit(caller) as entry:
+            # The message gets no name here, so that a waiting request is in memory only once.
+            request = parse(await _read(call, functools.partial(self._admission.add_bytes, entry)))
+            entry.has_arrived, arrived = True, time.perf_counter()
+            timeout = math.inf if (left := call.seconds_left()) is None else left
+            request = dataclasses.replace(request, tenant=tenant, caller=caller, timeout=timeout)
+            response = await self._backend.predict(request)
         response.timing.total_ms = 1000 * (time.perf_counter() - arrived)
         self._metrics.observe(response.timing)
         return request, response
@@ -130,17 +138,21 @@ class Service:
     async def drain(self, grace_seconds: float) -> None:
         """Refuses new calls, finishes the accepted requests, and then ends the subscriptions."""
         self.availability.stop(STOPPING)
-        queue, deadline = self._admission.stats, time.monotonic() + grace_seconds
+        queue, deadline = self._admission, time.monotonic() + grace_seconds
         # Waits for requests that have fully arrived. Partial uploads get only the grace period.
-        while queue.bytes or (queue.requests and time.monotonic() < deadline):
+        while queue.has_whole_requests or (queue.stats.requests and time.monotonic() < deadline):
             await asyncio.sleep(_POLL_SECONDS)
         self.availability.calls.abort(STOPPING)
         self._backend.end_subscriptions()
 
 
-async def _read(call: Call) -> bytes:
+async def _read(call: Call, count_bytes: Callable[[int], None] = lambda _: None) -> bytes:
+    chunks = []
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
-            return await call.read()
+            async for chunk in call.chunks():
+                count_bytes(len(chunk))
+                chunks.append(chunk)
+        return b"".join(chunks)
     except TimeoutError:
         raise UploadTimeout(f"the request took over {UPLOAD_SECONDS} s to arrive") from None

@@ -300,7 +300,7 @@ def test_the_longest_request_with_fields_from_a_later_release_is_parsed_whole(cl
     request = PredictRequest(questions=asked, image=bytes(3 << 20), page_budget=-1)
     unknown = b"\xa1\6" + bytes(8) + b"\xad\6" + bytes(4)
     limits = client.server_info().limits
-    parsed = parsing.predict_request(unknown + request.SerializeToString(), limits, "")
+    parsed = parsing.predict_request(unknown + request.SerializeToString(), limits)
     assert parsed.questions == Request.of(request).questions
 
 

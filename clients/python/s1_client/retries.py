@@ -21,6 +21,7 @@ class Retries:
 
     def __init__(self, timeout: float | None, is_enabled: bool) -> None:
         self._has_deadline, self._is_enabled = timeout is not None, is_enabled
+        self._has_resent = False
         self._end = time.monotonic() + (DEFAULT_RETRY_SECONDS if timeout is None else timeout)
 
     def timeout(self) -> float | None:
@@ -28,6 +29,12 @@ class Retries:
 
     def delay_after(self, error: grpc.RpcError) -> float:
         """Returns the seconds to wait before the next attempt, or raises the error."""
+        # A stopping server's gRPC says just this to a call that it never began. Another attempt
+        # gets the true status, or reaches another server.
+        if error.code() == grpc.StatusCode.CANCELLED and error.details() == "CANCELLED":
+            has_resent, self._has_resent = self._has_resent, True
+            if not has_resent:
+                return 0
         trailers: Any = error.trailing_metadata() or ()
         pushback = next((value for key, value in trailers if key == PUSHBACK_KEY), "")
         if not (self._is_enabled and pushback.isdecimal()):

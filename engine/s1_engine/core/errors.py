@@ -37,7 +37,11 @@ class OverLimit(InvalidRequest):
 
 
 class Overloaded(CallError):
-    """The queue, or the list of subscribers, is full."""
+    """The queue is full or too long for the call's deadline, or there are too many subscribers."""
+
+
+class TooSlow(CallError):
+    """The call would miss its deadline even if it had the engine to itself."""
 
 
 class StepFailed(CallError):

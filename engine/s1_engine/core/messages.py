@@ -6,6 +6,7 @@ anew each time. Answers, records and counts are made as those messages in the fi
 
 import copy
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -88,10 +89,12 @@ class Request:
     sparsity: Sparsity | None = None
     skip_cache: bool = False
     tenant: str = ""  # Tenants share no cached work.
+    caller: str = ""  # Callers share the engine equally.
+    timeout: float = math.inf  # The caller waits this many seconds from when an engine gets it.
     is_only_mentions: bool = False  # The text says nothing but that there are images.
 
     @classmethod
-    def of(cls, message: pb.PredictRequest, tenant: str = "") -> "Request":
+    def of(cls, message: pb.PredictRequest) -> "Request":
         """Keeps no part of `message`, since any part would keep all of its memory."""
         return cls(
             tuple(map(Question.of, message.questions)),
@@ -103,7 +106,6 @@ class Request:
             copy.deepcopy(message.capture) if message.HasField("capture") else None,
             _sparsity(message),
             message.skip_cache,
-            tenant,
         )
 
     @property

@@ -16,6 +16,7 @@ from s1_engine.core.messages import (
 from s1_engine.core.settings import Modality
 
 MAX_LEVELS = 10  # This is the System One API's limit, and no model was trained on more.
+MAX_ID_BYTES = 256  # Each record of a request repeats its id and a question's.
 UNKNOWN_TYPE = 'must be "choice", "noul" or "score"'
 
 
@@ -32,6 +33,7 @@ def check_request(request: Request, limits: pb.Limits, modalities: Collection[Mo
             raise InvalidRequest(image.field, "is empty")
     if request.sparsity:
         _check_sparsity(request.sparsity, limits.min_page_budget)
+    _check_id_size("request_id", request.id)
     _check_ids("questions", request.questions)
     for index, question in enumerate(request.questions):
         _check_question(f"questions[{index}]", question)
@@ -66,6 +68,7 @@ def check_image_count(count: int, limits: pb.Limits, field: str = "images") -> N
 
 def _check_question(field: str, question: Question) -> None:
     options = question.options
+    _check_id_size(f"{field}.id", question.id)
     if question.type not in QUESTION_TYPES:
         raise InvalidRequest(f"{field}.type", UNKNOWN_TYPE)
     if question.type == "noul":
@@ -97,6 +100,11 @@ def check_count(field: str, items: Sized, name: str, limit: int) -> None:
         raise InvalidRequest(field, "is empty; at least one is needed")
     if len(items) > limit:
         raise OverLimit(field, f"has {len(items)} entries", name, limit)
+
+
+def _check_id_size(field: str, id: str) -> None:
+    if (size := len(id.encode())) > MAX_ID_BYTES:
+        raise InvalidRequest(field, f"has {size} bytes; an id may have {MAX_ID_BYTES}")
 
 
 def _check_ids(field: str, items: Sequence[Question | Option]) -> None:

@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 # any request that arrives meanwhile, for about a millisecond at most.
 _MESSAGE_RECORDS = 192
 _MESSAGE_BYTES = 512 << 10
+# gRPC's clients end a stream at a message of 4 MiB, and one caller's decision could be larger.
+_RECORD_BYTES = 3 << 20
 _totals_lock = threading.Lock()
 
 
@@ -51,12 +53,22 @@ class Subscriber:
         with self._lock:
             return not all(batch.is_ready for batch in self._queue)
 
+    @property
+    def num_unread(self) -> int:
+        with self._lock:
+            return sum(batch.count for batch in self._queue)
+
     def admits(self, batch: RecordBatch) -> bool:
         """Returns whether to add a batch, and notes it as missed if there is no room."""
-        if self._max_bytes is not None and self.queued_bytes + batch.nbytes > self._max_bytes:
+        if self._max_bytes is None:
+            return self._is_open
+        if batch.record.ByteSize() > _RECORD_BYTES:
+            self.miss(batch, pb.GAP_REASON_TOO_LARGE)
+        elif self.queued_bytes + batch.nbytes > self._max_bytes:
             self.miss(batch, pb.GAP_REASON_QUEUE_FULL)
-            return False
-        return self._is_open
+        else:
+            return self._is_open
+        return False
 
     def add(self, batch: RecordBatch) -> None:
         with self._lock:

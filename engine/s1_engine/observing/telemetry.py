@@ -1,6 +1,7 @@
 """The engine's view of telemetry. It keeps the subscribers, and runs on the event loop."""
 
 import contextlib
+import logging
 import random
 from collections.abc import AsyncIterator, Iterator
 
@@ -12,6 +13,8 @@ from s1_engine.observing.idle_gate import IdleGate
 from s1_engine.observing.selections import Selection
 from s1_engine.observing.subscribers import Subscriber, fail_all
 
+logger = logging.getLogger(__name__)
+
 
 class Telemetry:
     def __init__(self, settings: Settings) -> None:
@@ -21,7 +24,7 @@ class Telemetry:
             ring_mib=settings.telemetry_ring_mib,
             queue_mib=settings.telemetry_queue_mib,
             records=dict.fromkeys(by_short_name(pb.RecordKind), 0),
-            missed_records={"queue_full": 0, "ring_full": 0, "step_failed": 0},
+            missed_records={"queue_full": 0, "ring_full": 0, "step_failed": 0, "too_large": 0},
         )
         self._streams: set[Subscriber] = set()
         self._captures: set[Subscriber] = set()
@@ -34,7 +37,13 @@ class Telemetry:
         if self._has_ended:
             subscriber.end()
         with _listed(subscriber, self._streams):
-            yield subscriber.messages(self.idle_gate)
+            try:
+                yield subscriber.messages(self.idle_gate)
+            finally:
+                if self._has_ended and (count := subscriber.num_unread):
+                    logger.warning(
+                        "a subscriber lost at least %d records, unread at the stop", count
+                    )
 
     def capture(self, wanted: Selection) -> contextlib.AbstractContextManager[Subscriber]:
         return _listed(Subscriber(wanted, None, self.totals), self._captures)

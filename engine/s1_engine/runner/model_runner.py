@@ -33,6 +33,8 @@ from s1_engine.scheduler.segments import Piece, Segment
 from s1_kernels import ops
 
 _CROSS_CHECK_ROWS = 256  # This is room for a state of several chunks, and questions after it.
+# Reading the weights and launching a step take about as long as computing this many rows.
+_STEP_OVERHEAD_ROWS = {"cuda": 192, "cpu": 64}
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,11 @@ class ModelRunner:
         # are faster than one without, but many small ones are not.
         in_graph = min(self.graphs.max_rows, shapes.STEP_ROWS)
         batch_rows = in_graph if in_graph >= shapes.STEP_ROWS // 4 else shapes.STEP_ROWS
-        self.budget = StepBudget(batch_rows, shapes.STEP_ROWS, shapes.MAX_STEP_ROWS, max_reads)
+        image_token_rows = _image_token_rows(tower, first) if tower else 0
+        self.budget = StepBudget(
+            batch_rows, shapes.STEP_ROWS, shapes.MAX_STEP_ROWS, max_reads, image_token_rows
+        )
+        self.step_overhead_rows = _STEP_OVERHEAD_ROWS[self._device.type]
 
     def start(self) -> None:
         """Does all the one-time work, so that no request pays for it."""
@@ -147,7 +153,7 @@ class ModelRunner:
         torch.cuda.empty_cache()
 
     def _launch(self, batch: Batch) -> list[list[pb.Execution]]:
-        step, jobs = batch
+        step, jobs, _ = batch
         decoder = self.model.decoders[jobs[0].job.weights]
         rows = shapes.step_bucket(step[-1].first_row + step[-1].length, len(step))
         with self._observer.step(batch, self._num_steps, decoder) as hooks:
@@ -197,3 +203,10 @@ class ModelRunner:
         if self.vision:
             self.vision.program(self.vision.max_rows).run_dummy(full=True)
         torch.cuda.synchronize()
+
+
+def _image_token_rows(tower: VisionTower, decoder: Decoder) -> float:
+    """Compares the matmuls of one token's patches in the tower with those of a decoder's row."""
+    in_tower = (x for block in tower.blocks for x in (block.qkv, block.out, block.up, block.down))
+    patch, row = (sum(x.weight.numel() for x in own) for own in (in_tower, decoder.linears()))
+    return tower.merge**2 * patch / row

@@ -19,6 +19,7 @@ import numpy as np
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import StepFailed
 from s1_engine.core.faults import log_fault, summary
+from s1_engine.runner.deadlines import Deadlines
 from s1_engine.runner.model_runner import Launched, ModelRunner
 from s1_engine.runner.watchdog import Watchdog
 from s1_engine.scheduler.scheduler import Batch, Scheduler
@@ -50,7 +51,8 @@ class StepLoop:
         self._scheduler = Scheduler(runner.kv_cache.manager, runner.budget)
         self._outputs: dict[Job, JobOutput] = {}  # It has the jobs that the scheduler has.
         self._tasks: deque[Callable[[], None]] = deque()
-        self._is_work_submitted = False
+        self._is_work_submitted = self._was_idle = False
+        self.deadlines = Deadlines(runner.step_overhead_rows)
         self.watchdog = Watchdog(loop)
         self._collector = futures.ThreadPoolExecutor(1, "s1-collector", runner.adopt_thread)
 
@@ -61,6 +63,8 @@ class StepLoop:
         try:
             await output.done
         except BaseException:
+            if output.done.cancelled():
+                self.deadlines.note_hang_up(job)
             try:
                 self._tasks.remove(addition)  # This frees its pixels without waiting for a step.
             except ValueError:
@@ -81,7 +85,7 @@ class StepLoop:
 
     def _work(self) -> None:
         """Runs tasks and steps until no work is queued."""
-        self._is_work_submitted = False
+        self._is_work_submitted, self._was_idle = False, True
         while not self.watchdog.failure.done() and (task := self._next_task()):
             number = self.watchdog.begin_task()
             try:
@@ -105,7 +109,14 @@ class StepLoop:
             self._scheduler.drop(job)
 
     def _step(self) -> None:
-        started, batch = time.perf_counter(), self._scheduler.next_batch()
+        started, queues = time.perf_counter(), self._scheduler.queues()
+        max_work, refused = self.deadlines.plan(queues, self._was_idle)
+        for job, error in refused.items():
+            self._loop.call_soon_threadsafe(_end, [self._outputs[job].done], error)
+            self._drop(job)
+        if not self._outputs:
+            return
+        batch, self._was_idle = self._scheduler.next_batch(queues, max_work), False
         assert batch
         outputs = [self._outputs[scheduled.job] for scheduled in batch.jobs]
         try:
@@ -143,6 +154,7 @@ class StepLoop:
             self._report([output.done for output in outputs], error)
         else:
             self._loop.call_soon_threadsafe(_end, ended, None)
+            self.deadlines.note_step(batch.work, started, finished)
 
     def _fail(self, jobs: list[Job], error: Exception) -> None:
         """Drops the jobs now, since a step could come before their callers drop them."""

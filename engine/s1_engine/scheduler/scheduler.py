@@ -3,15 +3,18 @@
 A step is either a batch of jobs that fit in it whole, or a chunk of the prefill of one that does
 not. The two kinds alternate, so a short job waits for one chunk of a long one and never shares it.
 Long jobs wait in two queues by size, which alternate too, so the longest do not hold up the rest.
+Within each of the three queues, callers get equal work.
 """
 
 import itertools
+import math
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from s1_engine.scheduler.cache_manager import CacheManager
+from s1_engine.scheduler.fair_queue import FairQueue
 from s1_engine.scheduler.segments import Job, Piece, Segment, Step
 from s1_engine.scheduler.step_builder import JobSize, StepBuilder
 
@@ -33,6 +36,7 @@ class StepBudget(NamedTuple):
     job_rows: int
     sparse_chunk_rows: int
     reads: int
+    image_token_rows: float = 0  # An image's token costs the vision tower this many rows' work.
 
 
 class Batch(NamedTuple):
@@ -40,6 +44,7 @@ class Batch(NamedTuple):
 
     step: Step
     jobs: list[ScheduledJob]
+    work: float
 
 
 @dataclass(eq=False)
@@ -48,6 +53,15 @@ class _PrefillQueue:
 
     running: Job | None = None
     unfinished: deque[Segment] = field(default_factory=deque)
+    fair: FairQueue = field(default_factory=FairQueue)
+
+
+class Queues(NamedTuple):
+    """Each maps its jobs, in the order of service, to the work that they have left."""
+
+    short: dict[Job, float]
+    medium: dict[Job, float]
+    long: dict[Job, float]
 
 
 class Scheduler:
@@ -55,10 +69,10 @@ class Scheduler:
         assert budget.batch_rows <= budget.job_rows
         self._cache, self._budget = cache, budget
         self._waiting: dict[Job, JobSize] = {}  # The oldest is first, and none has begun.
-        self._medium, self._long = _PrefillQueue(), _PrefillQueue()
+        self._short, self._medium, self._long = FairQueue(), _PrefillQueue(), _PrefillQueue()
         self._queue_of: dict[Job, _PrefillQueue] = {}  # These waiting jobs once fitted in no step.
         self._last_weights: str | None = None
-        self._last_queue: _PrefillQueue | None = None
+        self._last_queue = self._long
         self._is_prefills_turn = False
 
     def add(self, job: Job) -> None:
@@ -75,21 +89,42 @@ class Scheduler:
                 queue.unfinished.clear()
         self._release()
 
-    def next_batch(self) -> Batch | None:
-        """Launch the batch before any other call, which may hand its memory out again."""
-        builder = StepBuilder(self._cache, self._budget.reads)
-        short, jobs = self._sort_by_fit(builder), []
+    def queues(self) -> Queues:
+        """A job is short if it fits in a step with today's cache."""
+        empty, short = StepBuilder(self._cache, self._budget.reads), []
+        for job, size in self._waiting.items():
+            if empty.has_room_for(size, self._budget.job_rows):
+                short.append(job)
+            elif job not in self._queue_of:
+                rows = sum(len(segment.tokens) for segment in job.segments)
+                is_medium = rows <= _MEDIUM_JOB_STEPS * self._budget.job_rows
+                self._queue_of[job] = self._medium if is_medium else self._long
+        in_order = self._short.order(self._work_left(short))
+        return Queues(in_order, *map(self._prefills_in_order, (self._medium, self._long)))
+
+    def next_batch(self, queues: Queues, max_work: Mapping[Job, float]) -> Batch | None:
+        """Starts only the jobs in `max_work`, which bounds the work of a batch that holds each.
+
+        Since `queues` was made, other jobs may have been dropped, but nothing else done.
+        Launch the batch before any other call, which may hand its memory out again.
+        """
+        builder, jobs = StepBuilder(self._cache, self._budget.reads), []
+        short, medium, long = ({j: w for j, w in own.items() if j in max_work} for own in queues)
         try:
             if self._is_prefills_turn or not short:
-                jobs = self._schedule_chunk(builder)
+                jobs = self._schedule_chunk(builder, {self._medium: medium, self._long: long})
             self._is_prefills_turn = not jobs
-            jobs = jobs or self._schedule_whole(builder, short)
+            jobs = jobs or self._schedule_whole(builder, short, max_work)
         except Exception:
             self._forget(builder.step)
             raise
         finally:
             self._release()
-        return Batch(builder.step, jobs) if jobs else None
+        if not jobs:
+            return None
+        work = {scheduled.job: sum(map(self._work_of, scheduled.pieces)) for scheduled in jobs}
+        (self._short if self._is_prefills_turn else self._last_queue.fair).charge(work)
+        return Batch(builder.step, jobs, sum(work.values()))
 
     def abort(self, failed: Batch) -> list[Job]:
         """Undoes a batch that could not be launched, and returns the jobs that are lost with it."""
@@ -103,28 +138,49 @@ class Scheduler:
             self.drop(job)
         return lost
 
-    def _sort_by_fit(self, empty: StepBuilder) -> list[Job]:
-        """Returns the jobs that fit in a step with today's cache, and queues the others."""
-        short = []
-        for job, size in self._waiting.items():
-            if empty.has_room_for(size, self._budget.job_rows):
-                short.append(job)
-            elif job not in self._queue_of:
-                rows = sum(len(segment.tokens) for segment in job.segments)
-                is_medium = rows <= _MEDIUM_JOB_STEPS * self._budget.job_rows
-                self._queue_of[job] = self._medium if is_medium else self._long
-        return short
+    def _prefills_in_order(self, queue: _PrefillQueue) -> dict[Job, float]:
+        running = {}
+        if job := queue.running:
+            running[job] = sum(map(self._work_left_in, queue.unfinished))
+        waiting = self._work_left(job for job, own in self._queue_of.items() if own is queue)
+        return running | queue.fair.order(running | waiting)
 
-    def _schedule_whole(self, builder: StepBuilder, short: list[Job]) -> list[ScheduledJob]:
-        """Different weights take turns, and each serves its jobs in order."""
+    def _work_left(self, jobs: Iterable[Job]) -> dict[Job, float]:
+        """A state that several jobs bring is the work of the first."""
+        work, seen = {}, set[Hashable]()
+        for job in jobs:
+            size = self._waiting[job]
+            new = [state for state in size.states if state.key is None or state.key not in seen]
+            seen.update(state.key for state in new)
+            work[job] = size.question_rows + sum(map(self._work_left_in, new))
+        return work
+
+    def _work_left_in(self, segment: Segment) -> float:
+        start = (self._cache.find(segment) or segment.entry).num_scheduled
+        return segment.work(start, len(segment.tokens), self._budget.image_token_rows)
+
+    def _work_of(self, piece: Piece) -> float:
+        stop = piece.start + piece.length
+        return piece.segment.work(piece.start, stop, self._budget.image_token_rows)
+
+    def _schedule_whole(
+        self, builder: StepBuilder, short: dict[Job, float], max_work: Mapping[Job, float]
+    ) -> list[ScheduledJob]:
+        """The caller whose turn it is picks the weights, and alternates among its own."""
         if not short:
             return []
-        first = next((job for job in short if job.weights != self._last_weights), short[0])
+        head = next(iter(short))
+        own = (job for job in short if job.caller == head.caller)
+        first = next((job for job in own if job.weights != self._last_weights), head)
         self._last_weights, batch_key = first.weights, first.batch_key
         jobs: list[ScheduledJob] = []
         computed: dict[Hashable, Segment] = {}
+        work, most = 0.0, math.inf
         for job in (job for job in short if job.batch_key == batch_key):
-            if jobs and not builder.has_room_for(self._waiting[job], self._budget.batch_rows):
+            work, most = work + short[job], min(most, max_work[job])
+            if jobs and not (
+                work <= most and builder.has_room_for(self._waiting[job], self._budget.batch_rows)
+            ):
                 break
             for state in self._waiting[job].states:  # These go first, so that none is evicted.
                 self._cache.reuse(state)
@@ -142,14 +198,16 @@ class Scheduler:
             jobs.append(ScheduledJob(job, builder.step[num_before:], sources, is_last=True))
         return jobs
 
-    def _schedule_chunk(self, builder: StepBuilder) -> list[ScheduledJob]:
-        queues = sorted((self._medium, self._long), key=lambda queue: queue is self._last_queue)
+    def _schedule_chunk(
+        self, builder: StepBuilder, in_order: Mapping[_PrefillQueue, Iterable[Job]]
+    ) -> list[ScheduledJob]:
+        queues = sorted(in_order, key=lambda queue: queue is self._last_queue)
         for queue, other in itertools.permutations(queues):
-            oldest = next((job for job, own in self._queue_of.items() if own is queue), None)
-            if oldest and not queue.running and self._can_both_finish(oldest, other.running):
-                queue.running = oldest
-                queue.unfinished.extend(oldest.segments)
-                self._stop_waiting(oldest)
+            first = next(iter(in_order[queue]), None)
+            if first and not queue.running and self._can_both_finish(first, other.running):
+                queue.running = first
+                queue.unfinished.extend(first.segments)
+                self._stop_waiting(first)
             if job := queue.running:
                 max_rows = self._budget.sparse_chunk_rows if job.sparsity else self._budget.job_rows
                 builder.take(queue.unfinished, max_rows)

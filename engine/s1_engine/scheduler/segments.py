@@ -4,6 +4,7 @@ A segment is a run of tokens that continues from its parent's KV cache and recur
 prompt is a path through the tree: an optional preamble, a state, and a question segment.
 """
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -55,6 +56,11 @@ class Segment:
             yield from self.parent.lineage()
         yield self
 
+    def work(self, start: int, stop: int, image_token_rows: float) -> float:
+        """Counts these tokens' rows, and the vision tower's pass over any image they begin."""
+        begun = (image.num_tokens for first, image in self.images if start <= first < stop)
+        return stop - start + (image_token_rows * sum(begun) if self.images else 0)
+
     @property
     def prompt_tokens(self) -> int:
         return len(self.tokens) + (self.parent.prompt_tokens if self.parent else 0)
@@ -72,6 +78,9 @@ class Job:
     segments: list[Segment]  # Each state is followed by its question segments.
     by_question: list[list[Segment]]  # Each question of the request has its segments here.
     subscribers: Any = None  # Only the observer looks inside. It is None if nobody watches.
+    caller: str = ""  # This and the timeout are the request's.
+    timeout: float = math.inf
+    arrived: float = 0.0
 
     @property
     def sparsity(self) -> Sparsity | None:

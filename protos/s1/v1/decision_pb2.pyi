@@ -65,6 +65,7 @@ class GapReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     GAP_REASON_STEP_FAILED: _ClassVar[GapReason]
     GAP_REASON_REPLICA_LOST: _ClassVar[GapReason]
     GAP_REASON_DISCONNECTED: _ClassVar[GapReason]
+    GAP_REASON_TOO_LARGE: _ClassVar[GapReason]
 PAGE_SCORER_UNSPECIFIED: PageScorer
 PAGE_SCORER_MEAN_KEY: PageScorer
 PAGE_SCORER_QUEST: PageScorer
@@ -103,6 +104,7 @@ GAP_REASON_RING_FULL: GapReason
 GAP_REASON_STEP_FAILED: GapReason
 GAP_REASON_REPLICA_LOST: GapReason
 GAP_REASON_DISCONNECTED: GapReason
+GAP_REASON_TOO_LARGE: GapReason
 
 class PredictRequest(_message.Message):
     __slots__ = ("request_id", "image", "text", "questions", "app", "task_family", "skip_cache", "capture", "page_budget", "page_scorer", "dense_questions", "rgb_size", "images", "state_json")

@@ -70,8 +70,9 @@ class DecisionServiceServicer:
         """Gives each option of each question a probability.
 
         INVALID_ARGUMENT: the message starts with the field at fault, as does a google.rpc.BadRequest
-        detail. RESOURCE_EXHAUSTED: with a google.rpc.RetryInfo detail the queue is full, and without
-        one the message is too large. FAILED_PRECONDITION: `capture` is set, and telemetry is off.
+        detail. RESOURCE_EXHAUSTED: with a google.rpc.RetryInfo detail the queue is full, or too long for
+        the call's deadline; without one the message is too large. DEADLINE_EXCEEDED can come early, if
+        the request alone takes too long. FAILED_PRECONDITION: `capture` is set, and telemetry is off.
         INTERNAL: the model failed on this request.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import gc
-import ipaddress
 import logging
 import os
 import signal
@@ -18,6 +17,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from s1.v1 import decision_pb2 as pb
 from s1_engine.core.settings import Settings
 from s1_server.access import Access
 from s1_server.backends import Backend, LocalEngine
@@ -25,6 +25,7 @@ from s1_server.cli.files import read_tokens
 from s1_server.cli.flags import FROM_ENV, PositiveInt, SettingsFlags
 from s1_server.cli.terminal import STOP_SIGNALS, CommandError, printable
 from s1_server.server import serving
+from s1_server.transports.sockets import is_exposed
 
 logger = logging.getLogger(__name__)
 
@@ -35,11 +36,13 @@ _LINGER_SECONDS = 2  # A failed server stays up this long, so that health checks
 @dataclass(frozen=True, kw_only=True)
 class ServerFlags:
     host: str = "127.0.0.1"
-    """The address to listen on. Any but loopback needs TLS, tokens or --insecure."""
+    """The address to listen on. Any but loopback needs tokens, mutual TLS or --insecure."""
     port: int = 50051
     """The gRPC port. 0 takes a free one."""
     http_port: int | None = None
     """Also serve /v1/systemone, /health and /metrics on this port."""
+    allowed_host: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
+    """A name that HTTP may have as its Host or Origin, as behind a proxy. It may be repeated."""
     tls_cert: Path | None = None
     """Serve TLS with this PEM certificate chain."""
     tls_key: Path | None = None
@@ -51,7 +54,7 @@ class ServerFlags:
     watch_token_file: Path | None = None
     """The tokens that may watch. By default, those in $S1_WATCH_TOKENS if that is set."""
     insecure: bool = False
-    """Allow a host beyond loopback with neither TLS nor tokens."""
+    """Let whoever can connect predict, even from beyond loopback."""
     replicas: PositiveInt | None = None
     """Run this many engines on Ray Serve. This needs the ray extra."""
     ray_address: str | None = None
@@ -66,7 +69,10 @@ def run(
     settings: SettingsFlags = Settings(),
 ) -> None:
     """Serve a model over gRPC and HTTP, on one device or on replicas."""
-    import uvloop  # Windows has no uvloop, but can run the other commands.
+    # Windows has neither of these two, but can run the other commands.
+    import resource
+
+    import uvloop
 
     from s1_engine.inputs import images
 
@@ -80,14 +86,20 @@ def run(
         tls_client_ca=flags.tls_client_ca,
         predict_tokens=read_tokens(flags.predict_token_file, "S1_PREDICT_TOKENS"),
         watch_tokens=read_tokens(flags.watch_token_file, "S1_WATCH_TOKENS"),
+        allowed_hosts=flags.allowed_host,
+        insecure=flags.insecure,
     )
-    if _is_exposed(host) and not (flags.insecure or access.tls_cert or access.predict_tokens):
+    if is_exposed(host) and not (access.guards_predictions or access.insecure):
         raise CommandError(
-            f"--host {host} would let other machines in unchecked; give TLS or tokens, "
+            f"--host {host} would let other machines in unchecked; give tokens or mutual TLS, "
             "or add --insecure"
         )
     make_backend = _backend_factory(flags, settings)
     images.silence_libraries()
+    # Each connection takes a descriptor, and the usual soft limit is 1,024.
+    with contextlib.suppress(ValueError):  # macOS refuses its own hard limit.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with contextlib.suppress(asyncio.CancelledError):
         uvloop.run(serve_until_stopped(make_backend, access, host, flags.port, flags.http_port))
@@ -139,10 +151,13 @@ async def serve_until_stopped(
         gc.collect()
         gc.freeze()  # Otherwise each full collection would pause all threads to scan the model.
         _on_first_signal(stop.set)
-        if _is_exposed(host):
+        if is_exposed(host):
             _warn_if_unprotected(access)
         http = f"\nServing HTTP on {addresses.http_url}" if addresses.http_url else ""
-        print(f"{READY_PREFIX}{addresses.grpc}{http}", flush=True)
+        print(
+            f"{READY_PREFIX}{addresses.grpc}{http}\nModel: {_description(await backend.info())}",
+            flush=True,
+        )
         await stop.wait()
     if failure.done():
         print(f"s1 serve: {printable(failure.result())}", file=sys.stderr, flush=True)
@@ -161,15 +176,18 @@ def _on_first_signal(react: Callable[[], object]) -> None:
         asyncio.get_running_loop().add_signal_handler(number, handle)
 
 
-def _is_exposed(host: str) -> bool:
-    return not ipaddress.ip_address(host).is_loopback
+def _description(info: pb.GetServerInfoResponse) -> str:
+    device = info.device if info.device == "cpu" else f"{info.device} ({info.device_name})"
+    models = printable(" and ".join(sorted(set(info.models.values()))))
+    how = f"in the {info.format} format, on {device} in {info.dtype}"
+    return f"{models}, {how}; fingerprint {info.fingerprint}"
 
 
 def _warn_if_unprotected(access: Access) -> None:
     if not access.tls_cert:
         logger.warning("without TLS, screens and any tokens cross the network in the clear")
-    if not (access.predict_tokens or access.tls_client_ca):
-        logger.warning("without tokens or mutual TLS, whoever can connect can predict and watch")
+    if not access.guards_predictions:
+        logger.warning("without tokens or mutual TLS, whoever can connect can predict")
 
 
 def _resolve_host(host: str) -> str:

@@ -1,5 +1,6 @@
 """Binds ports and loads TLS files for both transports, with errors that name the cause."""
 
+import ipaddress
 import socket
 import ssl
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import NamedTuple, NoReturn
 
 from s1_engine.core.errors import LoadError
 from s1_server.access import Access
+
+HANDSHAKE_SECONDS = 10  # A connection that has not begun to speak by then is closed.
 
 
 class Tls(NamedTuple):
@@ -55,6 +58,10 @@ def bind(host: str, port: int) -> socket.socket:
         if listener:
             listener.close()
         raise LoadError(f"cannot listen on {address_of(host, port)}: {error.strerror}") from None
+
+
+def is_exposed(host: str) -> bool:
+    return not ipaddress.ip_address(host).is_loopback
 
 
 def address_of(host: str, port: int) -> str:

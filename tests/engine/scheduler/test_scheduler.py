@@ -1,5 +1,6 @@
 """The scheduler and the cache manager, on plain lists."""
 
+import math
 import random
 import subprocess
 import sys
@@ -36,16 +37,21 @@ class Bench:
     def __init__(self, pages=100, slots=20, budget=0, batch_rows=256):
         self.cache = CacheManager(range(pages), range(1, 1 + slots), CacheBudget(budget, 1, 1))
         self.scheduler = Scheduler(self.cache, StepBudget(batch_rows, 256, 512, reads=64))
-        self.jobs = {}
+        self.jobs, self.max_work = {}, {}
 
-    def add(self, name, *lengths, key=None, weights="text"):
+    def add(self, name, *lengths, key=None, weights="text", caller=""):
         self.jobs[name] = job_of(tree(*lengths, key=key), weights)
+        self.jobs[name].caller = caller
         self.scheduler.add(self.jobs[name])
         return self.jobs[name]
 
+    def next_batch(self):
+        unbounded = dict.fromkeys(self.jobs.values(), math.inf)
+        return self.scheduler.next_batch(self.scheduler.queues(), unbounded | self.max_work)
+
     def step(self):
         """The rows that the next step computes, by job."""
-        self.batch = self.scheduler.next_batch()
+        self.batch = self.next_batch()
         names = {job: name for name, job in self.jobs.items()}
         jobs = self.batch.jobs if self.batch else []
         return {
@@ -317,7 +323,11 @@ def test_no_cache_entry_is_overwritten_while_it_is_needed(budget):
         if unanswered and draw.random() < 0.02:
             bench.scheduler.drop(job := draw.choice(list(unanswered)))
             del unanswered[job]
-        if not (batch := bench.scheduler.next_batch()):
+        queues = bench.scheduler.queues()
+        if unanswered and draw.random() < 0.02:  # This is when a job is refused for its deadline.
+            bench.scheduler.drop(job := draw.choice(list(unanswered)))
+            del unanswered[job]
+        if not (batch := bench.scheduler.next_batch(queues, dict.fromkeys(unanswered, math.inf))):
             assert not unanswered
             if turn >= 3000:
                 break

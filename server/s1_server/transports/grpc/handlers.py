@@ -4,8 +4,10 @@ Each handler is registered as taking a stream of requests, which is the same on 
 one. That lets the service refuse a call before its message is read.
 """
 
+import asyncio
 import contextlib
 import functools
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
@@ -31,14 +33,16 @@ class DecisionService:
     def __init__(self, service: Service) -> None:
         self._service = service
         self.record_calls: set[object] = set()  # Holds a key for each open stream or capture.
-        self.num_messages_streamed = 0
+        self.num_messages_streamed, self.last_call_ended = 0, 0.0
+        self.may_refuse = asyncio.Event()  # The listener clears this just before it shuts down.
+        self.may_refuse.set()
 
     def routes(self) -> grpc.GenericRpcHandler:
         unary, stream = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
         methods: list[tuple[str, Callable[..., Any], _Method]] = [
             ("Predict", unary, self._predict),
             ("StreamRecords", stream, self._stream_records),
-            ("GetServerInfo", unary, lambda context: self._service.server_info(_call(context))),
+            ("GetServerInfo", unary, lambda context: self._service.server_info(call_of(context))),
         ]
         handlers = {
             name: handler(functools.partial(self.handle, name, method), None, _serialize)
@@ -48,26 +52,28 @@ class DecisionService:
 
     async def handle(self, name: str, method: _Method, _: object, context: ServicerContext) -> Any:
         result = await self._service.handle("grpc", name, method(context))
+        self.last_call_ended = time.monotonic()
         if not isinstance(result, CallError):
             return result
+        await self.may_refuse.wait()
         with contextlib.suppress(grpc.aio.InternalError):  # The client may have gone.
             await abort(context, result)
 
     async def _predict(self, context: ServicerContext) -> pb.PredictResponse:
-        def parse(data: bytes, tenant: str) -> Request:
-            request = parsing.predict_request(data, self._service.model.limits, tenant)
+        def parse(data: bytes) -> Request:
+            request = parsing.predict_request(data, self._service.model.limits)
             if request.capture:
                 self._track_record_call(context)
             return request
 
-        _, response = await self._service.predict(_call(context), parse)
+        _, response = await self._service.predict(call_of(context), parse)
         return response
 
     async def _stream_records(self, context: ServicerContext) -> None:
         def parse(data: bytes) -> pb.StreamRecordsRequest:
             return parsing.subscription(data, self._service.model.limits)
 
-        async with self._service.subscribe(_call(context), parse) as messages:
+        async with self._service.subscribe(call_of(context), parse) as messages:
             self._track_record_call(context)
             try:
                 await context.send_initial_metadata([(SUBSCRIBED_KEY, "true")])
@@ -94,7 +100,7 @@ class Reflection(reflection.aio.ReflectionServicer):
         self, requests: AsyncIterator[Any], context: ServicerContext
     ) -> None:
         try:
-            self._service.authenticate(_call(context))
+            self._service.authenticate(call_of(context))
             async with self._service.availability.calls.track():
                 async for response in super().ServerReflectionInfo(requests, context):
                     await context.write(response)
@@ -102,16 +108,19 @@ class Reflection(reflection.aio.ReflectionServicer):
             await abort(context, error)
 
 
-def _call(context: ServicerContext) -> Call:
-    async def read() -> bytes:
+def call_of(context: ServicerContext) -> Call:
+    async def chunks() -> AsyncIterator[bytes]:
         # There is also no message if gRPC has ended the call, and then gRPC's status stands.
         if not isinstance(data := await context.read(), bytes):
             raise InvalidRequest("request", "is missing")
-        return data
+        yield data
+
+    def certificate() -> bytes:
+        return b"".join(context.auth_context()["x509_pem_cert"])
 
     metadata: Any = context.invocation_metadata() or ()
     authorizations = [value for key, value in metadata if key == "authorization"]
-    return Call(authorizations, lambda: b"".join(context.auth_context()["x509_pem_cert"]), read)
+    return Call(authorizations, certificate, chunks, context.peer(), context.time_remaining)
 
 
 def _serialize(message: Any) -> bytes:

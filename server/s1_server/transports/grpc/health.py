@@ -1,4 +1,4 @@
-"""Standard gRPC health, which needs no token and bypasses the queue.
+"""Standard gRPC health. It bypasses the queue, and only `List` needs a token.
 
 The stock servicer starts as SERVING, and its Watch calls would delay a shutdown. In
 release 1.84 it also forgets all watchers of a service when one of them leaves.
@@ -6,10 +6,13 @@ release 1.84 it also forgets all watchers of a service when one of them leaves.
 
 import grpc
 from grpc_health.v1.health import OVERALL_HEALTH
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse, HealthListResponse
 from grpc_health.v1.health_pb2_grpc import HealthServicer
 
-from s1_server.availability import Availability
+from s1_engine.core.errors import CallError
+from s1_server.service import Service
+from s1_server.transports.grpc.handlers import call_of
+from s1_server.transports.grpc.statuses import abort
 
 _MAX_WATCH_BYTES = 1024  # gRPC keeps a request for as long as its stream, which anyone may open.
 
@@ -17,8 +20,9 @@ _MAX_WATCH_BYTES = 1024  # gRPC keeps a request for as long as its stream, which
 class Health(HealthServicer):
     """Every Watch ends once it has reported the final NOT_SERVING."""
 
-    def __init__(self, service_name: str, availability: Availability) -> None:
-        self._names, self._availability = (OVERALL_HEALTH, service_name), availability
+    def __init__(self, service_name: str, service: Service) -> None:
+        self._names = OVERALL_HEALTH, service_name
+        self._service, self._availability = service, service.availability
 
     async def Check(
         self, request: HealthCheckRequest, context: grpc.aio.ServicerContext
@@ -26,6 +30,13 @@ class Health(HealthServicer):
         if request.service not in self._names:
             await context.abort(grpc.StatusCode.NOT_FOUND)
         return self._status()
+
+    async def List(self, request: object, context: grpc.aio.ServicerContext) -> HealthListResponse:
+        try:
+            self._service.authenticate(call_of(context))
+        except CallError as error:
+            await abort(context, error)
+        return HealthListResponse(statuses=dict.fromkeys(self._names, self._status()))
 
     async def Watch(self, request: HealthCheckRequest, context: grpc.aio.ServicerContext) -> None:
         if request.ByteSize() > _MAX_WATCH_BYTES:

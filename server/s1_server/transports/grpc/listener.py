@@ -12,11 +12,14 @@ from s1_engine.core.errors import LoadError
 from s1_server.service import Service
 from s1_server.transports.grpc.handlers import SERVICE_NAME, DecisionService, Reflection
 from s1_server.transports.grpc.health import Health
-from s1_server.transports.sockets import Tls, address_of, bind
+from s1_server.transports.sockets import HANDSHAKE_SECONDS, Tls, address_of, bind
 
-# A stall is counted in polls and not by the clock, so a pause of this process counts only once.
-MAX_STALLED_POLLS = 50
+# A reader's progress shows only when its client asks for more, which may be every 4 MB. A stall is
+# counted in polls and not by the clock, so a pause of this process counts only once.
 _POLL_SECONDS = 0.02
+MAX_STALLED_POLLS = 1000
+_QUIET_SECONDS, _MAX_HOLD_SECONDS = 0.1, 1.0
+_IDLE_SECONDS = 300
 
 
 class GrpcListener:
@@ -27,10 +30,13 @@ class GrpcListener:
             # By default gRPC cuts off a client that pings an idle stream twice in five minutes.
             ("grpc.http2.min_ping_interval_without_data_ms", 1000),
             ("grpc.keepalive_permit_without_calls", 1),
+            # By default a connection that is never used keeps its descriptor for good.
+            ("grpc.server_handshake_timeout_ms", 1000 * HANDSHAKE_SECONDS),
+            ("grpc.max_connection_idle_ms", 1000 * _IDLE_SECONDS),
         )
-        self._service, self._handlers = service, DecisionService(service)
+        self._handlers = DecisionService(service)
         self._server = server = grpc.aio.server(handlers=[self._handlers.routes()], options=options)
-        health_servicer = Health(SERVICE_NAME, service.availability)
+        health_servicer = Health(SERVICE_NAME, service)
         health_pb2_grpc.add_HealthServicer_to_server(health_servicer, server)
         names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
         add_ServerReflectionServicer_to_server(Reflection(names, service), server)
@@ -59,13 +65,22 @@ class GrpcListener:
         window update then gets a reset, which discards what is still in the send buffer. But gRPC
         first awaits the reply to a ping that follows the GOAWAY, so all earlier data is safe.
         """
-        handlers, deadline, stalled_polls = self._handlers, time.monotonic() + grace_seconds, 0
-        while handlers.record_calls:
-            if stalled_polls >= MAX_STALLED_POLLS or time.monotonic() >= deadline:
-                # gRPC cannot end just the one call whose write is blocked, so this ends them all.
-                return await self._server.stop(None)
+        has_stalled = await self._wait_for_readers()
+        # gRPC says CANCELLED, not UNAVAILABLE, to a call that crosses the GOAWAY. So the refusals
+        # are held back until the clients that send one call after another have fallen silent.
+        handlers, deadline = self._handlers, time.monotonic() + _MAX_HOLD_SECONDS
+        handlers.may_refuse.clear()
+        while time.monotonic() < min(handlers.last_call_ended + _QUIET_SECONDS, deadline):
+            await asyncio.sleep(_POLL_SECONDS)
+        asyncio.get_running_loop().call_later(_POLL_SECONDS, handlers.may_refuse.set)
+        # gRPC cannot end just the one call whose write is blocked, so a stall ends them all.
+        await self._server.stop(_QUIET_SECONDS if has_stalled else grace_seconds)
+
+    async def _wait_for_readers(self) -> bool:
+        """Waits for as long as any makes progress. Returns whether some have stalled."""
+        handlers, stalled_polls = self._handlers, 0
+        while handlers.record_calls and stalled_polls < MAX_STALLED_POLLS:
             before = handlers.num_messages_streamed
             await asyncio.sleep(_POLL_SECONDS)
-            is_stalled = handlers.num_messages_streamed == before and self._service.num_subscribers
-            stalled_polls = stalled_polls + 1 if is_stalled else 0
-        await self._server.stop(deadline - time.monotonic())
+            stalled_polls = stalled_polls + 1 if handlers.num_messages_streamed == before else 0
+        return bool(handlers.record_calls)

@@ -31,7 +31,7 @@ _FILE.message_type.add(name="Images").field.add(
 _ImageOnly = message_factory.GetMessages([_FILE])["PredictRequest"]
 
 
-def predict_request(data: bytes, limits: Limits, tenant: str) -> Request:
+def predict_request(data: bytes, limits: Limits) -> Request:
     num_entries = limits.max_questions * (1 + limits.max_options)
     max_bytes = limits.max_text_bytes + num_entries * _FRAMING_BYTES + _OTHER_BYTES
     if len(data) > max_bytes:
@@ -46,7 +46,7 @@ def predict_request(data: bytes, limits: Limits, tenant: str) -> Request:
     check_image_count(len(message.images), limits)
     if (size := len(message.state_json)) > limits.max_text_bytes:
         raise _too_long("state_json", size, limits)
-    return Request.of(message, tenant)
+    return Request.of(message)
 
 
 def subscription(data: bytes, limits: Limits) -> StreamRecordsRequest:

@@ -1,6 +1,7 @@
 """Reads a request's body, and parses it as JSON or as multipart around JSON."""
 
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
 import multipart
@@ -28,19 +29,18 @@ class NotJson(Malformed):
     """The body breaks JSON's grammar."""
 
 
-async def read(request: web.Request, limit: int) -> bytes:
+async def chunks(request: web.Request, limit: int) -> AsyncIterator[bytes]:
     """aiohttp's own `read` would keep a copy for as long as the request waits."""
     if (size := request.content_length or 0) > limit:
         raise OverLimit("body", f"has {size} bytes", "max_message_bytes", limit)
-    chunks, size = [], 0
+    size = 0
     try:
         async for chunk in request.content.iter_any():  # aiohttp has already inflated these.
             if (size := size + len(chunk)) > limit:
                 raise OverLimit("body", f"has at least {size} bytes", "max_message_bytes", limit)
-            chunks.append(chunk)
+            yield chunk
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
         raise Malformed("is cut short, or not in the encoding that it names") from None
-    return b"".join(chunks)
 
 
 def parse(data: bytes, content_type: str, limits: pb.Limits) -> tuple[Any, dict[str, bytes]]:

@@ -1,14 +1,10 @@
-"""Owns the HTTP port, which serves the System One API, health and metrics."""
+"""The routes of the HTTP port: the System One API, health and metrics."""
 
-import contextlib
 import datetime
 import functools
-import logging
 import re
-import socket
 import ssl
 import uuid
-from collections.abc import AsyncIterator
 from http import HTTPStatus
 
 from aiohttp import hdrs, web
@@ -16,49 +12,31 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from s1_engine.core.errors import CallError, InvalidRequest
+from s1_engine.core.validation import MAX_ID_BYTES
 from s1_server.service import Call, Service
-from s1_server.transports.http import bodies, responses
+from s1_server.transports.http import bodies, origins, responses
+from s1_server.transports.http.connections import Connections
 from s1_server.transports.http.systemone import SystemOneCall
-from s1_server.transports.sockets import Tls, address_of, bind
 
 _ID_HEADERS = ("X-TypeSafe-Request-Id", "X-Request-Id")
-_ID = re.compile(r"[ -~]{1,256}")
+_ID = re.compile(f"[ -~]{{1,{MAX_ID_BYTES}}}")
 
 
-@contextlib.asynccontextmanager
-async def listening(
-    service: Service, host: str, port: int, tls: Tls | None, grace_seconds: float
-) -> AsyncIterator[str]:
-    """Serves while it is entered, and yields the URL."""
-    app = web.Application(middlewares=[_in_the_apis_shape])
+def application(service: Service, connections: Connections) -> web.Application:
+    every_route = web.middleware(functools.partial(_handle, service, connections))
+    app = web.Application(middlewares=[every_route])
     app.router.add_post("/v1/systemone", functools.partial(_systemone, service))
     app.router.add_get("/v1/models", functools.partial(_models, service, datetime.date.today()))
     app.router.add_get("/health", functools.partial(_health, service))
     app.router.add_get("/metrics", functools.partial(_metrics, service))
-    silenced = logging.getLogger(f"{__name__}.aiohttp")
-    silenced.disabled = True  # aiohttp would log malformed requests, tokens included.
-    runner = web.AppRunner(
-        app,
-        logger=silenced,
-        access_log=None,
-        handler_cancellation=True,  # A request whose client has gone leaves the queue.
-        shutdown_timeout=grace_seconds,
-    )
-    with bind(host, port) as sock:
-        await runner.setup()
-        try:
-            context = tls.context if tls else None
-            await web.SockSite(runner, sock, ssl_context=context, backlog=socket.SOMAXCONN).start()
-            yield f"{'https' if tls else 'http'}://{address_of(host, sock.getsockname()[1])}"
-        finally:
-            await runner.cleanup()
+    return app
 
 
 async def _systemone(service: Service, request: web.Request) -> web.Response:
     request_id = _request_id(request)
     call = SystemOneCall(request.headers.get(hdrs.CONTENT_TYPE, ""), request_id)
     prediction = service.predict(
-        _call(service, request), lambda data, tenant: call.to_request(data, service.model, tenant)
+        _call(service, request), lambda data: call.to_request(data, service.model)
     )
     result = await service.handle("http", "Predict", prediction)
     if isinstance(result, InvalidRequest):
@@ -99,8 +77,9 @@ def _call(service: Service, request: web.Request) -> Call:
         der = request.get_extra_info("ssl_object").getpeercert(binary_form=True)
         return ssl.DER_cert_to_PEM_cert(der).encode()
 
-    read = functools.partial(bodies.read, request, service.settings.max_message_bytes)
-    return Call(request.headers.getall(hdrs.AUTHORIZATION, []), certificate, read)
+    chunks = functools.partial(bodies.chunks, request, service.settings.max_message_bytes)
+    peer = str(request.get_extra_info("peername"))
+    return Call(request.headers.getall(hdrs.AUTHORIZATION, []), certificate, chunks, peer)
 
 
 def _request_id(request: web.Request) -> str:
@@ -108,10 +87,14 @@ def _request_id(request: web.Request) -> str:
     return sent if _ID.fullmatch(sent) else uuid.uuid4().hex
 
 
-@web.middleware
-async def _in_the_apis_shape(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _handle(
+    service: Service, connections: Connections, request: web.Request, handler: Handler
+) -> web.StreamResponse:
+    """Guards every route, and gives each error the API's shape."""
     try:
-        response = await handler(request)
+        with connections.in_use(request.protocol):
+            origins.check(request.headers, service.access.allowed_hosts, service.is_exposed)
+            response = await handler(request)
     except CallError as error:
         response = responses.refusal(error)
     except web.HTTPException as error:

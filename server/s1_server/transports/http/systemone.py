@@ -40,7 +40,7 @@ class SystemOneCall:
         self._references: list[str] = []
         self._ignored: Place = []
 
-    def to_request(self, data: bytes, model: pb.GetServerInfoResponse, tenant: str) -> Request:
+    def to_request(self, data: bytes, model: pb.GetServerInfoResponse) -> Request:
         body, parts = bodies.parse(data, self._content_type, model.limits)
         _check_model(body.get("model"), model)
         # The engine counts too, but copying a huge request for it would delay the refusal.
@@ -60,7 +60,6 @@ class SystemOneCall:
             *state_text("" if state is None else state, "state"),
             id=self._request_id,
             skip_cache=_skips_cache(body),
-            tenant=tenant,
         )
 
     def to_body(self, request: Request, response: pb.PredictResponse) -> dict[str, Any]:
@@ -69,6 +68,7 @@ class SystemOneCall:
             "model": response.model,
             "answers": {question.id: self._answer(question, answer) for question, answer in pairs},
             "usage": {"input_tokens": response.usage.input_tokens, "output_tokens": 0},
+            "x_fingerprint": response.fingerprint,
         }
 
     def places(self, error: InvalidRequest) -> list[Place]:

@@ -1,0 +1,127 @@
+"""Keeps the engine's work for the calls that will still be there for their answers.
+
+Before each step, the waiting jobs' work and the pace of recent steps say when each would finish.
+A job that would miss its deadline is refused. That alone would let an overloaded queue grow until
+its first job has no time to share a step. So after a refusal, and for as long again as that call
+allowed, a call may wait for only a share of its own time.
+
+A client that gives no deadline may still hang up. After one has, others like it are expected to
+wait as long. That is only a guess, so a job that would be late by it is not refused but put off:
+until nothing else waits, or it has proved more patient.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from s1_engine.core.errors import CallError, Overloaded, TooSlow
+from s1_engine.scheduler.segments import Job
+
+_SAMPLES = 8  # The estimates follow this many steps, and this many hang-ups.
+_WAITING_SHARE = 0.4
+_MARGIN = 1.5  # A job joins a step only if all in it would be in time at this much slower a pace.
+_PATIENT = 1.25  # A client that has waited this many times as long as those that left will stay.
+
+
+class Plan(NamedTuple):
+    max_work: dict[Job, float]  # It has the jobs that may run now, and bounds a step with each.
+    refused: dict[Job, CallError]
+
+
+@dataclass
+class _Backlog:
+    """One caller's short jobs, which a new one would come after."""
+
+    end: float = 0
+    seconds: list[float] = field(default_factory=list)
+
+
+class Deadlines:
+    """Times are by `time.perf_counter`. Each method says which thread calls it."""
+
+    def __init__(self, step_overhead: float) -> None:
+        """A step takes as long as its work and `step_overhead` more, both in rows."""
+        self._overhead = step_overhead
+        self._steps: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)  # Pace, and rows.
+        self._pace = self._last_finished = 0.0  # The pace is in seconds for a row.
+        self._overloaded_until = self._impatient_until = 0.0
+        self._hang_ups: deque[float] = deque(maxlen=_SAMPLES)
+        self._backlogs: dict[str, _Backlog] = {}
+
+    def check(self, caller: str, timeout: float) -> None:
+        """Refuses a call untokenized if its caller's backlog rules it out. On the event loop."""
+        now = time.perf_counter()
+        if now + timeout < self._overloaded_until and (backlog := self._backlogs.get(caller)):
+            if backlog.end - now > _WAITING_SHARE * timeout:
+                raise self._overloaded(now, timeout, backlog.end - now)
+            backlog.end += sum(backlog.seconds) / len(backlog.seconds)
+
+    def note_hang_up(self, job: Job) -> None:
+        """Runs on the event loop."""
+        if job.timeout == math.inf:
+            now = time.perf_counter()
+            self._hang_ups.append(waited := now - job.arrived)
+            self._impatient_until = max(self._impatient_until, now + waited)
+
+    def note_step(self, work: float, started: float, finished: float) -> None:
+        """Takes the median pace by rows, which one pause does not move. On the collector thread."""
+        rows, seconds = work + self._overhead, finished - max(started, self._last_finished)
+        self._last_finished = finished
+        self._steps.append((seconds / rows, rows))
+        half = sum(rows for _, rows in self._steps) / 2
+        for pace, rows in sorted(self._steps):
+            if (half := half - rows) <= 0:
+                self._pace = pace
+                return
+
+    def plan(self, queues: Iterable[Mapping[Job, float]], was_idle: bool) -> Plan:
+        """Takes the scheduler's queues, the short jobs' first. Runs on the engine thread.
+
+        An idle engine tries its first job, or a pace that is out of date could refuse all for ever.
+        """
+        now, pace, plan = time.perf_counter(), self._pace, Plan({}, {})
+        patience = max(self._hang_ups) if now < self._impatient_until else math.inf
+        backlogs: dict[str, _Backlog] = {}
+        put_off: list[Job] = []
+        for index, queue in enumerate(queues):
+            start = now
+            for job, work in queue.items():
+                if job in plan.max_work or job in plan.refused:  # It can be in two queues.
+                    continue
+                waited, end = start - job.arrived, start + pace * (work + self._overhead)
+                timeout, is_guessed = job.timeout, job.timeout == math.inf
+                if is_guessed and now - job.arrived < _PATIENT * patience:
+                    timeout = patience
+                due = job.arrived + timeout
+                is_rationed = is_guessed or due < self._overloaded_until
+                is_late = end > due or (is_rationed and waited > _WAITING_SHARE * timeout)
+                if not is_late or (was_idle and not plan.max_work):
+                    room = (due - now) / (_MARGIN * pace) if pace else math.inf
+                    plan.max_work[job] = room - self._overhead
+                    start += pace * work
+                    if not index:
+                        backlog = backlogs.setdefault(job.caller, _Backlog())
+                        backlog.end = start
+                        backlog.seconds.append(pace * work)
+                elif is_guessed:
+                    put_off.append(job)
+                elif end - start > timeout:
+                    plan.refused[job] = TooSlow(_times("takes", end - start, timeout))
+                else:
+                    plan.refused[job] = self._overloaded(job.arrived, timeout, waited)
+        if not plan.max_work:
+            plan.max_work.update(dict.fromkeys(put_off, math.inf))
+        self._backlogs = backlogs
+        return plan
+
+    def _overloaded(self, arrived: float, timeout: float, wait: float) -> Overloaded:
+        """The delay outlasts the deadline, since another try would only have less time."""
+        self._overloaded_until = max(self._overloaded_until, arrived + 2 * timeout)
+        return Overloaded(_times("would wait", wait, timeout), max(wait, timeout))
+
+
+def _times(verb: str, seconds: float, timeout: float) -> str:
+    return f"this call {verb} about {seconds:.3f} s, and its deadline allows {timeout:.3f} s in all"
