@@ -21,8 +21,11 @@ from s1.v1.decision_pb2 import (
 from s1_client import to_numpy
 from s1_server import cases
 
-KEPT = "kept/"  # This begins the id of each good call that is neither cancelled nor expired.
+KEPT = "kept/"  # This begins the id of each call that is not cut short on purpose.
+MAY_HAVE_RUN = {"answered", "cancelled", "expired", "pushed out"}
+DEADLINE_REQUESTS = 40, 400  # A call's deadline is worth this many requests' work, or between.
 SHARES = {"good": 70, "bad": 10, "cancelled": 10, "expired": 10}
+_ENDS_OF_ANY = "overloaded", "pushed out", "expired"
 _CASES = {
     "text-139": 60,
     "text-712": 10,
@@ -71,8 +74,6 @@ class Tally:
     wrong_answers: int = 0
     by_id: dict[str, str] = field(default_factory=dict)  # Bad calls have no entry here.
     slowest_refusal: float = 0  # This is in seconds, and includes refusals by a full queue.
-    kept_answers: int = 0  # Both counts cover only the calls whose ids begin with KEPT.
-    kept_questions: int = 0
 
 
 class Caller:
@@ -90,7 +91,7 @@ class Caller:
         self._bad = [(c, d) for c, d in bad if "image" in info.models or not _is_of_an_image(c)]
         # A request past a limit is sent rarely, since it can cost as much as a hundred good ones.
         self._bad_shares = [1 if cause.startswith("max_") else 50 for cause, _ in self._bad]
-        self.tally = Tally()
+        self.tally, self._request_seconds = Tally(), 0.0
 
     async def learn_answers(self) -> None:
         """Records the answer to each request when it runs alone and skips the cache."""
@@ -102,8 +103,9 @@ class Caller:
             records = (await self._predict(request.SerializeToString())).records
             self._rows_alone.append({r.question_id: to_numpy(r.tensor) for r in records})
 
-    def forget_outcomes(self) -> None:
-        """Resets the tally but keeps its faults, which count whenever they occurred."""
+    def begin(self, capacity: float) -> None:
+        """Gives every call a deadline from now on. Of the tally so far, only its faults count."""
+        self._request_seconds = 1 / capacity
         self.tally = Tally(unexpected=self.tally.unexpected, wrong_answers=self.tally.wrong_answers)
 
     async def send_every_bad_request(self) -> None:
@@ -131,19 +133,27 @@ class Caller:
         tolerance = 0 if self._is_exact else _CPU_ROW_TOLERANCE * np.abs(expected).max()
         return np.abs(to_numpy(record.tensor) - expected).max() <= tolerance
 
-    async def call(self, kind: str, name: str, queue_seconds: float = 0) -> None:
-        """`kind` is one of SHARES. `queue_seconds` is about how long an accepted call takes."""
+    def unaccounted_decisions(self, decided: Counter[str], num_missed: int) -> int:
+        """An answered call must have a decision, one that was cut short may, and no other."""
+        outcomes = self.tally.by_id
+        may = Counter(id for id, outcome in outcomes.items() if outcome in MAY_HAVE_RUN)
+        must = Counter(id for id, outcome in outcomes.items() if outcome == "answered")
+        return (decided - may).total() + max(0, (must - decided).total() - num_missed)
+
+    async def call(self, kind: str, name: str) -> None:
+        """`kind` is one of SHARES."""
         started = time.perf_counter()
+        timeout = self._request_seconds * self._draw.uniform(*DEADLINE_REQUESTS) or None
         if kind == "bad":
             [(cause, data)] = self._draw.choices(self._bad, self._bad_shares)
-            outcome = await self._outcome(self._predict(data), cause=cause)
+            outcome = await self._outcome(self._predict(data, timeout=timeout), cause=cause)
         else:
             number = self._draw.randrange(len(self._good))
             request_id = f"{name}/{number}"
             data = self._good[number] + PredictRequest(request_id=request_id).SerializeToString()
             # The call may be cut off at any point, from its upload to after its answer.
-            patience = 1.5 * queue_seconds * self._draw.random() ** 3
-            call = self._predict(data, timeout=patience if kind == "expired" else None)
+            patience = (timeout or 0) * self._draw.random() ** 3
+            call = self._predict(data, timeout=patience if kind == "expired" else timeout)
             if kind == "cancelled":
                 asyncio.get_running_loop().call_later(patience, call.cancel)
             outcome = await self._outcome(call, request_id=request_id)
@@ -154,7 +164,7 @@ class Caller:
         self._count(kind, outcome)
 
     def _count(self, kind: str, outcome: str) -> None:
-        if outcome in ("overloaded", "refused" if kind == "bad" else "answered", kind):
+        if outcome in (*_ENDS_OF_ANY, "refused" if kind == "bad" else "answered", kind):
             self.tally.outcomes[outcome] += 1
         else:
             self.tally.unexpected[f"{kind}: {outcome}"] += 1
@@ -176,7 +186,7 @@ class Caller:
                 return "refused"
             case grpc.StatusCode.RESOURCE_EXHAUSTED:
                 if "grpc-retry-pushback-ms" in await call.trailing_metadata():
-                    return "overloaded"
+                    return "pushed out" if "holds the most" in details else "overloaded"
                 if cause == "max_message_bytes":
                     return "refused"
         return f"{code.name} ({details})"
@@ -187,9 +197,6 @@ class Caller:
             and len(response.records) == len(self.alone(request_id).records)
             and self.is_right(request_id, response.answers)
         )
-        if request_id.startswith(KEPT):
-            self.tally.kept_answers += 1
-            self.tally.kept_questions += len(response.answers)
 
 
 def _number(request_id: str) -> int:

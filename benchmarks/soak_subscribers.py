@@ -87,21 +87,14 @@ class Subscribers:
             tasks.append(asyncio.create_task(reader.read(stream)))
         return tasks
 
-    def due(self) -> dict[Reader, Counter[str]]:
-        """Counts, by kind, the records that each subscriber to KEPT calls must account for."""
-        answers, questions = self._caller.tally.kept_answers, self._caller.tally.kept_questions
-        return {
-            self.steady: Counter(decision=answers, logit_lens=questions),
-            self.stalling: Counter(decision=answers, hidden_state=questions * self._num_layers),
-        }
-
-    def unaccounted_decisions(self) -> int:
-        """An answered call must have a decision, a cancelled or expired one may, and no other."""
-        outcomes, decided = self._caller.tally.by_id, self.unfiltered.decided
-        may = Counter(id for id, outcome in outcomes.items() if outcome != "overloaded")
-        must = Counter(id for id, outcome in outcomes.items() if outcome == "answered")
-        lacking = (must - decided).total() - self.unfiltered.missed.total()
-        return (decided - may).total() + max(0, lacking)
+    def due(self, reader: Reader, ends: set[str]) -> Counter[str]:
+        """Counts by kind a staying subscriber's records, if the calls that ended so ran in full."""
+        caller = self._caller
+        ids = [id for id, end in caller.tally.by_id.items() if id.startswith(KEPT) and end in ends]
+        questions = sum(len(caller.alone(id).answers) for id in ids)
+        if reader is self.steady:
+            return Counter(decision=len(ids), logit_lens=questions)
+        return Counter(decision=len(ids), hidden_state=questions * self._num_layers)
 
     async def stall_now_and_then(self, seconds: float) -> None:
         try:

@@ -43,7 +43,7 @@ def over_grpc(client: Client, request: PredictRequest) -> int:
     return response.usage.prompt_tokens
 
 
-def over_http(connection: http.client.HTTPConnection, model: str, request: PredictRequest) -> int:
+def http_body(request: PredictRequest) -> dict[str, object]:
     image = {"image": f"data:image/png;base64,{base64.b64encode(request.image).decode()}"}
     questions = {
         asked.id: {
@@ -53,8 +53,11 @@ def over_http(connection: http.client.HTTPConnection, model: str, request: Predi
         }
         for asked in request.questions
     }
-    body = {"model": model, "state": request.text or image, "questions": questions}
-    connection.request("POST", "/v1/systemone", json.dumps(body).encode())
+    return {"model": "jev-latest", "state": request.text or image, "questions": questions}
+
+
+def over_http(connection: http.client.HTTPConnection, request: PredictRequest) -> int:
+    connection.request("POST", "/v1/systemone", json.dumps(http_body(request)).encode())
     return json.load(connection.getresponse())["usage"]["input_tokens"]
 
 
@@ -94,7 +97,7 @@ def main(*, replicas: PositiveInt | None = None, settings: SettingsFlags = Setti
         info = client.server_info()
         ways: dict[str, Ask] = {
             "gRPC": functools.partial(over_grpc, client),
-            "HTTP": functools.partial(over_http, connection, info.models["text"]),
+            "HTTP": functools.partial(over_http, connection),
         }
         if replicas:
             share = [] if info.device == "cpu" else [f"--gpus-per-replica={1 / replicas}"]

@@ -29,7 +29,14 @@ if "serve" in sys.orig_argv:
     )
 """
 # These depend on how fast the machine is, or on a longer run.
-NOT_JUDGED = {"twice the load", "stalling makes gaps", "host_mib flat", "threads flat"}
+NOT_JUDGED = {
+    "twice the load",
+    "most of capacity is answered",
+    "the recorder is soon back",
+    "stalling makes gaps",
+    "host_mib flat",
+    "threads flat",
+}
 
 
 def soak(tiny, *flags, **environment):
@@ -59,6 +66,7 @@ def test_the_soak_catches_wrong_answers_lost_records_and_leaks(tiny, tmp_path):
         "the stalling subscriber's add up",
         "records are in turn and their own",
         "all calls' decisions add up",
+        "the recorder's decisions add up",
         "host_mib flat",
         "threads flat",
         "descriptors flat",
