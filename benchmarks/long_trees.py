@@ -51,7 +51,7 @@ def main(
                 "dense": {},
                 "mean_key": {"page_budget": budget, "page_scorer": "mean_key"},
                 "quest": {"page_budget": budget, "page_scorer": "quest"},
-                "mean_key, dense questions": {"page_budget": budget, "dense_questions": True},
+                "mean_key, sparse questions": {"page_budget": budget, "dense_questions": False},
             }
             samples = defaultdict(list)
             for _, (way, fields) in itertools.product(range(1 + ROUNDS), ways.items()):

@@ -41,7 +41,7 @@ GOODS = ["lamp", "chair", "towel", "candle", "bowl", "frame", "clock", "plate", 
 STATUSES = ["Shipped", "Packed", "Delayed"]
 WORDINGS = ('What is the value of the textbox "{0}"?', "Which {1} is mentioned in the text?")
 NUM_OPTIONS = 4
-BOTH = (False, True)
+BOTH = (True, False)
 SCORERS = ("mean_key", "quest")
 
 
@@ -95,7 +95,8 @@ def main(
             for is_dense, budget, scorer in itertools.product(BOTH, budgets, SCORERS):
                 sparsity = {"page_budget": budget, "page_scorer": scorer}
                 sparse = client.predict(questions, text=text, dense_questions=is_dense, **sparsity)
-                answers[scorer + ", dense questions" * is_dense, str(budget)] += sparse.answers
+                way = scorer if is_dense else f"{scorer}, sparse questions"
+                answers[way, str(budget)] += sparse.answers
             blind = client.predict(questions, text=without_fields)
             answers["dense, fields removed", ""] += blind.answers
         info = client.server_info()

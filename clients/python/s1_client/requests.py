@@ -50,7 +50,7 @@ class RequestFields(TypedDict, total=False):
     capture: Capture | Mapping[str, Any] | None  # A dict may have `kinds`, `layers` and `rows`.
     page_budget: int | None
     page_scorer: int | str | None  # The short names are "mean_key" and "quest".
-    dense_questions: bool
+    dense_questions: bool | None  # None leaves it to the server, whose default is true.
     skip_cache: bool
 
 

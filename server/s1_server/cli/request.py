@@ -49,8 +49,8 @@ class RequestFlags:
     """Use sparse attention, which is approximate, over this many pages of 64 tokens."""
     page_scorer: Annotated[str | None, Parameter(choices=by_short_name(PageScorer))] = None
     """How sparse attention chooses pages. By default, mean_key."""
-    dense_questions: bool = False
-    """Apply the page budget to the screen only, which is far more accurate and nearly as fast."""
+    dense_questions: Annotated[bool | None, Parameter(negative_bool="no-")] = None
+    """By default only the state is held to the page budget. Turning this off costs accuracy."""
     skip_cache: bool = False
     """Neither read nor write the server's cache of screens."""
     timeout: float | None = None

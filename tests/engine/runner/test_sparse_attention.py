@@ -111,15 +111,18 @@ def test_answers_and_maps_are_those_of_attention_masked_by_the_rule(
     "screen", [{"text": TEXT}, {"image": png(900, 700)}], ids=["text", "image"]
 )
 def test_a_budget_that_covers_every_page_is_bit_equal_to_dense(fp32, scorer, screen, monkeypatch):
+    def ask(budget):
+        sparsity = {"page_budget": budget, "page_scorer": scorer, "dense_questions": False}
+        return fp32.predict(QUESTIONS, **sparsity, **screen)
+
     dense = fp32.predict(QUESTIONS, **screen)
-    pages = fp32.predict(QUESTIONS, page_budget=8, **screen).sparse_attention.exact_page_budget
-    for budget in (pages, 2**31 - 1):
-        covered = fp32.predict(QUESTIONS, page_budget=budget, page_scorer=scorer, **screen)
+    pages = ask(8).sparse_attention.exact_page_budget
+    for covered in map(ask, (pages, 2**31 - 1)):
         assert logits(covered) == logits(dense) and not covered.HasField("sparse_attention")
         assert launches(covered) == launches(dense)
 
     # One page less leaves only the longest question short, but all take the sparse path.
-    short = fp32.predict(QUESTIONS, page_budget=pages - 1, page_scorer=scorer, **screen)
+    short = ask(pages - 1)
     assert launches(short)[-1] == "sparse_attention"
     assert [a == b for a, b in zip(logits(short), logits(dense), strict=True)] == [
         True,
@@ -128,18 +131,21 @@ def test_a_budget_that_covers_every_page_is_bit_equal_to_dense(fp32, scorer, scr
     ]
 
     monkeypatch.setattr(Job, "exact_page_budget", lambda *_: pages + 1)  # No short cut to dense.
-    forced = fp32.predict(QUESTIONS, page_budget=pages, page_scorer=scorer, **screen)
+    forced = ask(pages)
     assert launches(forced)[-1] == "sparse_attention" and logits(forced) == logits(dense)
 
 
 @pytest.mark.parametrize(
-    "choice", [{"page_scorer": "mean_key"}, {"page_scorer": "quest"}, {"dense_questions": True}]
+    ("scorer", "dense_questions"), [("mean_key", False), ("quest", False), ("mean_key", True)]
 )
-def test_an_answer_depends_on_no_other_question_and_no_earlier_request(fp32, choice):
+def test_an_answer_depends_on_no_other_question_and_no_earlier_request(
+    fp32, scorer, dense_questions
+):
     def ask(questions, **sparsity):
         return logits(fp32.predict(questions, text=TEXT, **sparsity))
 
-    asked, sparsity = QUESTIONS[0], {"page_budget": 9} | choice
+    asked = QUESTIONS[0]
+    sparsity = {"page_budget": 9, "page_scorer": scorer, "dense_questions": dense_questions}
     tolerance = 1e-5 if fp32.server_info().device == "cpu" else 0
     [dense], [alone] = ask([asked]), ask([asked], **sparsity)
     same_goal = question(asked.goal, "x" * 300, id="same goal")
@@ -150,9 +156,18 @@ def test_an_answer_depends_on_no_other_question_and_no_earlier_request(fp32, cho
     assert ask([asked]) == [dense] != [alone] == ask([asked], **sparsity)
 
 
+def test_a_bare_page_budget_keeps_questions_dense(client):
+    bare, unset, dense, sparse = (
+        client.predict(QUESTIONS, text=TEXT, page_budget=9, **choice)
+        for choice in ({}, *({"dense_questions": value} for value in (None, True, False)))
+    )
+    assert logits(bare) == logits(unset) == logits(dense) != logits(sparse)
+    assert bare.sparse_attention == dense.sparse_attention and bare.sparse_attention.dense_questions
+
+
 def test_the_response_and_the_decision_say_what_was_used(client, stock):
     with subscribed(client) as stream:
-        response = client.predict(QUESTIONS, text=TEXT, page_budget=10)
+        response = client.predict(QUESTIONS, text=TEXT, page_budget=10, dense_questions=False)
         step, *_, decision = through_decisions(stream)
     used = response.sparse_attention
     assert (used.page_budget, used.page_scorer) == (10, PageScorer.PAGE_SCORER_MEAN_KEY)
@@ -179,7 +194,7 @@ def test_a_sparse_step_neither_replays_nor_disturbs_a_dense_graph(tiny, device, 
     with serve(settings) as client:
         captures, least = client.server_info().graphs.captures, client.server_info().limits
         dense, sparse, again = (
-            client.predict(QUESTIONS[:1], text=tree(380), page_budget=budget)
+            client.predict(QUESTIONS[:1], text=tree(380), page_budget=budget, dense_questions=False)
             for budget in (None, least.min_page_budget, None)
         )
         graphs = client.server_info().graphs

@@ -91,7 +91,7 @@ def test_a_state_is_kept_for_each_sparsity(client):
     text = tree(700)
     ways = [{}, {"page_budget": 6}, {"page_budget": 7}, {"page_budget": 6, "page_scorer": "quest"}]
     assert [is_hit(client, text=text, **way) for way in ways] == [False] * 4
-    ways += [{"page_budget": 1000}, {"page_budget": 6, "dense_questions": True}]
+    ways += [{"page_budget": 1000}, {"page_budget": 6, "dense_questions": False}]
     for way in ways:
         cached, cold = (client.predict(ONE, text=text, skip_cache=s, **way) for s in (False, True))
         assert cached.usage.computed_tokens < cold.usage.computed_tokens - 700

@@ -200,6 +200,17 @@ def test_flags_are_defaults_for_lines_that_do_not_set_them(predict, client):
         assert_answers(outcome, client.predict(ASKED, text=text, **keywords))
 
 
+@pytest.mark.parametrize(
+    ("flags", "default"),
+    [([], True), (["--dense-questions"], True), (["--no-dense-questions"], False)],
+)
+def test_questions_are_dense_unless_a_flag_or_the_line_says_not(predict, flags, default):
+    lines = [line(text=tree(700), dense_questions=own) for own in (None, True, False)]
+    _, outcomes, _ = predict(lines, "--page-budget=6", *flags)
+    used = [outcome["response"]["sparse_attention"]["dense_questions"] for outcome in outcomes]
+    assert used == [default, True, False]
+
+
 BAD_LINES = [
     (b'{"text": "caf\xe9"}', "not UTF-8"),
     (b'{"text": "\xf0\x9f', "not UTF-8"),
