@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from s1_telemetry.records import Record
 
@@ -28,5 +28,7 @@ class SafetensorsSink:
             "metadata": record.metadata,
         }
         partial = self._folder / f"{record.sequence:012}.partial"
-        save_file({"tensor": record.tensor}, partial, {k: json.dumps(v) for k, v in header.items()})
+        content = save({"tensor": record.tensor}, {k: json.dumps(v) for k, v in header.items()})
+        partial.touch(0o600)  # With `save_file`, the mode would be the library's choice.
+        partial.write_bytes(content)
         partial.rename(partial.with_suffix(".safetensors"))

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import stat
+from pathlib import Path
 
 from s1.enums import short_name
 from s1_client import RecordKind
@@ -46,3 +48,15 @@ def assert_numbered(records):
     """Every number from 1 is either a record's or within a gap."""
     counts = (record.gap.missed or 1 for record in records[:-1])
     assert [r.sequence for r in records] == list(itertools.accumulate(counts, initial=1))
+
+
+def modes_before_renaming(monkeypatch):
+    """Gives a list that will hold the mode of each partial file as it is finished."""
+    modes, rename = [], Path.rename
+
+    def noting(path, target):
+        modes.append(stat.S_IMODE(path.stat().st_mode))
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", noting)
+    return modes

@@ -14,6 +14,7 @@ from safetensors import safe_open
 
 from s1_telemetry import DrainError, Recorder, Reservation, SafetensorsSink, links, ring
 from s1_telemetry import recorder as recorder_module
+from support.records import modes_before_renaming
 from support.waiting import PATIENCE, a_while, until
 
 
@@ -459,6 +460,13 @@ def test_threads_may_emit_side_by_side(seen, device):
         list(pool.map(lambda first: emit(recorder, *range(first, 800, 4)), range(4)))
     for first in range(4):
         assert [n for n in numbers(seen) if n % 4 == first] == list(range(first, 800, 4))
+
+
+def test_files_are_private_before_they_get_their_names(tmp_path, monkeypatch):
+    modes = modes_before_renaming(monkeypatch)
+    with Recorder(SafetensorsSink(tmp_path), device="cpu") as recorder:
+        recorder.emit(torch.ones(2))
+    assert modes == [0o600]
 
 
 def test_files_hold_each_record_and_are_never_overwritten(tmp_path, seen):
