@@ -26,7 +26,17 @@ from s1_client.requests import (
 from s1_client.retries import Retries
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-_OPTIONS = (("grpc.max_receive_message_length", -1),)  # The server's limits bound a response.
+_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),  # The server's limits bound a response.
+    # Pings go out only during a call that hears nothing, and seldom, since some proxies cut off
+    # eager pingers. gRPC's own threads answer them, so a busy server is not taken for dead.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),  # `grpc.keepalive_timeout_ms` would not end the call.
+    ("grpc.http2.max_pings_without_data", 0),  # The default slows pings down after the second.
+    # By default a server that has returned could go unnoticed for two minutes.
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+)
 
 
 class _Connection:
