@@ -30,6 +30,8 @@ os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # gRPC would log each process 
 import ray  # noqa: E402
 from ray import serve  # noqa: E402
 
+from s1_server.replicas import loopback  # noqa: E402
+
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
@@ -70,9 +72,12 @@ class Cluster:
         return await asyncio.wrap_future(self._thread.submit(function))
 
     def _connect(self) -> None:
-        address = self._placement.ray_address or self._start_head()
+        address, runtime_env = self._placement.ray_address, None
+        if not address:
+            runtime_env = loopback.confine()
+            address = self._start_head()
         try:
-            ray.init(address, logging_level=logging.ERROR)
+            ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
         except Exception as error:
             raise LoadError(f"cannot join Ray at {address}: {one_line(error)}") from None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import ipaddress
 import itertools
 import os
 import signal
@@ -269,6 +270,18 @@ def test_ray_runs_without_the_process_that_asks_cloud_metadata_addresses(fronten
     lines = [" ".join(own.cmdline()) for own in family_of(frontend) if is_alive(own)]
     assert any("gcs_server" in line for line in lines)
     assert not any("dashboard.py" in line for line in lines)
+
+
+def test_our_own_ray_listens_on_loopback_only(frontend):
+    """One of the replicas was started in place of another, by now."""
+    hosts = set()
+    for process in (psutil.Process(frontend.pid), *family_of(frontend)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            listening = (c for c in process.net_connections() if c.status == psutil.CONN_LISTEN)
+            hosts |= {(process.name(), c.laddr.ip.removeprefix("::ffff:")) for c in listening}
+    for name in ("gcs_server", "raylet", "ray::ServeRepli"):
+        assert any(own.startswith(name) for own, _ in hosts)
+    assert {(name, ip) for name, ip in hosts if not ipaddress.ip_address(ip).is_loopback} == set()
 
 
 def test_sigterm_to_the_process_group_finishes_the_requests_and_ends_all(frontend, client):
