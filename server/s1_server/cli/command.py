@@ -9,7 +9,7 @@ import grpc
 
 from s1_engine.core.errors import LoadError
 from s1_server.cli import flags
-from s1_server.cli.terminal import CommandError, UsageError, printable
+from s1_server.cli.terminal import CommandError, UsageError, describe_error, printable, report
 
 
 class _EscapingFormatter(logging.Formatter):
@@ -30,13 +30,13 @@ def run_command(function: Callable[..., int | None], argv: Sequence[str]) -> int
     try:
         return flags.call(function, name, arguments) or 0
     except UsageError as error:
-        print(f"{name}: {printable(str(error))}", file=sys.stderr)
+        report(f"{name}: {error}")
         sys.exit(2)
     except (LoadError, CommandError, OSError) as error:
         message = str(error)
     except grpc.RpcError as error:
-        message = f"{error.code().name}: {error.details()}"
+        message = describe_error(error)
     except KeyboardInterrupt:
         return 130
-    print(f"{name}: {printable(message)}", file=sys.stderr)
+    report(f"{name}: {message}")
     return 1

@@ -10,6 +10,9 @@ from s1_client.clients import DEFAULT_ADDRESS
 from s1_server.cli.files import read_tokens
 from s1_server.cli.terminal import CommandError
 
+RETRY_SECONDS = 0.25  # A command that waits for its server tries this often.
+PROBE_SECONDS = 5  # A server that takes longer to describe itself may be out of reach.
+
 
 @Parameter(name="*", group="Connection")
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,9 @@ import os
 import signal
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TextIO
 
+import grpc
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 from rich import box
@@ -16,13 +17,19 @@ from rich.text import Text
 
 from s1.v1.decision_pb2 import Gap, GapReason, PredictResponse, Question
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# A terminal that closes may send this twice, so a repeat must not count as a second signal.
+HANGUP: signal.Signals | None = getattr(signal, "SIGHUP", None)  # Windows has none.
+STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM]
+if HANGUP and signal.getsignal(HANGUP) != signal.SIG_IGN:  # `nohup` has it ignored.
+    STOP_SIGNALS.append(HANGUP)
+
 _BAR_WIDTH = 20
 _GAP_CAUSES = {
     GapReason.GAP_REASON_QUEUE_FULL: "they passed the server's --telemetry-queue-mib",
     GapReason.GAP_REASON_RING_FULL: "they passed the server's --telemetry-ring-mib",
     GapReason.GAP_REASON_STEP_FAILED: "a step failed",
     GapReason.GAP_REASON_REPLICA_LOST: "a replica was lost",
+    GapReason.GAP_REASON_DISCONNECTED: "there was no stream from the server",
 }
 _LEVELS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
 
@@ -59,9 +66,21 @@ def as_dict(message: Message) -> dict[str, Any]:
     )
 
 
-def discard_stdout() -> None:
+def discard(output: TextIO) -> None:
     """Prevents the flush at exit, which fails if the reader has gone and blocks if it is idle."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
+
+
+def report(line: str) -> None:
+    """Prints to standard error. A terminal or a pipe that has gone does not end the command."""
+    try:
+        print(printable(line), file=sys.stderr, flush=True)
+    except OSError:
+        discard(sys.stderr)
+
+
+def describe_error(error: grpc.RpcError) -> str:
+    return f"{error.code().name}: {error.details()}"
 
 
 def describe_gap(gap: Gap) -> str:

@@ -21,6 +21,7 @@ from s1_client import Client
 from s1_engine.core.errors import Overloaded
 from s1_engine.engine import Engine
 from s1_server import LocalServer, cli
+from support.outages import Link, free_port, serving_on
 from support.processes import drawn_on
 from support.samples import TREE, logits, noise, png, tree
 from support.waiting import PATIENCE, a_while, until
@@ -178,6 +179,62 @@ def test_a_full_queue_is_tried_again(predict, gate, tiny):
     assert ids_of(run.result()[1]) == ["held1", "held2", "held3"]
 
 
+@pytest.mark.parametrize(("flags", "status"), [([], 0), (["--timeout=5"], 1)])
+def test_only_a_timeout_ends_the_wait_for_room_in_the_queue(predict, monkeypatch, flags, status):
+    refusals, accept = iter(range(3)), Engine.predict
+
+    async def refuse_at_first(engine, request):
+        if next(refusals, None) is not None:  # The client alone would not wait for so long.
+            raise Overloaded("the queue is full", retry_seconds=2 * PATIENCE)
+        return await accept(engine, request)
+
+    monkeypatch.setattr(Engine, "predict", refuse_at_first)
+    ended, [outcome], error = predict(named("a"), *flags)
+    assert (ended, error.count("\n")) == (status, 1)
+    assert outcome["error"]["code"] == "RESOURCE_EXHAUSTED" if status else ids_of([outcome])
+
+
+def test_a_restart_is_announced_once_and_loses_no_line(tiny):
+    port, request_ids = free_port(), list(map(str, range(20)))
+    with contextlib.ExitStack() as stack:
+        with serving_on(port, tiny) as address:
+            process = stack.enter_context(started(address, "/dev/stdin", "--timeout=20"))
+            feed(process, named("first"))
+            assert ids_of([next_outcome(process)]) == ["first"]
+        feed(process, named(*request_ids))
+        assert process.stderr.readline().startswith("Waiting up to 120 s for the server (UNAV")
+        with serving_on(port, tiny):
+            out, error = process.communicate(timeout=PATIENCE)
+    assert ids_of(map(json.loads, out.splitlines())) == request_ids
+    assert process.returncode == 0 and error.startswith("21 answered") and error.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags"), [(Link.close, []), (Link.go_silent, ["--timeout=1"])], ids=["cut", "silent"]
+)
+def test_a_server_that_stays_away_ends_the_batch_at_a_line_that_it_names(
+    predict, address, gate, monkeypatch, fault, flags
+):
+    monkeypatch.setattr("s1_server.cli.predict.sender.MAX_OUTAGE_SECONDS", 0.5)
+    monkeypatch.setattr("s1_server.cli.predict.sender.PROBE_SECONDS", 0.1)
+    lines = ["[]", *named("held", *map(str, range(100)))]
+    with Link(address) as link:
+        with behind(gate, predict, lines, f"--address={link.address}", *flags) as run:
+            until(lambda: "held" in gate.arrived)
+            fault(link)
+        status, outcomes, error = run.result()
+    waiting, ending = error.splitlines()
+    assert (status, [outcome["line"] for outcome in outcomes]) == (1, [1])
+    assert waiting.startswith("Waiting") and ending.startswith("s1 predict: the server has been")
+    assert ending.endswith("; line 2 and those after it have no result")
+
+
+def test_a_server_that_was_never_there_is_not_waited_for(predict):
+    status, outcomes, error = predict(named("a", "b"), f"--address=127.0.0.1:{free_port()}")
+    assert (status, outcomes, error.count("\n")) == (1, [], 1)
+    assert error.startswith("s1 predict: UNAVAILABLE")
+
+
 def test_each_request_has_the_whole_timeout(predict, gate):
     _, (late, prompt), _ = predict(named("held", "b"), "--concurrency=1", "--timeout=2")
     assert (late["error"]["code"], late["error"]["request_id"]) == ("DEADLINE_EXCEEDED", "held")
@@ -280,12 +337,12 @@ def test_json_that_is_not_json_lines_is_told_so(predict, as_list, indent):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=["LF", "CRLF", "CR"])
 def test_lines_read_the_same_however_they_were_saved(predict, encoding, newline):
     long = "保存👍\u2028\u0a0d" * 5000  # It spans reads, and UTF-16 gives it the bytes of CRLF.
-    first, last = named(long, "é")
+    first, last = line(request_id=long, text_file="gone"), *named("é")
     text = newline.join([f"\ufeff{first}", "", "\ud800", f"\ufeff{last}", ""])
     _, outcomes, _ = predict(text.encode(encoding, "surrogatepass"))
     assert [outcome["line"] for outcome in outcomes] == [1, 3, 4]
     assert "not UTF-8 or UTF-16" in outcomes.pop(1)["error"]["message"]
-    assert ids_of(outcomes) == [long, "é"]
+    assert outcomes.pop(0)["error"]["request_id"] == long and ids_of(outcomes) == ["é"]
 
 
 def test_a_file_that_is_empty_or_missing_is_refused_in_one_line(predict, path):

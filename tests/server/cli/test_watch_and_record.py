@@ -1,14 +1,14 @@
 """`s1 watch` and `s1 record` as processes, against a real server."""
 
-import contextlib
 import dataclasses
 import json
 import os
 import pty
+import re
+import resource
 import shutil
 import signal
-import subprocess
-import sys
+import time
 from pathlib import Path
 
 import duckdb
@@ -17,33 +17,18 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
-from s1_client import Client, to_numpy
+from s1_client import Client, Record, to_numpy
 from s1_server import LocalServer, cli
 from s1_server.cli.record.schema import SCHEMA
+from s1_server.cli.record.writer import RollingWriter
 from support.processes import drawn_on
-from support.records import EVERYTHING, of_kind
+from support.records import EVERYTHING, modes_before_renaming, of_kind
 from support.samples import QUESTIONS, TREE, png, question, tree
-from support.waiting import PATIENCE, until
+from support.subscribers import s1
+from support.waiting import PATIENCE, a_while, until
 
 ONE = QUESTIONS[:1]
 ALL_KINDS = [f"--kind={kind}" for kind in EVERYTHING]
-
-
-@contextlib.contextmanager
-def s1(command, address, *arguments, stdout=subprocess.PIPE):
-    """Gives the process once it has subscribed."""
-    line = [sys.executable, "-P", "-m", "s1_server", command, f"--address={address}", *arguments]
-    options = {"stdout": stdout, "stderr": subprocess.PIPE, "text": True}
-    with Client(address) as client:
-        until(lambda: client.server_info().telemetry.subscribers == 0)
-        with subprocess.Popen(line, **options) as process:
-            try:
-                if stdout == subprocess.PIPE:
-                    assert address in process.stderr.readline()
-                until(lambda: client.server_info().telemetry.subscribers)
-                yield process
-            finally:
-                process.kill()
 
 
 def test_piped_watch_prints_a_json_record_a_line(client, address):
@@ -137,6 +122,7 @@ def test_pandas_and_duckdb_open_what_record_writes(client, address, tmp_path):
         (a.question_id, a.choice, a.confidence, dict(a.probabilities), dict(a.logits))
         for a in response.answers
     ]
+    assert query("fingerprint", "decision") == [(response.fingerprint,)]
     vision, decoder = (run.layout for run in response.executions)
     assert query("rows, layout, mode, eager_reason, vision_layouts, layer", "step") == [
         (response.usage.computed_tokens, decoder, "eager", "no_cuda", [vision], None)
@@ -154,14 +140,14 @@ def test_format_version_1_keeps_its_columns(client, address, tmp_path):
         by_type.setdefault(str(field.type).partition("<")[0], []).append(field.name)
     assert {name: " ".join(columns) for name, columns in by_type.items()} == {
         "string": "run kind request_id question_id dtype layer_type layout mode eager_reason model "
-        "page_scorer replica",
+        "page_scorer replica fingerprint",
         "int64": "sequence step non_finite prompt_tokens computed_tokens "
         "missed first_step last_step input_tokens",
         "int32": "layer token_start token_end rows page_budget exact_page_budget "
         "prompt_index image_index",
         "bool": "dense_questions",
         "double": "norm max_abs gpu_ms vision_ms prepare_ms queue_ms model_ms total_ms",
-        "timestamp[us, tz=UTC]": "time",
+        "timestamp[us, tz=UTC]": "time end_time",
         "list": "shape values request_ids vision_layouts answers reasons char_starts char_ends "
         "answer_types nouls scores elements",
         "map": "probabilities missed_by_kind",
@@ -221,17 +207,17 @@ def test_a_kill_loses_only_the_open_file_and_a_second_run_adds_to_the_first(
     assert pd.read_parquet(tmp_path).run.nunique() == 2
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, "the server stops"])
-def test_record_finishes_its_file_however_it_is_ended(tiny, tmp_path, ending):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_finishes_the_file(tiny, tmp_path, number):
     settings = dataclasses.replace(tiny, modality="text", telemetry_ring_mib=1)
-    with contextlib.ExitStack() as processes:
-        with LocalServer(settings) as server, Client(server.address) as client:
-            flags = "--kind=hidden_state", "--kind=decision", "--rows=all"
-            process = processes.enter_context(s1("record", server.address, tmp_path, *flags))
-            client.predict(ONE, text=tree(600))
-            if ending != "the server stops":
-                process.send_signal(ending)  # The records are still on their way.
-                process.wait(PATIENCE)
+    flags = "--kind=hidden_state", "--kind=decision", "--rows=all"
+    with (
+        LocalServer(settings) as server,
+        Client(server.address) as client,
+        s1("record", server.address, tmp_path, *flags) as process,
+    ):
+        client.predict(ONE, text=tree(600))
+        process.send_signal(number)  # The records are still on their way.
         assert process.wait(PATIENCE) == 0, process.stderr.read()
         assert process.stderr.read().splitlines() == [
             "Records were missed: they passed the server's --telemetry-ring-mib",
@@ -239,12 +225,56 @@ def test_record_finishes_its_file_however_it_is_ended(tiny, tmp_path, ending):
         ]
     *_, gap, decision = pq.read_table(tmp_path).to_pylist()
     assert (gap["missed_by_kind"], gap["reasons"]) == ([("hidden_state", 2)], ["ring_full"])
-    assert (gap["request_id"], decision["sequence"]) == (None, 11)
+    assert (gap["request_id"], gap["end_time"], decision["sequence"]) == (None, None, 11)
 
 
-def test_record_says_so_when_it_can_no_longer_write(client, address, tmp_path):
-    with s1("record", address, tmp_path / "gone", "--file-seconds=0.1") as process:
-        (tmp_path / "gone").rmdir()
+def test_a_terminal_that_closes_does_not_cost_the_file(client, address, tmp_path):
+    ours, theirs = pty.openpty()
+    with s1("record", address, tmp_path, stderr=theirs) as process:
+        os.close(theirs)
+        assert os.read(ours, 9) == b"Recording"
+        client.predict(ONE, text=TREE)
+        os.close(ours)
+        for _ in range(2):
+            process.send_signal(signal.SIGHUP)
+            time.sleep(0.02)  # Signals that are pending together would count as one.
+        assert process.wait(PATIENCE) == 0
+    assert pd.read_parquet(tmp_path).kind.tolist() == ["step", "decision"]
+
+
+def test_a_second_sigterm_does_not_cost_the_file(client, address, tmp_path):
+    with s1("record", address, tmp_path) as process:
+        client.predict(ONE, text=TREE)
+        for _ in range(2):
+            process.terminate()
+            a_while()
+        assert process.wait(PATIENCE) == 0
+        assert process.stderr.read().startswith(f"Wrote {len(pd.read_parquet(tmp_path))} records")
+
+
+def test_under_nohup_a_hangup_is_ignored(client, address, tmp_path):
+    with s1("record", address, tmp_path, "--count=2", wrapper=["nohup"]) as process:
+        process.send_signal(signal.SIGHUP)
+        a_while()
+        client.predict(ONE, text=TREE)
+        assert process.wait(PATIENCE) == 0
+    assert len(pd.read_parquet(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("flag", ["--file-seconds=0.1", "--count=1"])
+def test_a_failed_write_names_its_file_and_is_counted(client, address, tmp_path, flag):
+    with s1("record", address, tmp_path, "--kind=decision", flag) as process:
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (100, 100))  # This is a full disk.
         client.predict(ONE, text=TREE)
         assert process.wait(PATIENCE) == 1
-        assert "No such file or directory" in process.stderr.read().splitlines()[-1]
+        summary, error = process.stderr.read().splitlines()
+    assert summary == "Wrote 0 records in 0 files; missed 1 that could not be written"
+    assert re.fullmatch(rf"s1 record: cannot write {tmp_path}/\S+\.parquet: File too large", error)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_is_private_before_it_gets_its_name_and_holds_the_fingerprint(tmp_path, monkeypatch):
+    modes, writer = modes_before_renaming(monkeypatch), RollingWriter(tmp_path, 1, 1)
+    writer.add(Record(kind="RECORD_KIND_DECISION", decision={"fingerprint": "3f9a"}))
+    writer.finish_file()
+    assert modes == [0o600] and pd.read_parquet(tmp_path).fingerprint.tolist() == ["3f9a"]

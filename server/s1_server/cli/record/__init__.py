@@ -1,13 +1,12 @@
 """`s1 record` stores telemetry records."""
 
-import sys
 from pathlib import Path
 
 from s1_server.cli.connection import ConnectionFlags
 from s1_server.cli.flags import PositiveInt
 from s1_server.cli.record.writer import RollingWriter
 from s1_server.cli.subscription import SubscriptionFlags, subscribe
-from s1_server.cli.terminal import describe_gap, printable
+from s1_server.cli.terminal import describe_gap, report
 
 
 def run(
@@ -27,19 +26,33 @@ def run(
         file_mib: Finish a file once it holds this much, before compression.
     """
     with connection.connect() as client, subscribe(client, flags) as records:
-        writer, missed = RollingWriter(folder, file_mib << 20, file_seconds), 0
-        print(printable(f"Recording {connection.address} to {folder}"), file=sys.stderr, flush=True)
+        writer = RollingWriter(folder, file_mib << 20, file_seconds)
+        missed = num_uncounted_gaps = 0
+        report(f"Recording {connection.address} to {folder}")
         try:
             for record in records:
+                if record and record.HasField("gap"):
+                    # Warn of the first gap, and of each that has no count for the total.
+                    if not (missed and record.gap.missed):
+                        report(describe_gap(record.gap))
+                    missed += record.gap.missed
+                    num_uncounted_gaps += not record.gap.missed
+                if record:
+                    writer.add(record)
                 writer.finish_file_if_due()
-                if not record:
-                    continue
-                writer.add(record)
-                # Warn of the first gap, and of a lost replica's, which has no count for the total.
-                if record.HasField("gap") and not (missed and record.gap.missed):
-                    print(describe_gap(record.gap), file=sys.stderr, flush=True)
-                missed += record.gap.missed
         finally:
-            writer.finish_file()
-            written = f"{writer.num_records} records in {writer.num_files} files"
-            print(f"Wrote {written}; missed {missed}", file=sys.stderr)
+            try:
+                writer.finish_file()
+            finally:
+                report(_summary(writer, missed, num_uncounted_gaps))
+
+
+def _summary(writer: RollingWriter, missed: int, num_uncounted_gaps: int) -> str:
+    """Says "missed 0" only if nothing was lost."""
+    losses = {
+        f"{missed}": missed,
+        f"an unknown number in {num_uncounted_gaps} gaps": num_uncounted_gaps,
+        f"{writer.num_unwritten} that could not be written": writer.num_unwritten,
+    }
+    lost = ", and ".join(text for text, count in losses.items() if count) or "0"
+    return f"Wrote {writer.num_records} records in {writer.num_files} files; missed {lost}"

@@ -102,6 +102,9 @@ SCHEMA = pa.schema(
         "scores": pa.list_(pa.float64()),
         "elements": pa.list_(_ELEMENT),
         "input_tokens": pa.int64(),
+        "fingerprint": pa.string(),
+        # gap, for a disconnection, which began at `time`
+        "end_time": pa.timestamp("us", "UTC"),
     },
     metadata={"s1.format_version": str(_FORMAT_VERSION)},
 )
@@ -149,7 +152,7 @@ def _body_columns(record: pb.Record) -> dict[str, Any]:
             decision = record.decision
             return (
                 _answer_columns(decision.answers)
-                | {"model": decision.model}
+                | _fields(decision, "model", "fingerprint")
                 | _fields(decision.usage, "prompt_tokens", "computed_tokens", "input_tokens")
                 | _fields(decision.timing, "prepare_ms", "queue_ms", "model_ms", "total_ms")
             )

@@ -7,7 +7,7 @@ from rich.live import Live
 
 from s1_server.cli.connection import ConnectionFlags
 from s1_server.cli.subscription import SubscriptionFlags, subscribe
-from s1_server.cli.terminal import as_dict, discard_stdout
+from s1_server.cli.terminal import as_dict, discard, report
 from s1_server.cli.watch.dashboard import Dashboard
 
 
@@ -29,9 +29,9 @@ def run(
                 for record in filter(None, records):
                     dashboard.add(record)
             return
-        print(f"Watching {connection.address}", file=sys.stderr, flush=True)
+        report(f"Watching {connection.address}")
         try:
             for record in filter(None, records):
                 print(dumps(as_dict(record)), flush=True)
         except BrokenPipeError:  # A reader such as `head` has exited, which is no failure.
-            discard_stdout()
+            discard(sys.stdout)
