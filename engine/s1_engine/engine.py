@@ -111,6 +111,7 @@ class Engine:
         response = pb.PredictResponse(
             request_id=request.id,
             model=frontend.routes[request.modality].model_name,
+            fingerprint=self._model.fingerprint,
             executions=output.executions,
             sparse_attention=sparse,
             usage=pb.Usage(

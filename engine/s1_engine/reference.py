@@ -1,33 +1,39 @@
 """Stock Transformers and unmerged PEFT: what the engine is verified and timed against.
 
-It shares the decision format with the engine, and nothing below that. Each prompt goes through
-Transformers' own tokenizer and image processor, and runs whole, without a cache.
+It shares the decision format with the engine, and nothing below that. It opens the checkpoint's
+folders as a user of Transformers would, and runs each prompt whole, without a cache.
 """
 
 import io
 import itertools
 import math
-import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+from peft import PeftModel, get_peft_model, set_peft_model_state_dict
 from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoImageProcessor, PreTrainedTokenizerFast
 
 from s1_engine.core.errors import LoadError
+from s1_engine.core.files import blaming
 from s1_engine.core.messages import Request
 from s1_engine.core.settings import Modality
 from s1_engine.inputs.parts import Control, ImageSlot, MarkedText, Parts, spell
 from s1_engine.loading.checkpoint import Checkpoint
+from s1_engine.loading.lora import CONFIG_FILE
 from s1_engine.loading.memory import refusing_failures, require_host_room
-from s1_engine.loading.stock import LM_HEAD, STOCK_ATTENTION, quietly, stock_model
-from s1_engine.loading.tensors import StoredTensors
+from s1_engine.loading.stock import STOCK_OPTIONS, auto_class, quietly, stock_config, stock_model
+from s1_engine.models.architecture import DEFAULT_MAX_PIXELS
 
 _CAUSAL_LM_PREFIX = "model."
+_DECODER_PREFIXES = ("", _CAUSAL_LM_PREFIX, "model.language_model.", "model.text_model.")
 
 
 class Reference:
@@ -36,13 +42,16 @@ class Reference:
     def __init__(
         self, checkpoint: Checkpoint, modality: Modality, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._format, self._vision = checkpoint.format, checkpoint.vision
-        self._tokenizer, self._device = checkpoint.tokenizer, device
+        self._format, self._device = checkpoint.format, device
+        # The class that tokenizer_config.json names would put its own rules in the file's place.
+        file = checkpoint.folder / "tokenizer.json"
+        self._tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(file))
+        self._image_processor = _image_processor(checkpoint) if modality == "image" else None
         if device.type == "cpu":
             shapes, prefix = checkpoint.tensors.shapes.items(), checkpoint.decoder_prefix
             num_values = sum(math.prod(shape) for name, shape in shapes if name.startswith(prefix))
             require_host_room(num_values * dtype.itemsize)
-        build = _loaded if isinstance(checkpoint.tensors, StoredTensors) else _drawn
+        build = _drawn if checkpoint.settings.random_weights else _loaded
         self._model = build(checkpoint, modality, device, dtype).eval()
 
         # The head runs in fp32, since bf16's steps of 0.125 in a logit would flatter the engine.
@@ -78,19 +87,16 @@ class Reference:
     def _forward(self, rows: Sequence[Parts], images: list[Image.Image]) -> list[np.ndarray]:
         """Returns the head's outputs at the tokens that each row reads."""
         inputs: dict[str, Tensor] = {}
-        if images and self._vision:
-            inputs |= self._vision.image_processor([images] * len(rows), return_tensors="pt")
-            counts: Iterator[int] = itertools.repeat(self._vision.max_image_tokens)
-            if "image_grid_thw" in inputs:
-                counts = iter((inputs["image_grid_thw"].prod(1) // self._vision.merge**2).tolist())
+        if images and self._image_processor:
+            inputs |= self._image_processor([images] * len(rows), return_tensors="pt")
+            counts = self._image_tokens(inputs)
             rows = [
                 tuple(p.text * next(counts) if type(p) is ImageSlot else p for p in row)
                 for row in rows
             ]
         ids, reads = zip(*map(self._tokenize, rows), strict=True)
-        inputs |= self._tokenizer.pad(
-            {"input_ids": list(ids)}, padding_side="left", return_tensors="pt"
-        )
+        padded = pad_sequence([torch.tensor(own) for own in ids], True, -1, padding_side="left")
+        inputs |= {"input_ids": padded.clamp(min=0), "attention_mask": (padded >= 0).long()}
         if "image_grid_thw" in inputs:
             is_image = inputs["input_ids"] == self._model.config.image_token_id
             inputs["mm_token_type_ids"] = is_image.int()
@@ -103,6 +109,13 @@ class Reference:
             outputs.append(out := torch.empty(len(own), self._head.num_outputs))
             self._head(hidden[own].float().cpu(), out)
         return [out.double().numpy() for out in outputs]
+
+    def _image_tokens(self, inputs: dict[str, Tensor]) -> Iterator[int]:
+        config = self._model.config
+        tower = config.vision_config
+        if "image_grid_thw" in inputs:
+            return iter((inputs["image_grid_thw"].prod(1) // tower.spatial_merge_size**2).tolist())
+        return itertools.repeat((tower.image_size // tower.patch_size // config.scale_factor) ** 2)
 
     def _tokenize(self, row: Parts) -> tuple[list[int], list[int]]:
         """Returns a prompt's ids, and the indices from its end of the tokens that are read."""
@@ -128,41 +141,72 @@ def _read_characters(parts: Parts) -> list[int]:
     return sorted({*offsets, start})
 
 
+def _image_processor(checkpoint: Checkpoint) -> Any:
+    """Returns the checkpoint's own, with no more than the pixel budget or the one tile served."""
+    format = checkpoint.format
+    folder = format.vision_folder or checkpoint.folder
+    processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+    if hasattr(processor, "do_image_splitting"):
+        processor.do_image_splitting = False
+    elif budget := format.pixel_budget(checkpoint.settings.max_pixels):
+        processor.size.longest_edge = budget
+    elif processor.size.longest_edge > DEFAULT_MAX_PIXELS:
+        processor.size.longest_edge = max(DEFAULT_MAX_PIXELS, processor.size.shortest_edge)
+    return processor
+
+
 def _loaded(
     checkpoint: Checkpoint, modality: Modality, device: torch.device, dtype: torch.dtype
 ) -> Any:
-    """Hands Transformers the tensors, since given their folder it can be led to open a pickle."""
-    adapter, stored = checkpoint.adapters[modality], checkpoint.tensors
-    config, prefix = checkpoint.config, checkpoint.decoder_prefix
-    assert isinstance(stored, StoredTensors)
-    tensors = {name: stored.as_stored(name) for name in stored.shapes}
-    if adapter and adapter.decoder_prefix == _CAUSAL_LM_PREFIX != prefix and modality == "text":
-        # The adapter was trained on the causal LM alone, and its patterns name modules from there.
-        own = {n: tensor for n, tensor in tensors.items() if n.startswith((prefix, LM_HEAD))}
-        tensors = {name.replace(prefix, _CAUSAL_LM_PREFIX): tensor for name, tensor in own.items()}
+    """Transformers finds the weights, and any adapter beside them, by itself."""
+    folder, vision_folder = checkpoint.folder, checkpoint.format.vision_folder
+    adapter = checkpoint.format.adapter(modality) or folder
+    config, prefix = stock_config(folder, vision_folder), checkpoint.decoder_prefix
+    # An adapter that was trained on the causal LM has patterns that name modules from there.
+    if (_is_for_causal_lm(adapter) and modality == "text") or prefix == _CAUSAL_LM_PREFIX:
+        config.get_text_config().tie_word_embeddings = config.tie_word_embeddings
         config, prefix = config.get_text_config(), _CAUSAL_LM_PREFIX
-    has_tower = hasattr(config, "vision_config")
-    kinds = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if has_tower else MODEL_FOR_CAUSAL_LM_MAPPING
-    model = kinds[type(config)].from_pretrained(
-        None,
-        config=config,
-        state_dict=tensors,
-        dtype=dtype,
-        device_map=device,
-        attn_implementation=STOCK_ATTENTION,
-    )
-    if not adapter:
-        return model
-    if not (adapter.folder / "adapter_model.safetensors").exists():  # PEFT would try a pickle next.
-        raise LoadError(f"{adapter.folder}: PEFT, the reference, cannot read an adapter in shards")
-    renaming = {f"^{re.escape(adapter.decoder_prefix)}layers": f"{prefix}layers"}
-    return PeftModel.from_pretrained(
-        model,
-        adapter.folder,
-        config=LoraConfig.from_peft_type(**{"peft_type": "LORA"} | adapter.options),
-        key_mapping=None if adapter.decoder_prefix == prefix else renaming,
-        torch_device=str(device),
-    )
+    # Makers save the decoder, and its adapters, under several prefixes.
+    renaming = {
+        f"^{other}{part}": prefix + part
+        for other in _DECODER_PREFIXES
+        for part in ("embed_tokens", "layers", "norm")
+        if other != prefix
+    }
+    with blaming(folder / "config.json", *folder.glob("*.index.json"), adapter / CONFIG_FILE):
+        model = auto_class(config).from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            device_map=device,
+            use_safetensors=True,
+            key_mapping=renaming,
+            **STOCK_OPTIONS,
+        )
+        if vision_folder and modality == "image":
+            _load_tower(model, vision_folder)
+        if adapter.samefile(folder):
+            return model
+        return PeftModel.from_pretrained(
+            model, adapter, key_mapping=renaming, torch_device=str(device)
+        )
+
+
+def _is_for_causal_lm(adapter: Path) -> bool:
+    if not (adapter / CONFIG_FILE).exists():
+        return False
+    if not (path := adapter / "adapter_model.safetensors").exists():  # PEFT would try a pickle.
+        raise LoadError(f"{adapter}: PEFT, the reference, cannot read an adapter in shards")
+    keys = safe_open(path, "pt").keys()
+    return any(key.startswith(f"base_model.model.{_CAUSAL_LM_PREFIX}layers.") for key in keys)
+
+
+def _load_tower(model: Any, folder: Path) -> None:
+    """Transformers reads one folder, so it has left a tower that lies apart unloaded."""
+    parameters = {name.replace(".base_layer", ""): each for name, each in model.named_parameters()}
+    for path in folder.glob("*.safetensors"):
+        for name, tensor in load_file(path).items():
+            parameters[name].data.copy_(tensor)
 
 
 def _drawn(

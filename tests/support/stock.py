@@ -116,7 +116,7 @@ class StockCua:
         self._settings = settings
         self.tokenizer = AutoTokenizer.from_pretrained(settings.model)
         self._letters = self.tokenizer.convert_tokens_to_ids(list(string.ascii_uppercase))
-        size = {"shortest_edge": 65_536, "longest_edge": settings.max_pixels}
+        size = {"shortest_edge": 65_536, "longest_edge": settings.max_pixels or 2_097_152}
         self._images = AutoImageProcessor.from_pretrained(settings.model, size=size)
         self.model = functools.cache(self._load)
 

@@ -36,8 +36,8 @@ class ModelSettings:
     """cpu, cuda or cuda:N. By default, a GPU if there is one."""
     dtype: DType | None = None
     """By default, bfloat16 on a GPU and float32 on a CPU."""
-    max_pixels: int = 2_097_152
-    """Scale larger images down to this area."""
+    max_pixels: int | None = None
+    """Scale larger images down to this area. By default, 2097152 or the model's own if less."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,7 @@ LmHeadRows = Callable[[list[int]], Tensor]
 
 
 class Folders(NamedTuple):
-    """The local folders of `--model` and `--adapter`."""
+    """The local folders of `--model` and `--adapter`. A model may hold an adapter of its own."""
 
     model: Path
     adapter: Path | None
@@ -39,6 +39,9 @@ class DecisionFormat(ABC):
     """
 
     markers: ClassVar[tuple[str, ...]] = ()  # Any of these files identifies its checkpoints.
+    subfolders: ClassVar[tuple[str, ...]] = ()  # No other folder of a repository is downloaded.
+    # The fingerprint covers the markers, and these other files that it reads, such as a head's.
+    own_files: tuple[str, ...] = ()
     alias = ""  # An HTTP request may name the model so.
     modalities: tuple[Modality, ...] = ("text",)
     max_images = 1
@@ -46,7 +49,8 @@ class DecisionFormat(ABC):
     max_state_tokens = 0  # Unless 0, it bounds a state's tokens, without its images'.
     max_prompt_tokens = sys.maxsize  # The model's context and `--max-prompt-tokens` bound it too.
     max_step_reads = 64  # One step reads at most this many rows, and longer work takes more steps.
-    max_pixels = sys.maxsize  # The smaller of this and `--max-pixels` is the pixel budget.
+    # The makers' pixel budget replaces the image processor's, and `--max-pixels` only lowers it.
+    max_pixels: int | None = None
     # If the model's folder has no config.json, the weights come from this hub id and revision.
     base_model: tuple[str, str | None] | None = None
     vision_folder: Path | None = None  # A tower's config, processor and weights may lie apart here.
@@ -64,6 +68,10 @@ class DecisionFormat(ABC):
     def adapter(self, modality: Modality) -> Path | None:
         """Returns the folder of the LoRA adapter that answers this kind of request."""
         return self.folders.adapter
+
+    def pixel_budget(self, max_pixels: int | None) -> int | None:
+        """Returns the budget under this `--max-pixels`, or None if it is left to the checkpoint."""
+        return min(filter(None, (max_pixels, self.max_pixels)), default=None)
 
     def model_name(self, checkpoint: str, modality: Modality) -> str:
         """Returns what responses call the model, given the checkpoint's id or folder name."""

@@ -39,6 +39,7 @@ _FENCE = "\0"  # JSON never holds this raw, so it can enclose what is inserted i
 
 class Decider(DecisionFormat):
     markers = (CONFIG_FILE,)
+    subfolders = ("vision",)
     max_images = 4
     max_options = 255
     max_state_tokens = 32_768

@@ -33,6 +33,7 @@ def lettered(question: Question) -> Iterator[tuple[str, Option]]:
 
 
 class LetteredFormat(DecisionFormat):
+    subfolders = tuple(ADAPTER_FOLDERS.values())
     modalities = MODALITIES
     max_options = len(LETTERS)
     is_tokenized_whole = True

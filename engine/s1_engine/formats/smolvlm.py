@@ -23,7 +23,8 @@ class SmolVlm(LetteredFormat):
 
     @classmethod
     def recognises(cls, folders: Folders) -> bool:
-        return read_json(folders.model / "config.json").get("model_type") == "idefics3"
+        config = folders.model / "config.json"
+        return config.exists() and read_json(config).get("model_type") == "idefics3"
 
     def preamble(self, modality: Modality) -> Parts:
         if modality == "image":

@@ -17,6 +17,8 @@ _PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Transformers may save Qwen2's in its place. It differs only on marks, and none is ordinary.
+_QWEN2_PATTERN = _PATTERN.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
 _MAX_TEXT_CHARACTERS = 1 << 18  # `re` holds the interpreter's lock, for about 15 ms on this many.
 _MAX_KNOWN_CHARACTERS = 1 << 18
 
@@ -59,7 +61,7 @@ class WordTokenizer:
                     ]
                 },
                 "model": {"type": "BPE", "dropout": None},
-            } if pattern == _PATTERN:
+            } if pattern in (_PATTERN, _QWEN2_PATTERN):
                 return cls(tokenizer)
         return None
 

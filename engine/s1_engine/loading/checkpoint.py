@@ -4,18 +4,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from tokenizers import Tokenizer
 
 from s1_engine.core.errors import LoadError
-from s1_engine.core.files import blaming, check_file
+from s1_engine.core.files import blaming
 from s1_engine.core.messages import Image, Option, Question, Request
 from s1_engine.core.settings import Modality, Settings
 from s1_engine.formats.base import DecisionFormat, Folders
 from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.loading import registry
-from s1_engine.loading.lora import CONFIG_FILE, Adapter
+from s1_engine.loading.lora import CONFIG_FILE, Adapter, refuse_as_model
 from s1_engine.loading.sources import Source, sources
-from s1_engine.loading.stock import LM_HEAD, quietly, stock_model
+from s1_engine.loading.stock import LM_HEAD, quietly, stock_config, stock_model
 from s1_engine.loading.tensors import (
     RandomTensors,
     StoredTensors,
@@ -24,15 +24,15 @@ from s1_engine.loading.tensors import (
     decoder_prefix,
     weight_files,
 )
-from s1_engine.models.architecture import Architecture
+from s1_engine.models.architecture import DEFAULT_MAX_PIXELS, Architecture
 
 _MTP_PREFIX = "mtp."  # Only generation uses Qwen's multi-token prediction.
-_TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
 class Checkpoint:
     @quietly()
     def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self.format_name, self.format, label = _open_format(settings)
         format, is_random = self.format, settings.random_weights
         self.folder, vision_folder = format.folders.model, format.vision_folder
@@ -41,28 +41,26 @@ class Checkpoint:
         kind = registry.architecture_of(self.folder)
         stored = None if is_random else _open_weights(self.folder, vision_folder)
         with blaming(self.folder / "config.json"):
-            config = _read_config(self.folder, vision_folder)
+            config = stock_config(self.folder, vision_folder)
             self.config = config = _without_absent_tower(config, kind, stored)
             self.architecture = kind(config.get_text_config())
             modalities = _modalities(settings, format, has_tower=hasattr(config, "vision_config"))
-            self.max_pixels, self.vision = min(settings.max_pixels, format.max_pixels), None
+            budget, self.vision = format.pixel_budget(settings.max_pixels), None
             if "image" in modalities and kind.vision:
-                self.vision = kind.vision(config, vision_folder or self.folder, self.max_pixels)
+                self.vision = kind.vision(config, vision_folder or self.folder, budget)
+                budget = self.vision.max_pixels or budget
+            self.max_pixels = budget or DEFAULT_MAX_PIXELS
             with torch.device("meta"):
                 skeleton = stock_model(config)
         # The tensors are named as in Transformers' model for `config`.
         self.tensors = _checked_tensors(self.folder, skeleton, stored)
         self.decoder_prefix = decoder_prefix(self.tensors.shapes)
-        self.tokenizer = _read_tokenizer(self.folder)  # This is Transformers' own.
-        format.tokenizer = PlainTokenizer(self.tokenizer.backend_tokenizer)
-        self._check_token_ids(modalities)
+        tokenizer = _read_tokenizer(self.folder)
+        format.tokenizer = PlainTokenizer(tokenizer)
+        self._check_token_ids(tokenizer, modalities)
 
-        paths, opened = {modality: format.adapter(modality) for modality in modalities}, {}
-        for path in filter(None, dict.fromkeys(paths.values())):
-            with blaming(path / CONFIG_FILE):
-                opened[path] = Adapter(path, skeleton, self.decoder_prefix, is_random)
         # Each modality that is served has an entry in both of these.
-        self.adapters = {m: opened[path] if path else None for m, path in paths.items()}
+        self.adapters = _open_adapters(format, modalities, skeleton, self.tensors)
         note = " (random weights)" if is_random else ""
         self.names = {m: format.model_name(label, m) + note for m in modalities}
         # A request may call the model by any of these.
@@ -70,10 +68,10 @@ class Checkpoint:
             filter(None, dict.fromkeys([format.alias, label, *self.names.values()]))
         )
 
-    def _check_token_ids(self, modalities: list[Modality]) -> None:
+    def _check_token_ids(self, tokenizer: Tokenizer, modalities: list[Modality]) -> None:
         """Added tokens that no prompt holds are never looked up, so they need no embedding."""
         questions = (Question("q", "?", (Option("a", "a"), Option("b", "b"))),)
-        ids = list(self.tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False).values())
+        ids = list(tokenizer.get_vocab(with_added_tokens=False).values())
         for modality in modalities:
             state = ((Image(b"?"),), "") if modality == "image" else ((), "?")
             [prompt] = self.format.prompts(Request(questions, *state))
@@ -89,24 +87,18 @@ def _open_format(settings: Settings) -> tuple[str, DecisionFormat, str]:
     model, adapter, preset_format = sources(settings)
 
     def fetch(with_weights: bool) -> Folders:
-        return Folders(model.fetch(with_weights), adapter and adapter.fetch(with_weights))
+        folder = model.fetch(with_weights)
+        own_adapter = folder if (folder / CONFIG_FILE).exists() else None
+        return Folders(folder, adapter.fetch(with_weights) if adapter else own_adapter)
 
     label = (adapter or model).label()
     name = settings.format or registry.recognise_format(fetch(False), preset_format)
     return name, registry.format_named(name)(fetch(not settings.random_weights)), label
 
 
-def _read_config(folder: Path, vision_folder: Path | None) -> Any:
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if vision_folder:
-        whole = {"text_config": config, "tie_word_embeddings": config.tie_word_embeddings}
-        check_file(vision_folder / "config.json")
-        config = AutoConfig.from_pretrained(vision_folder, trust_remote_code=False)
-        config.update(whole)
-    return config
-
-
 def _open_weights(folder: Path, vision_folder: Path | None) -> StoredTensors:
+    if not any(folder.glob("model*.safetensors*")):
+        refuse_as_model(folder)
     tower = sorted(vision_folder.glob("*.safetensors")) if vision_folder else []
     if vision_folder and not tower:
         raise LoadError(f"{vision_folder} lacks the vision tower's .safetensors file")
@@ -149,10 +141,26 @@ def _checked_tensors(folder: Path, skeleton: Any, stored: StoredTensors | None) 
     return stored
 
 
-def _read_tokenizer(folder: Path) -> Any:
-    with blaming(folder / "tokenizer.json", *(folder / name for name in _TOKENIZER_EXTRAS)):
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        # Without files, Transformers makes a tokenizer of its special tokens alone.
-        if len(tokenizer) == len(tokenizer.get_added_vocab()):
+def _open_adapters(
+    format: DecisionFormat, modalities: list[Modality], skeleton: Any, base: Tensors
+) -> dict[Modality, Adapter | None]:
+    paths, opened = {modality: format.adapter(modality) for modality in modalities}, {}
+    model = format.folders.model
+    for path in filter(None, dict.fromkeys(paths.values())):
+        # Whether the other adapter was trained on top of the model's own, or without, is unknown.
+        if (model / CONFIG_FILE).exists() and not path.samefile(model):
+            advice = f"leave that out, or give a --model without {CONFIG_FILE}"
+            raise LoadError(f"{model} has an adapter of its own, and {path} is another; {advice}")
+        with blaming(path / CONFIG_FILE):
+            seed = "" if path in format.folders else path.name  # A user's folder has any name.
+            opened[path] = Adapter(path, skeleton, base, seed)
+    return {modality: opened[path] if path else None for modality, path in paths.items()}
+
+
+def _read_tokenizer(folder: Path) -> Tokenizer:
+    """Transformers' classes put rules of their own, which vary by release, in the file's place."""
+    with blaming(path := folder / "tokenizer.json"):
+        tokenizer = Tokenizer.from_file(str(path))
+        if not tokenizer.get_vocab_size(with_added_tokens=False):
             raise ValueError("it has no vocabulary")
     return tokenizer

@@ -9,6 +9,7 @@ from s1_engine.formats.base import DecisionFormat, Folders
 from s1_engine.formats.cua import Cua
 from s1_engine.formats.decider import Decider
 from s1_engine.formats.smolvlm import SmolVlm
+from s1_engine.loading import lora
 from s1_engine.models.architecture import Architecture
 from s1_engine.models.idefics3 import Idefics3
 from s1_engine.models.qwen3_5 import Qwen35
@@ -42,6 +43,10 @@ def markers() -> list[str]:
     return [*_OTHER_MARKERS, *_claimed_markers()]
 
 
+def subfolders() -> list[str]:
+    return [name for format in FORMATS.values() for name in format.subfolders]
+
+
 def format_named(name: str) -> type[DecisionFormat]:
     if name not in FORMATS:
         raise LoadError(f"format must be {_choices()}, not {name!r}")
@@ -49,12 +54,16 @@ def format_named(name: str) -> type[DecisionFormat]:
 
 
 def architecture_of(folder: Path) -> type[Architecture]:
+    if not (folder / "config.json").exists():
+        lora.refuse_as_model(folder)
     config = read_json(folder / "config.json")
     if (model_type := config.get("model_type")) not in list(ARCHITECTURES):
         supported = ", ".join(ARCHITECTURES)
         raise LoadError(f"{folder}: model_type is {model_type!r}; {supported} are supported")
     if config.get("quantization_config"):
         raise LoadError(f"{folder}: quantized checkpoints are not supported")
+    if config.get("transformers_weights"):  # Transformers would load that file, even a pickle.
+        raise LoadError(f"{folder}: transformers_weights in config.json is not supported")
     return ARCHITECTURES[model_type]
 
 

@@ -1,15 +1,21 @@
 """Finds the folders of a model and its adapters, and downloads them from the hub if need be."""
 
+import functools
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import HfApi, is_offline_mode, snapshot_download
 from huggingface_hub.utils import tqdm
 
 from s1_engine.core.errors import LoadError
 from s1_engine.core.files import one_line
 from s1_engine.core.settings import Settings
-from s1_engine.loading.registry import markers
+from s1_engine.loading.registry import markers, subfolders
+
+logger = logging.getLogger(__name__)
+
+_HUB_TIMEOUT_SECONDS = 10.0
 
 
 class _TerminalProgress(tqdm):
@@ -17,11 +23,11 @@ class _TerminalProgress(tqdm):
         super().__init__(*arguments, **options | {"disable": options.get("disable") or None})
 
 
-class Source(NamedTuple):
+class Source:
     """A folder or a hub id."""
 
-    name: str
-    revision: str | None = None
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self.revision = name, revision
 
     def label(self) -> str:
         """Returns a name for responses, which gives away no path."""
@@ -35,19 +41,39 @@ class Source(NamedTuple):
             return Path(self.name)
         if self.name.startswith(("/", ".", "~")) or Path(self.name).exists():
             raise LoadError(f"{self.name} is not a folder")
-        patterns = ["*.json", "*.txt", *markers(), *(["*.safetensors"] if with_weights else [])]
         try:
-            folder = snapshot_download(
-                self.name,
-                revision=self.revision,
-                allow_patterns=patterns,
-                tqdm_class=_TerminalProgress,
-            )
+            folder = self._download(["*.json", *(["*.safetensors"] if with_weights else [])])
         except Exception as error:  # The hub's client raises its HTTP library's errors too.
-            raise LoadError(
-                f"{self.name} is no folder, and the hub did not give it: {one_line(error)}"
-            ) from error
-        return Path(folder)
+            cause = f"the hub did not give it: {self._hub_failure or one_line(error)}"
+            raise LoadError(f"{self.name} is no folder, is not cached, and {cause}") from error
+        if with_weights and self._hub_failure and not is_offline_mode():
+            logger.warning("using the cached %s; the hub gave %s", self.name, self._hub_failure)
+        return folder
+
+    def _download(self, kinds: list[str]) -> Path:
+        """Takes the top folder and the formats' own. It takes two calls, as * also matches /."""
+        download = functools.partial(
+            snapshot_download,
+            self.name,
+            local_files_only=bool(self._hub_failure),
+            tqdm_class=_TerminalProgress,
+        )
+        top = download(revision=self.revision, allow_patterns=kinds, ignore_patterns="*/*")
+        download(
+            revision=Path(top).name,  # A snapshot's folder is named for its commit.
+            allow_patterns=[*markers(), *(f"{d}/{kind}" for d in subfolders() for kind in kinds)],
+            ignore_patterns=[f"{name}/*/*" for name in subfolders()],
+        )
+        return Path(top)
+
+    @functools.cached_property
+    def _hub_failure(self) -> str:
+        """Asks the hub once, since `snapshot_download` would wait for its answer for ever."""
+        try:
+            HfApi().model_info(self.name, revision=self.revision, timeout=_HUB_TIMEOUT_SECONDS)
+        except Exception as error:
+            return f"{type(error).__name__}: {one_line(error)}"
+        return ""
 
 
 class Sources(NamedTuple):
@@ -56,16 +82,14 @@ class Sources(NamedTuple):
     format: str | None = None  # Only a preset has one.
 
 
-_PRESETS: dict[str | Path, Sources] = {
-    "cua-s1": Sources(
-        Source("Qwen/Qwen3.5-4B", "851bf6e806efd8d0a36b00ddf55e13ccb7b8cd0a"),
-        Source("cua-ai/cua-s1-4b-0.2", "16818868b0cc7813808aae4e87b417657046ab79"),
-        "cua",
-    ),
-    "smolvlm": Sources(Source("HuggingFaceTB/SmolVLM-256M-Instruct"), format="smolvlm"),
-}
-
-
 def sources(settings: Settings) -> Sources:
-    found = _PRESETS.get(settings.model, Sources(Source(str(settings.model))))
+    presets: dict[str | Path, Sources] = {
+        "cua-s1": Sources(
+            Source("Qwen/Qwen3.5-4B", "851bf6e806efd8d0a36b00ddf55e13ccb7b8cd0a"),
+            Source("cua-ai/cua-s1-4b-0.2", "16818868b0cc7813808aae4e87b417657046ab79"),
+            "cua",
+        ),
+        "smolvlm": Sources(Source("HuggingFaceTB/SmolVLM-256M-Instruct"), format="smolvlm"),
+    }
+    found = presets.get(settings.model, Sources(Source(str(settings.model))))
     return found._replace(adapter=Source(str(settings.adapter))) if settings.adapter else found

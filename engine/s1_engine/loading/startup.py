@@ -11,6 +11,7 @@ from s1_engine.core.errors import LoadError
 from s1_engine.core.settings import Limits, Modality, Settings
 from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.loading.device import pick_device
+from s1_engine.loading.fingerprint import fingerprinting
 from s1_engine.loading.memory import require_host_room
 from s1_engine.loading.model import load_weights, weight_bytes, weights_names
 from s1_engine.observing.ring_observer import RingObserver
@@ -78,7 +79,9 @@ class LoadedModel:
         if self._device.type == "cpu":
             require_host_room(weight_bytes(checkpoint, dtype), settings.cache_mib << 20)
         self.frontend = frontend = Frontend(checkpoint, settings, self._device.type)
-        decoders, tower = load_weights(checkpoint, self._device, dtype)
+        with fingerprinting(checkpoint, self._device, dtype) as fingerprint:
+            decoders, tower = load_weights(checkpoint, self._device, dtype)
+            self.fingerprint = fingerprint()
         loaded, first = time.perf_counter(), next(iter(decoders.values()))
         self.shape = first.shape
         model = Model(
@@ -101,6 +104,7 @@ class LoadedModel:
             models={str(modality): name for modality, name in checkpoint.names.items()},
             format=checkpoint.format_name,
             model_names=checkpoint.aliases,
+            fingerprint=self.fingerprint,
             random_weights=settings.random_weights,
             device=str(self._device),
             device_name=device_name,

@@ -4,23 +4,38 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils.logging import set_tqdm_hook
 
-# This is Transformers' default. Left unsaid, a config could name a kernel on the hub to run.
-STOCK_ATTENTION = "sdpa"
+from s1_engine.core.files import check_file
+
+# This attention is Transformers' default. Left unsaid, a config could name a kernel on the hub.
+STOCK_OPTIONS = {"attn_implementation": "sdpa", "trust_remote_code": False}
 LM_HEAD = "lm_head.weight"
 EMBEDDING = "embed_tokens.weight"
 
 
+def stock_config(folder: Path, vision_folder: Path | None) -> Any:
+    """Reads a model's config, and joins it to that of a tower that lies in a folder apart."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if vision_folder:
+        whole = {"text_config": config, "tie_word_embeddings": config.tie_word_embeddings}
+        check_file(vision_folder / "config.json")
+        config = AutoConfig.from_pretrained(vision_folder, trust_remote_code=False)
+        config.update(whole)
+    return config
+
+
+def auto_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
 def stock_model(config: Any, **options: Any) -> Any:
     """Builds Transformers' model for a config, on the default device and without its weights."""
-    has_tower = hasattr(config, "vision_config")
-    return (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM).from_config(
-        config, attn_implementation=STOCK_ATTENTION, trust_remote_code=False, **options
-    )
+    return auto_class(config).from_config(config, **STOCK_OPTIONS, **options)
 
 
 @contextlib.contextmanager

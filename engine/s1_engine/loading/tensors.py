@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from blake3 import blake3
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -28,7 +29,7 @@ class StoredTensors:
             except OSError as error:
                 raise LoadError(f"cannot read {path}: {error}") from error
             self._places |= {key: (path, file, key) for key in file.keys()}  # noqa: SIM118
-        self.shapes: Shapes = {
+        self.shapes = {
             key: tuple(file.get_slice(key).get_shape()) for _, file, key in self._places.values()
         }
 
@@ -58,6 +59,12 @@ class StoredTensors:
             raise LoadError(f"{path}: {name} holds NaN or infinity")
         return tensor
 
+    def digest(self, name: str) -> str:
+        """Hashes every byte where the file is mapped, and lets go of the GIL meanwhile."""
+        stored = self.as_stored(name)
+        hasher = blake3(f"{stored.dtype} {self.shapes[name]}".encode())
+        return hasher.update(stored.flatten().view(torch.uint8).numpy().data).hexdigest()
+
 
 def weight_files(folder: Path, stem: str) -> list[Path]:
     """Returns `stem`.safetensors, or failing that the shards that its index lists."""
@@ -66,12 +73,17 @@ def weight_files(folder: Path, stem: str) -> list[Path]:
         return [single]
     if index.exists():
         places = read_json(index).get("weight_map")
-        if not (isinstance(places, dict) and all(isinstance(p, str) for p in places.values())):
-            raise LoadError(f"{index}: weight_map must give each tensor's file")
+        if not (isinstance(places, dict) and all(map(_is_safetensors, places.values()))):
+            raise LoadError(f"{index}: weight_map must give each tensor's .safetensors file")
         return [folder / name for name in sorted(set(places.values()))]
     if any(folder.glob(f"{stem}-*.safetensors")):
         raise LoadError(f"{folder} has shards, but lacks {index.name}")
     raise LoadError(f"{folder} lacks {single.name}; only safetensors is read, never .bin or .pt")
+
+
+def _is_safetensors(name: object) -> bool:
+    """Transformers would open a shard of any other name as a pickle."""
+    return isinstance(name, str) and name.endswith(".safetensors")
 
 
 class RandomTensors:
@@ -95,6 +107,9 @@ class RandomTensors:
             tensor.normal_(0, std, generator=generator)
         # As a published checkpoint's values do, these load into either dtype without rounding.
         return tensor.bfloat16().float()
+
+    def digest(self, name: str) -> str:
+        return f"random {self._seed} {self.shapes[name]}"
 
 
 Tensors = StoredTensors | RandomTensors

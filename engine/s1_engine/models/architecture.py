@@ -17,6 +17,9 @@ from s1_engine.models.mixers import Attention, DeltaNet
 from s1_engine.models.vision import VisionTower
 from s1_engine.models.weights import Weights
 
+DEFAULT_MAX_PIXELS = 2_097_152
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
 
 class Vision(ABC):
     """The part of an architecture that takes images. It is built only if they are served."""
@@ -25,9 +28,10 @@ class Vision(ABC):
     patch: int  # A patch's side has this many pixels.
     merge: int  # A token's side has this many patches.
     max_image_tokens: int
-    image_processor: Any  # This is Transformers' own, which the reference uses too.
+    image_processor: Any  # This is Transformers' own.
+    max_pixels: int | None = None  # A tower that takes one size of image has no budget.
 
-    def __init__(self, config: Any, folder: Path, max_pixels: int) -> None:
+    def __init__(self, config: Any, folder: Path, max_pixels: int | None) -> None:
         self.config = config.vision_config
         require("the vision tower's hidden_act", self.config.hidden_act, "gelu_pytorch_tanh")
 
@@ -91,7 +95,7 @@ class Architecture(ABC):
 
 
 def read_image_processor(folder: Path, **options: Any) -> Any:
-    with blaming(folder / "preprocessor_config.json", folder / "processor_config.json"):
+    with blaming(*(folder / name for name in PROCESSOR_FILES)):
         processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False, **options)
         for step in ("do_resize", "do_rescale", "do_normalize"):
             require(f"the image processor's {step}", getattr(processor, step), True)

@@ -23,7 +23,7 @@ from s1_engine.models.weights import Weights
 class Idefics3Vision(Vision):
     prefix = "model.vision_model."
 
-    def __init__(self, config: Any, folder: Path, max_pixels: int) -> None:
+    def __init__(self, config: Any, folder: Path, max_pixels: int | None) -> None:
         """Every image becomes one square tile, so `max_pixels` has no say."""
         super().__init__(config, folder, max_pixels)
         self.image_processor = read_image_processor(folder, do_image_splitting=False)

@@ -12,6 +12,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from s1_engine.core.errors import LoadError
 from s1_engine.inputs.images import MAX_ASPECT_RATIO
 from s1_engine.models.architecture import (
+    DEFAULT_MAX_PIXELS,
     Architecture,
     Vision,
     layer_norm,
@@ -31,15 +32,16 @@ _VISION_EPS = 1e-6
 class Qwen35Vision(Vision):
     prefix = "model.visual."
 
-    def __init__(self, config: Any, folder: Path, max_pixels: int) -> None:
+    def __init__(self, config: Any, folder: Path, max_pixels: int | None) -> None:
         super().__init__(config, folder, max_pixels)
-        min_pixels = read_image_processor(folder).size["shortest_edge"]
-        if max_pixels < min_pixels:
+        processor = self.image_processor = read_image_processor(folder)
+        min_pixels = processor.size["shortest_edge"]
+        if not max_pixels:
+            max_pixels = min(processor.size["longest_edge"], max(DEFAULT_MAX_PIXELS, min_pixels))
+        elif max_pixels < min_pixels:
             raise LoadError(f"max_pixels is {max_pixels}; this model needs at least {min_pixels}")
+        self.max_pixels = max_pixels
         self._pixel_range = min_pixels, max_pixels
-        size = {"shortest_edge": min_pixels, "longest_edge": max_pixels}
-        # Where the file has a max_pixels of its own, that would override `size`.
-        processor = self.image_processor = read_image_processor(folder, size=size, max_pixels=None)
         self.patch, self.merge = self.config.patch_size, self.config.spatial_merge_size
         require("hidden_size modulo num_heads", self.config.hidden_size % self.config.num_heads, 0)
         require("the image processor's resample", processor.resample, int(Resampling.BICUBIC))

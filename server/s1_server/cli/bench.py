@@ -8,7 +8,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -79,6 +79,7 @@ def run(
     if save:
         save.touch()  # Fail now rather than after the measuring.
     device, _ = pick_device(settings)
+    settings = replace(settings, device=str(device))  # So only one warning says why it is a CPU.
     on_gpu = device.type == "cuda"
     available = _MODES if on_gpu else _MODES[:1]
     if missing := set(mode or ()) - set(available):

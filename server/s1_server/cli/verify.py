@@ -51,6 +51,7 @@ def run(*, model: ModelFlags = ModelSettings(), graph_bounds: GraphFlags = Graph
 
     settings = Settings(**vars(model), **vars(graph_bounds))
     device, dtype = pick_device(settings)
+    settings = replace(settings, device=str(device))  # So only one warning says why it is a CPU.
     is_fp32, on_gpu = dtype.itemsize == 4, device.type == "cuda"
     # The references go first: a server on a GPU changes the process's BLAS settings.
     with refusing_failures(), quietly():

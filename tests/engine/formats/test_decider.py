@@ -383,7 +383,7 @@ def test_ids_under_qwens_own_tokenizer_are_the_makers(tmp_path):
         (tmp_path / path.name).symlink_to(path)
     (tmp_path / "decider_config.json").write_text("{}")
     checkpoint = Checkpoint(Settings(model=tmp_path, random_weights=True))
-    format = checkpoint.format
+    format, tokenizer = checkpoint.format, AutoTokenizer.from_pretrained(tmp_path)
 
     def ids(request):
         rows = [p.state + p.question_segments[0] for p in format.prompts(Request.of(request))]
@@ -396,5 +396,5 @@ def test_ids_under_qwens_own_tokenizer_are_the_makers(tmp_path):
     for body in [*cases.load_bodies().values(), {"state": TICKET, "questions": COUNTS}]:
         rendered = map(systemone.render_question, body["questions"].values())
         rows = [[(each["question"], each["options"])] for each in rendered]
-        theirs, _ = build_rows(checkpoint.tokenizer, body["state"], rows)
+        theirs, _ = build_rows(tokenizer, body["state"], rows)
         assert ids(cases.from_body(body)) == [row["ids"] for row in theirs]

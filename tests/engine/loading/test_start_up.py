@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from s1.v1.decision_pb2 import PredictRequest
 from s1_engine import LoadError
 from s1_engine.core.messages import Request
+from s1_engine.inputs.parts import Control
 from s1_engine.loading import memory
 from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.models.mixers import Attention
@@ -30,7 +31,7 @@ SHARD = "base/model-00002-of-00004.safetensors"
 TOKENIZER, TOKENIZER_CONFIG = "base/tokenizer.json", "base/tokenizer_config.json"
 PROCESSOR = "base/preprocessor_config.json"
 LORA_CONFIG, LORA = "adapters/text/adapter_config.json", "adapters/text/adapter_model.safetensors"
-JSON_FILES = [CONFIG, INDEX, TOKENIZER, TOKENIZER_CONFIG, PROCESSOR, LORA_CONFIG]
+JSON_FILES = [CONFIG, INDEX, TOKENIZER, PROCESSOR, LORA_CONFIG]
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 991808\n"
 ASKED, SCREENS = QUESTIONS[:1], [{"text": TREE}, {"image": png(64, 64)}]
 
@@ -117,6 +118,8 @@ def test_an_unreadable_shard_is_refused_in_the_systems_words(copied):
         (CONFIG, "text_config.hidden_size", -1, CONFIG),
         (CONFIG, "text_config.rope_parameters.mrope_section", [4], "mrope_section"),
         (CONFIG, "vision_config.num_heads", 5, "num_heads"),
+        (CONFIG, "transformers_weights", "adapter_model.bin", "transformers_weights"),
+        (INDEX, "weight_map", {"a": "shard.bin"}, "each tensor's .safetensors file"),
         (INDEX, "weight_map", [], "weight_map"),
         (INDEX, "weight_map", {"a": 1}, "weight_map"),
         (TOKENIZER, "model", 3, TOKENIZER),
@@ -138,7 +141,8 @@ def test_a_tokenizer_needs_only_the_added_tokens_that_prompts_hold(copied):
     added = json.loads(Path(TOKENIZER).read_text())["added_tokens"]
     spare = (added[-1] | {"id": added[-1]["id"] + n, "content": f"<{n}>"} for n in range(1, 500))
     put(TOKENIZER, "added_tokens", [*added, *spare])
-    assert len(Checkpoint(copied).tokenizer) > 1100
+    [last] = Checkpoint(copied).format.tokenizer.encode([(Control("<499>"),)])
+    assert last.ids[0] > 1100
     put(TOKENIZER, "added_tokens", [token for token in added if token["content"] != "<think>"])
     assert "lacks the control token <think>" in refusal(copied)
 
@@ -170,18 +174,17 @@ def test_one_file_of_weights_outranks_a_stale_index_as_in_transformers(copied, c
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_the_json_that_we_read_ourselves_may_come_from_a_windows_editor(
-    copied, client, sound_reference_answers, encoding
-):
+def test_the_json_that_we_read_ourselves_may_come_from_a_windows_editor(copied, client, encoding):
     for path in map(Path, (INDEX, LORA_CONFIG)):
         path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
     with serve(copied) as other:
         assert answers(other) == answers(client)
-    assert reference_answers(copied) == sound_reference_answers
+    with pytest.raises(LoadError, match="save it as UTF-8 without a byte-order mark"):
+        reference_answers(copied)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("file", [CONFIG, TOKENIZER, TOKENIZER_CONFIG, PROCESSOR])
+@pytest.mark.parametrize("file", [CONFIG, TOKENIZER, PROCESSOR])
 def test_a_byte_order_mark_that_transformers_cannot_read_is_named(copied, file, encoding):
     Path(file).write_text(Path(file).read_text("utf-8"), encoding)
     line = refusal(copied)
@@ -213,16 +216,17 @@ def test_weights_in_a_pickle_are_refused_unopened(copied, unpickled, capsys, pic
 def test_the_reference_opens_no_pickle_that_lies_beside_sound_weights(
     copied, unpickled, sound_reference_answers
 ):
-    for folder in ("base", "adapters/text"):
-        torch.save(load_file(LORA), f"{folder}/adapter_model.bin")
-    shutil.copy(LORA_CONFIG, "base")
-    put(CONFIG, "transformers_weights", "adapter_model.bin")
+    for file in ("base/pytorch_model.bin", "adapters/text/adapter_model.bin"):
+        torch.save(load_file(LORA), file)
     assert reference_answers(copied) == sound_reference_answers
 
     Path(LORA).rename("adapters/text/shard.safetensors")
     Path(f"{LORA}.index.json").write_text('{"weight_map": {"every": "shard.safetensors"}}')
     with pytest.raises(LoadError, match="cannot read an adapter in shards"):
         reference_answers(copied)
+    shutil.copytree("adapters/text", "base", dirs_exist_ok=True)
+    with pytest.raises(LoadError, match="cannot read an adapter in shards"):
+        reference_answers(dataclasses.replace(copied, adapter=None))
     assert unpickled == []
 
 
