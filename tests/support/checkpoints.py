@@ -1,9 +1,13 @@
 """Random Qwen3.5 checkpoints and adapters, written by Transformers and PEFT themselves."""
 
+import dataclasses
 import json
+import shutil
+from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, trainers
 from transformers import (
     Qwen2VLImageProcessor,
@@ -155,3 +159,25 @@ def write(root, config, device="cpu", dtype=torch.float32, shard_size="1MB"):
     decoder = Qwen3_5ForCausalLM.from_pretrained(base, dtype=dtype, device_map=device)
     write_adapter(adapters / "text", decoder, target_modules=LANGUAGE_TARGETS)
     return base, adapters
+
+
+def copy(settings, root):
+    """Gives settings for a copy, which a test may change, of the folders that `write` made."""
+    shutil.copytree(Path(settings.model).parent, root, dirs_exist_ok=True)
+    return dataclasses.replace(settings, model=root / "base", adapter=root / "adapters")
+
+
+def with_own_adapter(settings, name="multimodal"):
+    """Puts one of a copy's adapters beside its weights, and gives settings that name none."""
+    shutil.copytree(settings.adapter / name, settings.model, dirs_exist_ok=True)
+    return dataclasses.replace(settings, adapter=None)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(path, edit):
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, path, metadata={"format": "pt"})

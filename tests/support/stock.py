@@ -112,12 +112,14 @@ def _attention(model, run):
 
 
 class StockCua:
-    def __init__(self, settings):
+    def __init__(self, settings, own_pixels=False):
+        """With `own_pixels`, the image processor is left as the checkpoint has it."""
         self._settings = settings
         self.tokenizer = AutoTokenizer.from_pretrained(settings.model)
         self._letters = self.tokenizer.convert_tokens_to_ids(list(string.ascii_uppercase))
         size = {"shortest_edge": 65_536, "longest_edge": settings.max_pixels or 2_097_152}
-        self._images = AutoImageProcessor.from_pretrained(settings.model, size=size)
+        options = {} if own_pixels else {"size": size}
+        self._images = AutoImageProcessor.from_pretrained(settings.model, **options)
         self.model = functools.cache(self._load)
 
     def _load(self, name):

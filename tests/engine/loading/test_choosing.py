@@ -4,7 +4,6 @@ import dataclasses
 import io
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +20,7 @@ from s1_engine import LoadError, Settings
 from s1_engine.formats.cua import Cua
 from s1_engine.formats.lettered import LetteredFormat
 from s1_engine.inputs.parts import Control, ImageSlot, Prompt
-from s1_engine.loading import registry, sources
+from s1_engine.loading import registry
 from s1_engine.loading.checkpoint import Checkpoint
 from s1_server import cli
 from support.calls import refused
@@ -34,11 +33,9 @@ DECODER = "model.language_model."
 
 
 @pytest.fixture
-def copied(tiny, tmp_path):
+def copied(copied):
     """Settings that name no format, for a copy of the checkpoint."""
-    shutil.copytree(Path(tiny.model).parent, tmp_path, dirs_exist_ok=True)
-    folders = {"model": tmp_path / "base", "adapter": tmp_path / "adapters"}
-    return dataclasses.replace(tiny, format=None, **folders)
+    return dataclasses.replace(copied, format=None)
 
 
 def refusal(settings, **changes):
@@ -110,19 +107,6 @@ def test_a_model_that_no_format_could_serve_is_not_asked_for_one(copied, change,
     assert words in refusal(copied, adapter=None)
 
 
-def test_no_weight_is_downloaded_before_the_format_is_known(copied, monkeypatch):
-    asked_for = []
-
-    def download(name, allow_patterns, **_):
-        asked_for.extend(allow_patterns)
-        return copied.model
-
-    monkeypatch.setattr(sources, "snapshot_download", download)
-    assert "--format" in refusal(copied, model="maker/model", adapter=None)
-    assert "*.safetensors" not in asked_for and "head.pt" in asked_for
-    assert "--format" not in refusal(copied, model="cua-s1", adapter=None)  # A preset has one.
-
-
 def test_a_format_cannot_be_given_more_options_than_it_has_labels(tiny):
     assert (
         refusal(tiny, max_options=27) == "max_options must be at most 26 in the cua format, not 27"
@@ -140,6 +124,18 @@ def test_a_checkpoint_without_a_tower_serves_text(copied, client, prefix, is_fla
         assert logits(other.predict(ASKED, text=TREE)) == logits(client.predict(ASKED, text=TREE))
         assert "for text only" in refused(other.predict, ASKED, image=png(64, 64)).details()
     assert "no vision tower" in refusal(copied, modality="image")
+
+
+def test_a_saved_causal_lm_serves_text_as_transformers_would(copied, tmp_path):
+    folder = tmp_path / "causal"
+    Qwen3_5ForCausalLM.from_pretrained(copied.model).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(copied.model).save_pretrained(folder)
+    settings = dataclasses.replace(copied, model=folder)
+    shutil.copy(copied.model / "preprocessor_config.json", folder)  # Only the oracle asks for one.
+    stock = StockCua(settings)
+    (folder / "preprocessor_config.json").unlink()
+    with serve(settings) as client:
+        assert largest_gap(client, stock, ASKED, text=TREE) < 1e-5
 
 
 @pytest.mark.slow

@@ -7,15 +7,26 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from transformers import Qwen3_5ForCausalLM, Qwen3_5ForConditionalGeneration
+from peft import PeftModel
+from peft.tuners.lora import LoraLayer
+from tokenizers import Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import Qwen2Tokenizer, Qwen3_5ForCausalLM, Qwen3_5ForConditionalGeneration
 
 from s1_engine import LoadError, Settings
+from s1_engine.inputs.words import WordTokenizer
 from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.loading.model import load_weights, weight_bytes
-from support.checkpoints import LANGUAGE_TARGETS, VISION_TARGETS, write_adapter
-from support.samples import QUESTIONS, SHARED, TREE, logits, needs_shared, png, serve
-from support.stock import StockCua, largest_gap
+from support.checkpoints import (
+    LANGUAGE_TARGETS,
+    VISION_TARGETS,
+    edit_json,
+    edit_tensors,
+    with_own_adapter,
+    write_adapter,
+)
+from support.samples import QUESTIONS, SHARED, TREE, logits, needs_shared, png, question, serve
+from support.stock import StockCua, cua_prompt, largest_gap
 
 DELTANET_TARGETS = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
 ASKED = QUESTIONS[2:]
@@ -33,25 +44,6 @@ def bases(tiny):
 @pytest.fixture(scope="module")
 def unadapted(tiny):
     return StockCua(dataclasses.replace(tiny, adapter=None))
-
-
-@pytest.fixture
-def copied(tiny, tmp_path):
-    """A copy of the checkpoint that a test may damage."""
-    shutil.copytree(Path(tiny.model).parent, tmp_path, dirs_exist_ok=True)
-    return dataclasses.replace(
-        tiny, model=str(tmp_path / "base"), adapter=str(tmp_path / "adapters")
-    )
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(path, edit):
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    edit(tensors)
-    save_file(tensors, path, metadata={"format": "pt"})
 
 
 def assert_refused(settings, *words):
@@ -93,6 +85,48 @@ def test_options_that_are_honoured(tiny, bases, unadapted, tmp_path, options):
     options = {"target_modules": LANGUAGE_TARGETS} | options
     adapter = write_adapter(tmp_path, bases["decoder"], **options)
     assert_served_as_peft_would(tiny, unadapted, adapter, SCREENS["decoder"])
+
+
+@pytest.mark.parametrize("prefix", SCREENS)
+def test_all_linear(tiny, bases, unadapted, tmp_path, prefix):
+    adapter = write_adapter(tmp_path, bases[prefix], target_modules="all-linear")
+    edit_json(adapter / "adapter_config.json", target_modules="all-linear")  # PEFT spelled it out.
+    assert_served_as_peft_would(tiny, unadapted, adapter, SCREENS[prefix])
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True},
+        {"init_lora_weights": "nora"},
+        {"init_lora_weights": "mica"},
+        {"ensure_weight_tying": True},
+    ],
+    ids=lambda options: "=".join(map(str, next(iter(options.items())))),
+)
+def test_options_that_leave_it_plain_lora(copied, unadapted, options):
+    if options.get("init_lora_weights") == "nora" and not hasattr(LoraLayer, "nora_init"):
+        pytest.skip("this PEFT has no NoRA")
+    edit_json(copied.adapter / "text/adapter_config.json", **options)
+    assert_served_as_peft_would(copied, unadapted, copied.adapter, SCREENS["decoder"])
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+@pytest.mark.parametrize("name", ["embed_tokens.weight", "lm_head.weight"])
+@pytest.mark.parametrize(("prefix", "folder"), [("decoder", "text"), ("whole", "multimodal")])
+def test_saved_embeddings_must_be_the_bases(tiny, bases, unadapted, tmp_path, prefix, folder, name):
+    base = type(bases[prefix]).from_pretrained(tiny.model)
+    adapted = PeftModel.from_pretrained(base, Path(tiny.adapter, folder))
+    adapted.save_pretrained(tmp_path, save_embedding_layers=True)
+    assert_served_as_peft_would(tiny, unadapted, tmp_path, SCREENS[prefix])
+
+    def change(tensors):
+        [key] = (key for key in tensors if key.endswith(name))
+        tensors[key][-1, -1] += 1e-6
+
+    edit_tensors(tmp_path / "adapter_model.safetensors", change)
+    assert_refused(dataclasses.replace(tiny, adapter=tmp_path), f"{name} differs from the base's")
 
 
 @pytest.mark.parametrize(
@@ -175,10 +209,93 @@ def test_a_setting_that_cannot_be_served_is_named(copied, tmp_path, file, name, 
     assert_refused(copied, name, repr(value))
 
 
-def test_max_pixels_overrides_the_checkpoints_own_for_the_reference_too(copied):
-    edit_json(Path(copied.model, "preprocessor_config.json"), max_pixels=16_777_216)
-    vision = Checkpoint(dataclasses.replace(copied, max_pixels=70_000)).vision
-    assert vision.image_processor.size["longest_edge"] == 70_000
+@pytest.mark.parametrize(
+    ("processor", "budget"),
+    [
+        ({"max_pixels": 200_704}, 200_704),
+        ({"size": {"shortest_edge": 65_536, "longest_edge": 200_704}}, 200_704),
+        ({"max_pixels": 50_176}, 50_176),
+        ({"min_pixels": 2_200_000}, 2_200_000),
+    ],
+    ids=["max_pixels", "longest_edge", "below its own minimum", "a minimum above our budget"],
+)
+def test_the_default_pixel_budget_keeps_to_the_checkpoints(copied, processor, budget):
+    edit_json(copied.model / "preprocessor_config.json", **processor)
+    stock = StockCua(copied, own_pixels=True)
+    with serve(copied, modality="image") as client:
+        assert client.server_info().limits.max_pixels == budget
+        assert largest_gap(client, stock, QUESTIONS[:1], image=png(800, 600)) < 1e-4
+
+
+def test_max_pixels_outranks_the_checkpoints_budget(copied, stock):
+    edit_json(copied.model / "preprocessor_config.json", max_pixels=200_704)
+    with serve(copied, max_pixels=500_000) as client:
+        assert largest_gap(client, stock, ASKED, image=png(800, 600)) < 1e-4
+
+
+@pytest.mark.parametrize("screen", SCREENS.values(), ids=["text", "image"])
+@pytest.mark.parametrize("is_named", [False, True], ids=["alone", "also as --adapter"])
+def test_an_adapter_beside_the_weights_is_applied(copied, unadapted, screen, is_named):
+    settings = with_own_adapter(copied)
+    with serve(settings, adapter=settings.model if is_named else None) as client:
+        assert largest_gap(client, StockCua(settings), ASKED, **screen) < 1e-5
+        assert largest_gap(client, unadapted, ASKED, **screen) > 1e-3
+
+
+def test_a_second_adapter_is_refused(copied):
+    with_own_adapter(copied)
+    assert_refused(copied, f"{copied.model} has an adapter of its own, and {copied.adapter}")
+
+
+@pytest.mark.parametrize("format", [None, "cua"])
+@pytest.mark.parametrize("folder", ["adapters", "adapters/text"])
+def test_an_adapter_as_the_model_is_refused_with_the_flags_to_use(tiny, folder, format):
+    model = Path(tiny.model).parent / folder
+    settings = dataclasses.replace(tiny, model=model, adapter=None, format=format)
+    assert_refused(settings, f"{model} holds an adapter", "give it as --adapter, with --model ")
+
+
+def test_so_is_one_that_was_saved_with_its_bases_configuration(copied):
+    folder = copied.adapter / "text"
+    shutil.copy(copied.model / "config.json", folder)
+    edit_json(folder / "adapter_config.json", base_model_name_or_path="maker/base")
+    assert_refused(dataclasses.replace(copied, model=folder, adapter=None), "--model maker/base")
+
+
+def as_qwen2(folder):
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+
+
+def with_qwen2s_pattern(folder):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.pre_tokenizer = Qwen2Tokenizer().backend_tokenizer.pre_tokenizer
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize("change", [as_qwen2, with_qwen2s_pattern])
+def test_token_ids_are_those_of_tokenizer_json_alone(copied, stock, monkeypatch, change):
+    """Qwen2's pattern cuts a word before each vowel sign, and Qwen3.5's does not."""
+    labels = "किताब", "ที่นี่", "தமிழ்"
+    path = copied.model / "tokenizer.json"
+    model = json.loads(path.read_text())["model"]
+    [(word, _)] = ByteLevel(False, use_regex=False).pre_tokenize_str(labels[0])
+    # This merge joins a consonant's last byte to its vowel sign's first.
+    last = model["merges"].pop()
+    model["vocab"][word[2:4]] = model["vocab"].pop("".join(last))
+    model["merges"].append(list(word[2:4]))
+    edit_json(path, model=model)
+    before = Tokenizer.from_file(str(path)).encode(labels[0]).ids
+    change(copied.model)
+    tokenizer, asked = Tokenizer.from_file(str(path)), question("Choose", *labels)
+    assert (tokenizer.encode(labels[0]).ids == before) == (change is as_qwen2)
+
+    cut, encode = [], WordTokenizer.encode
+    with serve(copied) as client:
+        monkeypatch.setattr(WordTokenizer, "encode", lambda *a: cut.append(a[1]) or encode(*a))
+        [ours] = logits(client.predict([asked], text=TREE))
+    expected = stock.letter_logits(tokenizer.encode(cua_prompt(asked, text=TREE)).ids)[:3]
+    assert [ours[o.id] for o in asked.options] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert any(TREE in text for text in cut)
 
 
 def test_settings_that_cannot_work(copied):

@@ -37,11 +37,10 @@ ASKED, SCREENS = QUESTIONS[:1], [{"text": TREE}, {"image": png(64, 64)}]
 
 
 @pytest.fixture
-def copied(tiny, tmp_path, monkeypatch):
+def copied(copied, tmp_path, monkeypatch):
     """Settings for a copy of the checkpoint, in the working folder, that a test may damage."""
-    shutil.copytree(Path(tiny.model).parent, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    return dataclasses.replace(tiny, model="base", adapter="adapters")
+    return dataclasses.replace(copied, model="base", adapter="adapters")
 
 
 def refusal(settings, **changes):
