@@ -19,6 +19,7 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoProcessor,
     AutoTokenizer,
+    PreTrainedTokenizerFast,
 )
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -160,6 +161,8 @@ class StockCua:
 class StockSmol:
     def __init__(self):
         self.processor = AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
+        # In some releases, the class that it names drops tokenizer.json's rule for digits.
+        self.processor.tokenizer = PreTrainedTokenizerFast.from_pretrained(SMOLVLM)
         self._model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
 
     def logits(self, question, image=None, text="", images=()):

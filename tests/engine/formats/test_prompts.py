@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from s1.v1.decision_pb2 import Option, PredictRequest, Question
 from s1_engine import Settings
@@ -50,7 +50,8 @@ class Prompter:
         settings = Settings(model=str(model), format=format, random_weights=True)
         checkpoint, workers = Checkpoint(settings), Workers("test")
         self.vision = checkpoint.vision
-        self.stock = AutoTokenizer.from_pretrained(checkpoint.folder)
+        # In some releases, the class that a checkpoint names does not keep to tokenizer.json.
+        self.stock = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
         self.jobs = Preprocessor(Frontend(checkpoint, settings, "cpu"), workers, workers)
 
     def job(self, **fields):
