@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import grpc
 import pytest
 from cryptography.hazmat.primitives import serialization
+from grpc_health.v1.health_pb2 import HealthListRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
@@ -108,6 +110,15 @@ def test_health_needs_no_token_and_reflection_does(address):
 
         assert refused(services).code() == Code.UNAUTHENTICATED
         assert "s1.v1.DecisionService" in services(metadata=[("authorization", f"Bearer {ANN}")])
+
+
+def test_listing_healths_services_needs_a_token_and_logs_nothing(address, caplog):
+    with grpc.insecure_channel(address) as channel:
+        listing = HealthStub(channel).List
+        assert refused(listing, HealthListRequest()).code() == Code.UNAUTHENTICATED
+        listed = listing(HealthListRequest(), metadata=[("authorization", f"Bearer {ANN}")])
+    statuses = {name: own.status for name, own in listed.statuses.items()}
+    assert statuses == {"": SERVING, "s1.v1.DecisionService": SERVING} and not caplog.text
 
 
 def test_tokens_from_an_iterator_still_guard(tiny):
@@ -243,14 +254,27 @@ def started(monkeypatch, capsys):
     return start
 
 
-def test_beyond_loopback_needs_tls_tokens_or_insecure(started, pki):
+def test_beyond_loopback_needs_tokens_mutual_tls_or_insecure(started, pki):
     tls = "--tls-cert", pki.server["tls_cert"], "--tls-key", pki.server["tls_key"]
     assert started() == started("--host=localhost") == Access()
     for host in ("--host=0.0.0.0", "--host=::"):
-        assert "--insecure" in started(host)
-        assert started(host, "--insecure") == Access()
-        assert started(host, *tls) == Access(**pki.server)
+        assert "--insecure" in started(host) == started(host, *tls)
+        assert started(host, "--insecure") == Access(insecure=True)
+        assert started(host, *tls, "--tls-client-ca", pki.ca).tls_client_ca
         assert started(host, S1_PREDICT_TOKENS=ANN) == Access(predict_tokens=(ANN,))
+
+
+@pytest.mark.parametrize("guard", ["insecure", "mutual TLS"])
+def test_beyond_loopback_watching_always_takes_a_watch_token(tiny, pki, monkeypatch, guard):
+    monkeypatch.setattr("s1_server.server.is_exposed", lambda _: True)
+    access, reach = {"insecure": True}, {}
+    if guard == "mutual TLS":
+        access, reach = pki.server | {"tls_client_ca": pki.ca}, pki.ann | {"tls_ca": pki.ca}
+    with guarded(tiny, **access) as address:
+        assert outcomes(address, **reach) == [Code.OK, Code.PERMISSION_DENIED, Code.OK]
+    with guarded(tiny, **access, watch_tokens=[WATCHER]) as address:
+        assert outcomes(address, **reach) == [Code.OK, Code.UNAUTHENTICATED, Code.OK]
+        assert outcomes(address, **reach, token=WATCHER) == [Code.OK] * 3
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

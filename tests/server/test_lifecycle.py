@@ -25,6 +25,7 @@ from s1_server import Access, LocalServer
 from s1_server.backends import LocalEngine
 from s1_server.server import serving
 from support.calls import NOT_SERVING, PREDICT, SERVING, health, health_changes, refused
+from support.http_calls import ask, body
 from support.processes import HOLD_FIRST_REQUEST, launched, running
 from support.records import of_kind
 from support.samples import QUESTIONS, serve, tree
@@ -82,6 +83,17 @@ def test_a_signal_stops_the_server_cleanly(tiny, number):
         assert client.predict(QUESTIONS, text="x").answers
         process.send_signal(number)
         assert (process.wait(PATIENCE), process.log()) == (0, "")
+
+
+@pytest.mark.slow
+def test_it_says_what_it_serves(tiny):
+    with running(tiny, "--http-port=0") as process, Client(process.address) as client:
+        info = client.server_info()
+        assert ask(process.http_url, body()).json["x_fingerprint"] == info.fingerprint != ""
+    assert process.description == (
+        f"Model: {info.models['image']} and {info.models['text']}, in the cua format, "
+        f"on cpu in float32; fingerprint {info.fingerprint}\n"
+    )
 
 
 def test_sigterm_while_the_model_loads_is_no_failure(tiny):
@@ -169,9 +181,13 @@ def test_a_health_watch_cannot_hold_a_large_message(address):
 @contextlib.contextmanager
 def held_server(tiny):
     """Gives a function that sends requests, and SIGTERM while the engine is held before them."""
-    no_hurry = "from s1_server import server; server.GRACE_SECONDS = 3600"
+    patience = """
+from s1_server import server
+server.GRACE_SECONDS = 3600
+sys.modules[server.GrpcListener.__module__].MAX_STALLED_POLLS = 100
+"""
     with (
-        running(tiny, prelude=HOLD_FIRST_REQUEST + no_hurry) as process,
+        running(tiny, prelude=HOLD_FIRST_REQUEST + patience) as process,
         Client(process.address) as client,
         grpc.insecure_channel(process.address) as channel,
         ThreadPoolExecutor() as pool,

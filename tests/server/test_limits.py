@@ -85,7 +85,11 @@ def test_server_info_and_the_docs_list_every_limit(client, strict):
 BY_SIZE = {
     "max_questions": lambda n: {"questions": goals(n), "text": "x"},
     "max_options": lambda n: {"questions": [question("", *map(str, range(n)))], "text": "x"},
-    "max_text_bytes": lambda n: {"questions": ONE, "text": "é", "request_id": "r" * (n - 6)},
+    "max_text_bytes": lambda n: {
+        "questions": [{"id": "q", "options": [{"id": "o" * (n - 5), "label": "a"}]}],
+        "text": "é",
+        "request_id": "r",
+    },
 }
 
 

@@ -69,14 +69,18 @@ def pool():
 
 
 @pytest.fixture
-def filled(client, pool, monkeypatch):
-    """While it is entered the engine is held, with these requests accepted."""
+def filled(address, client, pool, monkeypatch):
+    """While it is entered the engine is held, with these requests accepted, each a caller's."""
+
+    def predict(questions):
+        with Client(address, retry=False) as own:
+            return own.predict(questions, text="x")
 
     @contextlib.contextmanager
-    def filled(count=CAPACITY, **fields):
+    def filled(count=CAPACITY, questions=ONE):
         _, release = blocked(monkeypatch, ModelRunner, "run")
-        size = PredictRequest(questions=ONE, text="x", **fields).ByteSize()
-        calls = [pool.submit(client.predict, ONE, text="x", **fields) for _ in range(count)]
+        size = PredictRequest(questions=questions, text="x").ByteSize()
+        calls = [pool.submit(predict, questions) for _ in range(count)]
         try:
             until(lambda: client.server_info().queue.bytes == count * size)
             yield calls
@@ -102,7 +106,7 @@ def predict(request, address):
 
 
 @contextlib.contextmanager
-def refusing_server(pushback_ms, code=grpc.StatusCode.RESOURCE_EXHAUSTED):
+def refusing_server(pushback_ms, code=grpc.StatusCode.RESOURCE_EXHAUSTED, details="refused"):
     """Yields the address of a server that refuses every call, and each call's time and timeout."""
     attempts = []
 
@@ -110,7 +114,7 @@ def refusing_server(pushback_ms, code=grpc.StatusCode.RESOURCE_EXHAUSTED):
         attempts.append((time.monotonic(), context.time_remaining()))
         if pushback_ms:
             context.set_trailing_metadata([("grpc-retry-pushback-ms", str(pushback_ms))])
-        context.abort(code, "refused")
+        context.abort(code, details)
 
     methods = {"Predict": grpc.unary_unary_rpc_method_handler(refuse)}
     handler = grpc.method_handlers_generic_handler("s1.v1.DecisionService", methods)
@@ -143,12 +147,14 @@ def test_a_full_queue_refuses_with_a_delay_and_all_else_goes_on(client, channel,
 
 
 def test_the_queue_is_bounded_in_bytes_but_takes_any_one_request(client, filled):
-    large = {"text": "x", "request_id": "r" * 2 * BYTES}
-    with filled(2, request_id="r" * 4000):
-        error = refused(client.predict, ONE, text="x", request_id="r" * 4000)
+    def asking(size):
+        return [{"id": "q", "options": [{"id": "o" * size, "label": "a"}]}]
+
+    with filled(2, asking(4000)):
+        error = refused(client.predict, asking(4000), text="x")
         assert "(max_queued_bytes)" in error.details() and detail(error, RetryInfo)
     until(lambda: not client.server_info().queue.requests)
-    assert client.predict(ONE, **large).answers
+    assert client.predict(asking(2 * BYTES), text="x").answers
 
 
 def test_a_full_queue_does_not_wait_for_the_message(channel, filled):
@@ -299,6 +305,12 @@ def test_a_client_does_not_retry_without_a_delay(predict, name):
     with refusing_server(None, grpc.StatusCode[name]) as (address, attempts):
         assert refused(predict, address=address, text="x").code().name == name
     assert len(attempts) == 1
+
+
+def test_a_client_sends_once_more_a_call_that_a_stopping_server_never_began(predict):
+    with refusing_server(None, grpc.StatusCode.CANCELLED, "CANCELLED") as (address, attempts):
+        refused(predict, address=address, text="x")
+    assert len(attempts) == 2
 
 
 def test_only_a_full_queue_names_a_delay(client, filled):

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
-import math
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -12,13 +12,17 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from s1.v1.decision_pb2_grpc import DecisionServiceStub
 from s1_client import Client
+from s1_client.requests import build_subscription
 from s1_engine.observing.idle_gate import IdleGate
 from s1_engine.runner.model_runner import ModelRunner
 from s1_server import LocalServer
+from support.calls import PREDICT, refused
+from support.processes import running
 from support.samples import QUESTIONS, tree
 from support.slow_link import slow_link
-from support.waiting import PATIENCE, a_while, blocked
+from support.waiting import PATIENCE, a_while, blocked, until
 
 ONE = QUESTIONS[:1]
 EVERY_ROW = {"kinds": "hidden_state", "rows": "all"}
@@ -130,14 +134,54 @@ def test_an_accepted_request_is_finished_however_long_it_takes(server, monkeypat
         assert [record.decision.answers for record in stream] == [answer.result().answers]
 
 
-def test_the_grace_period_bounds_the_wait_for_records(server, monkeypatch):
-    monkeypatch.setattr("s1_server.server.GRACE_SECONDS", 1)
-    monkeypatch.setattr("s1_server.transports.grpc.listener.MAX_STALLED_POLLS", math.inf)
+def test_a_reader_that_makes_progress_gets_every_record_long_after_the_grace_period(
+    server, pool, monkeypatch, caplog
+):
+    monkeypatch.setattr("s1_server.server.GRACE_SECONDS", 0.5)
+
+    def slowly(stream):
+        tensors = (record.tensor for message in stream for record in message.records)
+        return sum(time.sleep(0.25) or not tensor.offset for tensor in tensors)
+
+    no_read_ahead = [("grpc.http2.bdp_probe", 0)]
+    with (
+        Client(server.address) as client,
+        grpc.insecure_channel(server.address, no_read_ahead) as own,
+    ):
+        wanted = build_subscription(["hidden_state"], [], "all", "", 1)
+        stream = DecisionServiceStub(own).StreamRecords(wanted)
+        stream.initial_metadata()
+        count = pool.submit(slowly, stream)
+        with server.stopping_during(client.predict):
+            pass
+        assert count.result(PATIENCE) == NUM_RECORDS and not caplog.text
+
+
+def test_a_reader_that_has_stalled_is_cut_off_and_its_loss_is_counted(server, monkeypatch, caplog):
+    monkeypatch.setattr("s1_server.transports.grpc.listener.MAX_STALLED_POLLS", 10)
     monkeypatch.setattr(IdleGate, "wait", lambda _: asyncio.sleep(2 * PATIENCE))
     with Client(server.address) as client:
-        stream = client.stream_records("decision")
+        stream = client.stream_records(**EVERY_ROW)
         with server.stopping_during(client.predict) as answer:
             pass
         assert answer.result().answers
-        with pytest.raises(grpc.RpcError):
+        with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
             next(stream)
+    assert f"a subscriber lost at least {NUM_RECORDS} records" in caplog.text
+
+
+@pytest.mark.slow
+def test_clients_that_keep_calling_through_a_stop_hear_only_unavailable(tiny):
+    with running(tiny) as process, grpc.insecure_channel(process.address) as channel:
+        codes, predict = Counter(), channel.unary_unary(PREDICT)
+
+        def keep_calling():
+            while process.poll() is None:
+                codes[refused(predict, b"").code().name] += 1
+
+        with ThreadPoolExecutor(16) as pool:
+            callers = [pool.submit(keep_calling) for _ in range(16)]
+            until(lambda: codes.total() > 100)
+            process.terminate()
+        assert not any(caller.exception() for caller in callers) and process.wait() == 0
+    assert codes.keys() == {"INVALID_ARGUMENT", "UNAVAILABLE"}

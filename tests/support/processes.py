@@ -65,6 +65,7 @@ def running(*arguments, **keywords):
         process.address = ready.split()[-1]
         if any(str(flag).startswith("--http-port") for flag in arguments):
             process.http_url = process.stdout.readline().split()[-1]
+        process.description = process.stdout.readline()
         yield process
 
 

@@ -28,6 +28,8 @@ from s1_client.retries import Retries
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _OPTIONS = (
     ("grpc.max_receive_message_length", -1),  # The server's limits bound a response.
+    # Without tokens, a server gives each connection a share. gRPC would pool a process's clients.
+    ("grpc.use_local_subchannel_pool", 1),
     # Pings go out only during a call that hears nothing, and seldom, since some proxies cut off
     # eager pingers. gRPC's own threads answer them, so a busy server is not taken for dead.
     ("grpc.keepalive_time_ms", 20_000),

@@ -166,7 +166,7 @@ def test_the_largest_record_reaches_a_default_client_in_parts(tmp_path):
             AsyncClient(server.address) as other,
             await other.stream_records(**choice) as stream,
         ):
-            await other.predict(ONE, text=tree(4200), request_id="r" * 500_000)
+            await other.predict(ONE, text=tree(4200), request_id="r" * 256)
             return await anext(stream)
 
     with (

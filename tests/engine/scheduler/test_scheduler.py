@@ -4,11 +4,13 @@ import math
 import random
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
 from s1.v1.decision_pb2 import PAGE_SCORER_QUEST, CacheInfo
-from s1_engine.core.messages import Sparsity
+from s1_engine.core.messages import Size, Sparsity
+from s1_engine.inputs.patches import PlacedImage, ResizedImage
 from s1_engine.scheduler import shapes
 from s1_engine.scheduler.cache_manager import CacheBudget, CacheManager
 from s1_engine.scheduler.scheduler import Scheduler, StepBudget
@@ -34,10 +36,12 @@ def questions_of(job):
 class Bench:
     """A scheduler whose jobs have names. A state costs its pages and one more of `budget`."""
 
-    def __init__(self, pages=100, slots=20, budget=0, batch_rows=256):
+    def __init__(self, pages=100, slots=20, budget=0, batch_rows=256, image_token_rows=0):
         self.cache = CacheManager(range(pages), range(1, 1 + slots), CacheBudget(budget, 1, 1))
-        self.scheduler = Scheduler(self.cache, StepBudget(batch_rows, 256, 512, reads=64))
-        self.jobs, self.max_work = {}, {}
+        self.scheduler = Scheduler(
+            self.cache, StepBudget(batch_rows, 256, 512, 64, image_token_rows)
+        )
+        self.jobs = {}
 
     def add(self, name, *lengths, key=None, weights="text", caller=""):
         self.jobs[name] = job_of(tree(*lengths, key=key), weights)
@@ -47,7 +51,7 @@ class Bench:
 
     def next_batch(self):
         unbounded = dict.fromkeys(self.jobs.values(), math.inf)
-        return self.scheduler.next_batch(self.scheduler.queues(), unbounded | self.max_work)
+        return self.scheduler.next_batch(self.scheduler.queues(), unbounded)
 
     def step(self):
         """The rows that the next step computes, by job."""
@@ -197,6 +201,57 @@ def test_a_step_has_one_adapter_and_one_sparsity():
             segment.sparsity = Sparsity(5, PAGE_SCORER_QUEST, False) if name == "sparse" else None
     steps = [list(step) for step in bench.run()]
     assert steps == [["text", "text again"], ["image", "image again"], ["sparse"]]
+
+
+@pytest.mark.parametrize("lengths", [(20, 200), (300, 900)], ids=["short", "chunked"])
+def test_callers_get_equal_work_whatever_they_have_waiting(lengths):
+    bench, rows = Bench(), Counter()
+    for caller, length, count in zip("ab", lengths, (400, 60), strict=True):
+        for number in range(count):
+            bench.add((caller, number), length, 10, caller=caller)
+    for _ in range(50):
+        for (caller, _), own in bench.step().items():
+            rows[caller] += own
+    assert rows.total() > 8000 and abs(rows["a"] - rows["b"]) <= max(lengths) + 256
+
+
+def test_an_image_is_work_beyond_its_rows():
+    bench = Bench(image_token_rows=9)
+    image = ResizedImage(None, Size(5, 4), Size(5, 4))
+    for number in range(20):
+        for caller in ("image", "text"):
+            segments = tree(20, 10)
+            segments[0].images = [PlacedImage(0, image)] if caller == "image" else []
+            job = bench.jobs[caller, number] = job_of(segments)
+            job.caller = caller
+            bench.scheduler.add(job)
+    assert Counter(caller for caller, _ in bench.step()) == {"text": 7, "image": 1}
+
+
+def test_a_small_job_passes_many_callers_large_ones_and_small_ones_starve_none():
+    bench = Bench()
+    for caller in range(32):
+        bench.add(caller, 240, 10, caller=str(caller))
+    served = []
+    for turn in range(300):
+        bench.add(light := f"light {turn}", 20, 10, caller=light)
+        served.append(bench.step())
+    waits = [
+        next(n for n, step in enumerate(served[t:]) if f"light {t}" in step) for t in range(20)
+    ]
+    assert max(waits) == 0 and set(range(32)) <= {name for step in served for name in step}
+
+
+def test_a_caller_owes_nothing_for_the_work_that_others_did_not_want():
+    bench = Bench()
+    for number in range(100):
+        bench.add(("old", number), 100, 10, caller="old")
+    for turn in range(30):
+        bench.add(("light", turn), 1, 1, caller=f"light {turn}")
+        bench.step()
+    for number in range(100):
+        bench.add(("new", number), 100, 10, caller="new")
+    assert Counter(caller for _ in range(5) for caller, _ in bench.step()) == {"old": 5, "new": 5}
 
 
 def test_dropped_jobs_leave_the_queue_and_free_their_memory():
