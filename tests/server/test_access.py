@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 from cryptography.hazmat.primitives import serialization
-from grpc_health.v1.health_pb2 import HealthListRequest
+from grpc_health.v1 import health_pb2
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
@@ -112,11 +112,12 @@ def test_health_needs_no_token_and_reflection_does(address):
         assert "s1.v1.DecisionService" in services(metadata=[("authorization", f"Bearer {ANN}")])
 
 
+@pytest.mark.skipif(not hasattr(health_pb2, "HealthListRequest"), reason="needs newer stubs")
 def test_listing_healths_services_needs_a_token_and_logs_nothing(address, caplog):
     with grpc.insecure_channel(address) as channel:
-        listing = HealthStub(channel).List
-        assert refused(listing, HealthListRequest()).code() == Code.UNAUTHENTICATED
-        listed = listing(HealthListRequest(), metadata=[("authorization", f"Bearer {ANN}")])
+        listing, asked = HealthStub(channel).List, health_pb2.HealthListRequest()
+        assert refused(listing, asked).code() == Code.UNAUTHENTICATED
+        listed = listing(asked, metadata=[("authorization", f"Bearer {ANN}")])
     statuses = {name: own.status for name, own in listed.statuses.items()}
     assert statuses == {"": SERVING, "s1.v1.DecisionService": SERVING} and not caplog.text
 

@@ -5,8 +5,9 @@ release 1.84 it also forgets all watchers of a service when one of them leaves.
 """
 
 import grpc
+from grpc_health.v1 import health_pb2
 from grpc_health.v1.health import OVERALL_HEALTH
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse, HealthListResponse
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthServicer
 
 from s1_engine.core.errors import CallError
@@ -31,12 +32,13 @@ class Health(HealthServicer):
             await context.abort(grpc.StatusCode.NOT_FOUND)
         return self._status()
 
-    async def List(self, request: object, context: grpc.aio.ServicerContext) -> HealthListResponse:
+    async def List(self, request: object, context: grpc.aio.ServicerContext) -> object:
+        """The stubs of release 1.84 lack this method and its messages, and never call it."""
         try:
             self._service.authenticate(call_of(context))
         except CallError as error:
             await abort(context, error)
-        return HealthListResponse(statuses=dict.fromkeys(self._names, self._status()))
+        return health_pb2.HealthListResponse(statuses=dict.fromkeys(self._names, self._status()))
 
     async def Watch(self, request: HealthCheckRequest, context: grpc.aio.ServicerContext) -> None:
         if request.ByteSize() > _MAX_WATCH_BYTES:
