@@ -88,7 +88,8 @@ def _open_format(settings: Settings) -> tuple[str, DecisionFormat, str]:
 
     def fetch(with_weights: bool) -> Folders:
         folder = model.fetch(with_weights)
-        own_adapter = folder if (folder / CONFIG_FILE).exists() else None
+        places = (folder / name / CONFIG_FILE for name in ("", *registry.subfolders()))
+        own_adapter = folder if any(map(Path.exists, places)) else None
         return Folders(folder, adapter.fetch(with_weights) if adapter else own_adapter)
 
     label = (adapter or model).label()

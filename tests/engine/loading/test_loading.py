@@ -242,6 +242,13 @@ def test_an_adapter_beside_the_weights_is_applied(copied, unadapted, screen, is_
         assert largest_gap(client, unadapted, ASKED, **screen) > 1e-3
 
 
+def test_so_are_text_and_multimodal_beside_the_weights(copied, stock):
+    shutil.copytree(copied.adapter, copied.model, dirs_exist_ok=True)
+    with serve(copied, adapter=None, format=None) as client:
+        for screen in SCREENS.values():
+            assert largest_gap(client, stock, ASKED, **screen) < 1e-5
+
+
 def test_a_second_adapter_is_refused(copied):
     with_own_adapter(copied)
     assert_refused(copied, f"{copied.model} has an adapter of its own, and {copied.adapter}")
