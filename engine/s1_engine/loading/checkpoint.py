@@ -88,13 +88,17 @@ def _open_format(settings: Settings) -> tuple[str, DecisionFormat, str]:
 
     def fetch(with_weights: bool) -> Folders:
         folder = model.fetch(with_weights)
-        places = (folder / name / CONFIG_FILE for name in ("", *registry.subfolders()))
-        own_adapter = folder if any(map(Path.exists, places)) else None
-        return Folders(folder, adapter.fetch(with_weights) if adapter else own_adapter)
+        return Folders(folder, adapter.fetch(with_weights) if adapter else _own_adapter(folder))
 
     label = (adapter or model).label()
     name = settings.format or registry.recognise_format(fetch(False), preset_format)
     return name, registry.format_named(name)(fetch(not settings.random_weights)), label
+
+
+def _own_adapter(folder: Path) -> Path | None:
+    """Returns a model's folder if adapters lie beside its weights."""
+    places = (folder / name / CONFIG_FILE for name in ("", *registry.subfolders()))
+    return folder if (folder / "config.json").exists() and any(map(Path.exists, places)) else None
 
 
 def _open_weights(folder: Path, vision_folder: Path | None) -> StoredTensors:

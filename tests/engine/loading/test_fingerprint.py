@@ -12,6 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from s1_engine.formats.cua import Cua
 from s1_engine.loading import registry, startup
+from s1_engine.loading.checkpoint import Checkpoint
+from s1_engine.loading.device import pick_device
+from s1_engine.loading.fingerprint import fingerprinting
 from s1_engine.loading.tensors import StoredTensors
 from support import deciders
 from support.checkpoints import edit_json, edit_tensors
@@ -22,8 +25,10 @@ ASKED = QUESTIONS[:1]
 
 
 def fingerprint(settings, **changes):
-    with serve(settings, **changes) as client:
-        return client.server_info().fingerprint
+    """Gives what a server would, without the second that it takes to start."""
+    settings = dataclasses.replace(settings, **changes)
+    with fingerprinting(Checkpoint(settings), *pick_device(settings)) as result:
+        return result()
 
 
 def flip_the_last_bit(path):
@@ -86,12 +91,16 @@ def test_each_setting_that_decides_an_answer_counts(tiny, monkeypatch):
     changes = [
         {},
         {"max_pixels": 100_000},
-        {"dtype": "bfloat16"},
         {"format": "other"},
         {"adapter": None},
         {"random_weights": True},
     ]
     assert len({fingerprint(tiny, **change) for change in changes}) == len(changes)
+
+
+def test_a_server_reports_its_precision_in_it(tiny, client):
+    with serve(tiny, dtype="bfloat16") as other:
+        assert other.server_info().fingerprint != client.server_info().fingerprint
 
 
 def test_a_formats_settings_and_tower_count(decider, tmp_path):
@@ -127,4 +136,5 @@ def test_the_weights_are_hashed_while_they_load(tiny, client, monkeypatch):
     loading, digest, load = threading.Event(), StoredTensors.digest, startup.load_weights
     monkeypatch.setattr(StoredTensors, "digest", lambda *a: loading.wait(PATIENCE) and digest(*a))
     monkeypatch.setattr(startup, "load_weights", lambda *a: loading.set() or load(*a))
-    assert fingerprint(tiny) == client.server_info().fingerprint
+    with serve(tiny) as other:
+        assert other.server_info().fingerprint == client.server_info().fingerprint
