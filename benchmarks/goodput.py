@@ -34,7 +34,7 @@ from s1_server.cli.flags import PositiveInt, SettingsFlags
 from s1_server.cli.process import started_server
 from s1_server.cli.terminal import print_table
 
-CLIENTS, OVERLOAD, DEADLINE_REQUESTS = 32, 2, 40
+CLIENTS, DEADLINE_REQUESTS = 32, 40
 CONNECTIONS = {"gRPC": 1, "gRPC, many connections": 64, "HTTP": 0}
 _MEDIUM_CHARACTERS = 7000  # Such a tree nearly fills a step.
 _LIGHT_CALLS = 15
@@ -116,12 +116,14 @@ def _in_process(*arguments) -> list[tuple[str, float]]:
     return uvloop.run(open_loop(*arguments))
 
 
-def overload(pool: Executor, processes: int, target: Target, deadlines: int) -> list[str]:
+def overload(
+    pool: Executor, processes: int, target: Target, load: float, deadlines: int
+) -> list[str]:
     most = uvloop.run(capacity(target, seconds=2))
     timeout = DEADLINE_REQUESTS / most
     seconds = max(deadlines * timeout, 3)
-    load = target, OVERLOAD * most / processes, timeout, time.time() + 1, seconds
-    running = [pool.submit(_in_process, *load) for _ in range(processes)]
+    share = target, load * most / processes, timeout, time.time() + 1, seconds
+    running = [pool.submit(_in_process, *share) for _ in range(processes)]
     calls = [call for own in running for call in own.result()]
     ends = Counter(end for end, _ in calls)
     refusals = [1000 * took for end, took in calls if end == "refused"]
@@ -173,6 +175,7 @@ async def beside_heavy(address: str) -> None:
 def main(
     *,
     case: tuple[str, ...] = ("text-139", "text-712", "640x480-8-distinct"),
+    load: float = 2,
     deadlines: PositiveInt = 15,
     processes: PositiveInt = 1,
     settings: SettingsFlags = Settings(),
@@ -181,6 +184,7 @@ def main(
 
     Args:
         case: A bundled case. It may be repeated.
+        load: The calls come at this many times the capacity.
         deadlines: Each overload lasts this many times a call's deadline, and at least 3 seconds.
         processes: The calls come from this many. One can send about 1,000 a second.
     """
@@ -197,7 +201,7 @@ def main(
         for name, (way, connections) in itertools.product(case, CONNECTIONS.items()):
             (request := cases.load_all()[name]).skip_cache = True
             target = Target(address if connections else url, connections, request)
-            rows.append([name, way, *overload(pool, processes, target, deadlines)])
+            rows.append([name, way, *overload(pool, processes, target, load, deadlines)])
         columns = "capacity", "deadline ms", "goodput", "answered", "refused", "late", "refusal ms"
         print_table(["case", "over", *columns], rows)
         uvloop.run(beside_heavy(address))

@@ -48,7 +48,6 @@ class Engine:
 
     async def predict(self, request: Request) -> pb.PredictResponse:
         assert self._step_loop
-        self._step_loop.deadlines.check(request.caller, request.timeout)
         arrived = time.perf_counter()
         with self._telemetry.idle_gate.request(), contextlib.ExitStack() as stack:
             request, wanted = self._accept(request)

@@ -5,12 +5,12 @@ Everything here runs on the event loop, so it only authenticates, admits and wai
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import logging
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from s1.v1 import decision_pb2 as pb
@@ -24,6 +24,7 @@ from s1_server.availability import STOPPING
 from s1_server.backends import Backend, RecordMessages
 from s1_server.errors import UploadTimeout, status_of
 from s1_server.metrics import Metrics, Snapshot
+from s1_server.shedding import Shedder
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class Call(NamedTuple):
     certificate: Callable[[], bytes]  # Returns the client's certificate in PEM, under mutual TLS.
     chunks: Callable[[], AsyncIterator[bytes]]  # Yields the message as it arrives.
     connection: str
-    seconds_left: Callable[[], float | None] = lambda: None
+    timeout: float | None = None  # HTTP cannot say how long its client will wait.
 
 
 class Service:
@@ -53,7 +54,7 @@ class Service:
         self.availability = backend.availability
         self.num_subscribers = 0
         self._authenticator = Authenticator(access, is_exposed)
-        self._admission = Admission(self.settings)
+        self._admission, self._shedder = Admission(self.settings), Shedder()
         self._metrics = Metrics()
 
     async def start(self) -> None:
@@ -83,13 +84,16 @@ class Service:
         tenant = self.authenticate(call, "predict")
         self.availability.check()
         caller = tenant or call.connection
-        async with self.availability.calls.track(), self._admission.admit(caller) as entry:
-            # The message gets no name here, so that a waiting request is in memory only once.
-            request = parse(await _read(call, functools.partial(self._admission.add_bytes, entry)))
-            entry.has_arrived, arrived = True, time.perf_counter()
-            timeout = math.inf if (left := call.seconds_left()) is None else left
-            request = dataclasses.replace(request, tenant=tenant, caller=caller, timeout=timeout)
-            response = await self._backend.predict(request)
+        due = time.perf_counter() + (math.inf if call.timeout is None else call.timeout)
+        # An HTTP client hangs up by closing its connection, so that says nothing of who it was.
+        with self._shedder.attempt(tenant if call.timeout is None else caller, call.timeout):
+            async with self.availability.calls.track(), self._admission.admit(caller) as entry:
+                count_bytes = functools.partial(self._admission.add_bytes, entry)
+                # The message gets no name, so that a waiting request is in memory only once.
+                request = parse(await _read(call, count_bytes))
+                entry.has_arrived, arrived = True, time.perf_counter()
+                request = replace(request, tenant=tenant, caller=caller, timeout=due - arrived)
+                response = await self._backend.predict(request)
         response.timing.total_ms = 1000 * (time.perf_counter() - arrived)
         self._metrics.observe(response.timing)
         return request, response

@@ -3,6 +3,7 @@
 import dataclasses
 import http.client
 import json
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -12,7 +13,8 @@ import pytest
 from google.rpc.error_details_pb2 import RetryInfo
 
 from s1_client import Client
-from s1_engine.preprocessing import Preprocessor
+from s1_engine.core.errors import Overloaded
+from s1_engine.engine import Engine
 from s1_engine.runner.deadlines import Deadlines
 from s1_engine.runner.step_loop import StepLoop
 from s1_server import Access, LocalServer
@@ -51,7 +53,7 @@ def set_pace(client, monkeypatch):
             noted.append(work)
 
         monkeypatch.setattr(Deadlines, "note_step", seemingly)
-        client.predict(ONE, text="x")
+        client.predict(ONE, text=tree(2100))
         until(lambda: noted)
 
     return set_pace
@@ -119,15 +121,32 @@ def test_an_estimate_that_is_far_too_slow_does_not_shut_an_idle_engine(client, s
     assert client.predict(ONE, text="x", timeout=PATIENCE).answers
 
 
-def test_a_callers_own_backlog_refuses_a_call_before_it_is_tokenized(client, set_pace, monkeypatch):
-    set_pace(1)
-    with held_engine(client) as send:
-        for n in range(5):
-            send(ONE, text=tree(900 + n), timeout=HOUR)
-    monkeypatch.setattr(Preprocessor, "build", None)
-    assert (
-        refused(client.predict, ONE, text="x", timeout=HOUR / 2).code() == Code.RESOURCE_EXHAUSTED
-    )
+@pytest.mark.parametrize("transport", ["grpc", "http"])
+def test_in_a_flood_of_calls_that_miss_most_are_refused_unread_and_others_are_served(
+    server, client, monkeypatch, transport
+):
+    monkeypatch.setattr("s1_server.shedding._MIN_RATE", 0)
+    monkeypatch.setattr("s1_server.shedding._TICK_SECONDS", math.inf)
+    read, predict = [], Engine.predict
+
+    async def missing(engine, request):
+        if request.text != "flood":
+            return await predict(engine, request)
+        read.append(request)
+        raise Overloaded("planted", HOUR)
+
+    monkeypatch.setattr(Engine, "predict", missing)
+    for _ in range(300):
+        if transport == "http":
+            assert ask(server.http_url, body("flood")).status == 503
+        else:
+            error = refused(client.predict, ONE, text="flood", timeout=HOUR)
+            assert error.code() == Code.RESOURCE_EXHAUSTED
+    assert 25 < len(read) < 120
+    with Client(server.address, retry=False) as other:
+        for _ in range(5):
+            assert other.predict(ONE, text="x", timeout=HOUR).answers
+            assert client.predict(ONE, text="x", timeout=4 * HOUR).answers
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,11 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from s1_engine.core.errors import CallError, Overloaded, TooSlow
 from s1_engine.scheduler.segments import Job
+from s1_engine.scheduler.shapes import STEP_ROWS
 
 _SAMPLES = 8  # The estimates follow this many steps, and this many hang-ups.
 _WAITING_SHARE = 0.4
@@ -31,14 +31,6 @@ class Plan(NamedTuple):
     refused: dict[Job, CallError]
 
 
-@dataclass
-class _Backlog:
-    """One caller's short jobs, which a new one would come after."""
-
-    end: float = 0
-    seconds: list[float] = field(default_factory=list)
-
-
 class Deadlines:
     """Times are by `time.perf_counter`. Each method says which thread calls it."""
 
@@ -47,17 +39,9 @@ class Deadlines:
         self._overhead = step_overhead
         self._steps: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)  # Pace, and rows.
         self._pace = self._last_finished = 0.0  # The pace is in seconds for a row.
+        self._known_work = 0.0  # Small steps do not tell how long more work than this takes.
         self._overloaded_until = self._impatient_until = 0.0
         self._hang_ups: deque[float] = deque(maxlen=_SAMPLES)
-        self._backlogs: dict[str, _Backlog] = {}
-
-    def check(self, caller: str, timeout: float) -> None:
-        """Refuses a call untokenized if its caller's backlog rules it out. On the event loop."""
-        now = time.perf_counter()
-        if now + timeout < self._overloaded_until and (backlog := self._backlogs.get(caller)):
-            if backlog.end - now > _WAITING_SHARE * timeout:
-                raise self._overloaded(now, timeout, backlog.end - now)
-            backlog.end += sum(backlog.seconds) / len(backlog.seconds)
 
     def note_hang_up(self, job: Job) -> None:
         """Runs on the event loop."""
@@ -71,6 +55,8 @@ class Deadlines:
         rows, seconds = work + self._overhead, finished - max(started, self._last_finished)
         self._last_finished = finished
         self._steps.append((seconds / rows, rows))
+        largest = max(rows for _, rows in self._steps) - self._overhead
+        self._known_work = largest if largest < STEP_ROWS / 2 else math.inf
         half = sum(rows for _, rows in self._steps) / 2
         for pace, rows in sorted(self._steps):
             if (half := half - rows) <= 0:
@@ -78,49 +64,41 @@ class Deadlines:
                 return
 
     def plan(self, queues: Iterable[Mapping[Job, float]], was_idle: bool) -> Plan:
-        """Takes the scheduler's queues, the short jobs' first. Runs on the engine thread.
+        """Takes the scheduler's queues, each with its jobs' work. Runs on the engine thread.
 
         An idle engine tries its first job, or a pace that is out of date could refuse all for ever.
         """
         now, pace, plan = time.perf_counter(), self._pace, Plan({}, {})
         patience = max(self._hang_ups) if now < self._impatient_until else math.inf
-        backlogs: dict[str, _Backlog] = {}
         put_off: list[Job] = []
-        for index, queue in enumerate(queues):
+        for queue in queues:
             start = now
             for job, work in queue.items():
                 if job in plan.max_work or job in plan.refused:  # It can be in two queues.
                     continue
-                waited, end = start - job.arrived, start + pace * (work + self._overhead)
                 timeout, is_guessed = job.timeout, job.timeout == math.inf
                 if is_guessed and now - job.arrived < _PATIENT * patience:
                     timeout = patience
-                due = job.arrived + timeout
+                due, wait = job.arrived + timeout, start - job.arrived
+                seconds = pace * (min(work, self._known_work) + self._overhead)
                 is_rationed = is_guessed or due < self._overloaded_until
-                is_late = end > due or (is_rationed and waited > _WAITING_SHARE * timeout)
+                is_late = start + seconds > due or (is_rationed and wait > _WAITING_SHARE * timeout)
                 if not is_late or (was_idle and not plan.max_work):
                     room = (due - now) / (_MARGIN * pace) if pace else math.inf
                     plan.max_work[job] = room - self._overhead
                     start += pace * work
-                    if not index:
-                        backlog = backlogs.setdefault(job.caller, _Backlog())
-                        backlog.end = start
-                        backlog.seconds.append(pace * work)
                 elif is_guessed:
                     put_off.append(job)
-                elif end - start > timeout:
-                    plan.refused[job] = TooSlow(_times("takes", end - start, timeout))
+                elif seconds > timeout:
+                    plan.refused[job] = TooSlow(_times("takes", seconds, timeout))
                 else:
-                    plan.refused[job] = self._overloaded(job.arrived, timeout, waited)
+                    self._overloaded_until = max(self._overloaded_until, due + timeout)
+                    # The delay outlasts the deadline, since another try would only have less time.
+                    cause = _times("would wait", wait, timeout)
+                    plan.refused[job] = Overloaded(cause, max(wait, timeout))
         if not plan.max_work:
             plan.max_work.update(dict.fromkeys(put_off, math.inf))
-        self._backlogs = backlogs
         return plan
-
-    def _overloaded(self, arrived: float, timeout: float, wait: float) -> Overloaded:
-        """The delay outlasts the deadline, since another try would only have less time."""
-        self._overloaded_until = max(self._overloaded_until, arrived + 2 * timeout)
-        return Overloaded(_times("would wait", wait, timeout), max(wait, timeout))
 
 
 def _times(verb: str, seconds: float, timeout: float) -> str:

@@ -52,22 +52,22 @@ class StepLoop:
         self._outputs: dict[Job, JobOutput] = {}  # It has the jobs that the scheduler has.
         self._tasks: deque[Callable[[], None]] = deque()
         self._is_work_submitted = self._was_idle = False
-        self.deadlines = Deadlines(runner.step_overhead_rows)
+        self._deadlines = Deadlines(runner.step_overhead_rows)
         self.watchdog = Watchdog(loop)
         self._collector = futures.ThreadPoolExecutor(1, "s1-collector", runner.adopt_thread)
 
     async def run(self, job: Job) -> JobOutput:
         """If this is cancelled, no further step is launched for the job."""
         output = JobOutput(self._loop.create_future())
-        self.post(addition := functools.partial(self._add, job, output))
+        self.post(functools.partial(self._add, unclaimed := [(job, output)]))
         try:
             await output.done
         except BaseException:
             if output.done.cancelled():
-                self.deadlines.note_hang_up(job)
+                self._deadlines.note_hang_up(job)
             try:
-                self._tasks.remove(addition)  # This frees its pixels without waiting for a step.
-            except ValueError:
+                unclaimed.pop()  # This frees its pixels without waiting for a step.
+            except IndexError:
                 self.post(functools.partial(self._drop, job))
             raise
         return output
@@ -100,7 +100,11 @@ class StepLoop:
         except IndexError:
             return self._step if self._outputs else None
 
-    def _add(self, job: Job, output: JobOutput) -> None:
+    def _add(self, unclaimed: list[tuple[Job, JobOutput]]) -> None:
+        try:
+            job, output = unclaimed.pop()
+        except IndexError:  # Its call has been cancelled.
+            return
         self._outputs[job] = output
         self._scheduler.add(job)
 
@@ -110,7 +114,7 @@ class StepLoop:
 
     def _step(self) -> None:
         started, queues = time.perf_counter(), self._scheduler.queues()
-        max_work, refused = self.deadlines.plan(queues, self._was_idle)
+        max_work, refused = self._deadlines.plan(queues, self._was_idle)
         for job, error in refused.items():
             self._loop.call_soon_threadsafe(_end, [self._outputs[job].done], error)
             self._drop(job)
@@ -154,7 +158,7 @@ class StepLoop:
             self._report([output.done for output in outputs], error)
         else:
             self._loop.call_soon_threadsafe(_end, ended, None)
-            self.deadlines.note_step(batch.work, started, finished)
+            self._deadlines.note_step(batch.work, started, finished)
 
     def _fail(self, jobs: list[Job], error: Exception) -> None:
         """Drops the jobs now, since a step could come before their callers drop them."""

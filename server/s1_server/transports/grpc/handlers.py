@@ -7,6 +7,7 @@ one. That lets the service refuse a call before its message is read.
 import asyncio
 import contextlib
 import functools
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
@@ -120,7 +121,8 @@ def call_of(context: ServicerContext) -> Call:
 
     metadata: Any = context.invocation_metadata() or ()
     authorizations = [value for key, value in metadata if key == "authorization"]
-    return Call(authorizations, certificate, chunks, context.peer(), context.time_remaining)
+    timeout = math.inf if (left := context.time_remaining()) is None else left
+    return Call(authorizations, certificate, chunks, context.peer(), timeout)
 
 
 def _serialize(message: Any) -> bytes:

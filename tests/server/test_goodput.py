@@ -1,7 +1,11 @@
-"""Goodput under overload, with the real scheduler and deadlines around a simulated device."""
+"""Goodput under overload, with the real shedder, scheduler and deadlines, on a simulated GPU."""
 
+import asyncio
+import contextlib
+import itertools
 import math
 import random
+import time
 from collections import Counter, deque
 from types import SimpleNamespace
 
@@ -12,22 +16,28 @@ from s1_engine.runner import deadlines
 from s1_engine.scheduler.cache_manager import CacheManager
 from s1_engine.scheduler.scheduler import Scheduler, StepBudget
 from s1_engine.scheduler.segments import Job, Segment
+from s1_server import shedding
 
 OVERHEAD, BATCH_ROWS, CALLS = 192, 3072, 3000
+ROW_SECONDS = 13e-6
 
 
 class Simulation:
-    """Time is counted in rows. A step's time is up to a fifth off what the engine expects."""
+    """A step's time is up to a fifth off what the engine expects."""
 
     def __init__(self, monkeypatch, rows, callers, has_deadlines):
         self.now, self.ends, self._draw = 0.0, Counter(), random.Random(0)
-        monkeypatch.setattr(deadlines, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        clock = SimpleNamespace(perf_counter=lambda: self.now, monotonic=lambda: self.now)
+        monkeypatch.setattr(deadlines, "time", clock)
+        monkeypatch.setattr(shedding, "time", clock)
+        monkeypatch.setattr(shedding, "random", SimpleNamespace(Random=lambda: self._draw))
+        self._shedder = shedding.Shedder()
         self._rows, self._callers, self._has_deadlines = rows, callers, has_deadlines
         cache = CacheManager(range(1000), range(1, 100))
         self._scheduler = Scheduler(cache, StepBudget(BATCH_ROWS, 4096, 8192, 128))
         self._deadlines, self._waiting = deadlines.Deadlines(OVERHEAD), {}
         batch = max(1, min(32, BATCH_ROWS // rows))
-        self.request_time = rows + OVERHEAD * math.ceil(rows / 4096) / batch
+        self.request_time = ROW_SECONDS * (rows + OVERHEAD * math.ceil(rows / 4096) / batch)
         self.patience = 40 * self.request_time
 
     def goodput(self, load):
@@ -47,7 +57,7 @@ class Simulation:
         for job in [job for job in self._waiting if to > job.arrived + self.patience]:
             self.now = job.arrived + self.patience
             self._deadlines.note_hang_up(job)
-            self._end(job, "late")
+            self._end(job, "late", asyncio.CancelledError())
         self.now = to
 
     def _arrive(self):
@@ -56,29 +66,32 @@ class Simulation:
         job = Job("text", [state, question], [[question]], arrived=self.now)
         job.caller = str(self._draw.randrange(self._callers))
         job.timeout = self.patience if self._has_deadlines else math.inf
+        alike = (job.caller, job.timeout) if self._has_deadlines else ("", None)
         try:
-            self._deadlines.check(job.caller, job.timeout)
+            (call := contextlib.ExitStack()).enter_context(self._shedder.attempt(*alike))
         except Overloaded:
-            self.ends["refused unread"] += 1
+            self.ends["shed"] += 1
         else:
-            self._waiting[job] = None
+            self._waiting[job] = call
             self._scheduler.add(job)
 
     def _step(self, was_idle, arrivals):
         queues = self._scheduler.queues()
         max_work, refused = self._deadlines.plan(queues, was_idle)
-        for job in refused:
-            self._end(job, "refused")
+        for job, error in refused.items():
+            self._end(job, "refused", error)
         if batch := self._scheduler.next_batch(queues, max_work):
-            started, time = self.now, (batch.work + OVERHEAD) * self._draw.uniform(0.8, 1.2)
-            self._advance(started + time, arrivals)
+            started, taken = self.now, (batch.work + OVERHEAD) * self._draw.uniform(0.8, 1.2)
+            self._advance(started + ROW_SECONDS * taken, arrivals)
             self._deadlines.note_step(batch.work, started, self.now)
             for scheduled in batch.jobs:
                 if scheduled.is_last and scheduled.job in self._waiting:
                     self._end(scheduled.job, "answered")
 
-    def _end(self, job, how):
-        del self._waiting[job]
+    def _end(self, job, how, error=None):
+        with contextlib.suppress(BaseException), self._waiting.pop(job):
+            if error:
+                raise error
         self._scheduler.drop(job)
         self.ends[how] += 1
 
@@ -98,7 +111,7 @@ def test_most_of_capacity_is_answered_in_time(monkeypatch, rows, callers, has_de
     if has_deadlines:
         assert simulation.ends["late"] <= 0.01 * CALLS
     else:
-        assert simulation.ends.keys() == {"answered", "late"}
+        assert not simulation.ends["refused"]
 
 
 @SHAPES
@@ -109,16 +122,25 @@ def test_below_capacity_every_call_is_answered(monkeypatch, rows, callers, has_d
     assert simulation.ends == {"answered": CALLS}
 
 
-def test_most_of_one_callers_refusals_come_before_any_work(monkeypatch):
-    simulation = Simulation(monkeypatch, 634, 1, has_deadlines=True)
+@pytest.mark.parametrize("has_deadlines", [True, False])
+def test_most_of_a_floods_excess_is_never_read(monkeypatch, has_deadlines):
+    simulation = Simulation(monkeypatch, 290, 1, has_deadlines)
     simulation.goodput(2)
-    assert simulation.ends["refused unread"] > 4 * simulation.ends["refused"]
+    assert simulation.ends["shed"] > simulation.ends["refused"] + simulation.ends["late"]
+
+
+def is_refused(work, step_work, step_seconds):
+    """Says whether a job with a minute's deadline is refused after steps that took so long."""
+    estimates = deadlines.Deadlines(0)
+    for started, finished in itertools.pairwise(itertools.accumulate(step_seconds, initial=0)):
+        estimates.note_step(step_work, started, finished)
+    job = Job("text", [], [], timeout=60, arrived=time.perf_counter())
+    return job in estimates.plan([{job: work}], was_idle=False).refused
 
 
 def test_one_pause_does_not_make_the_engine_refuse_calls():
-    estimates, job = deadlines.Deadlines(0), Job("text", [], [], timeout=60)
-    for started, finished in ((0, 1), (1, 2), (2, 1000)):
-        estimates.note_step(100, started, finished)
-    job.arrived = deadlines.time.perf_counter()
-    assert not estimates.plan([{job: 100}], was_idle=False).refused
-    assert job in estimates.plan([{job: 10_000}], was_idle=False).refused
+    assert not is_refused(3000, 3000, [1, 1, 1000]) and is_refused(3000, 3000, [1, 1000, 1000])
+
+
+def test_only_large_steps_show_that_a_long_job_would_be_late():
+    assert not is_refused(10**6, 100, [1] * 3) and is_refused(10**6, 3000, [1] * 3)
