@@ -50,7 +50,7 @@ class RequestFlags:
     page_scorer: Annotated[str | None, Parameter(choices=by_short_name(PageScorer))] = None
     """How sparse attention chooses pages. By default, mean_key."""
     dense_questions: Annotated[bool | None, Parameter(negative_bool="no-")] = None
-    """By default only the state is held to the page budget. Turning this off costs accuracy."""
+    """Hold only the state to the page budget. It is on by default, and far more accurate."""
     skip_cache: bool = False
     """Neither read nor write the server's cache of screens."""
     timeout: float | None = None

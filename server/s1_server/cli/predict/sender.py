@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import grpc
 
@@ -43,7 +44,9 @@ class Sender:
             except grpc.RpcError as error:
                 if not self._is_away(error):
                     self._note_accepted(sent_at)
-                    if self._timeout or PUSHBACK_KEY not in dict(error.trailing_metadata() or ()):
+                    trailers: Any = error.trailing_metadata() or ()
+                    # Only a deadline ends the wait for room in a full queue.
+                    if self._timeout or PUSHBACK_KEY not in dict(trailers):
                         raise
                 elif is_repeat:  # A first failure may be one lost connection, or our own Ctrl-C.
                     self._note_away(sent_at, describe_error(error))
