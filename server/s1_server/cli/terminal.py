@@ -30,6 +30,7 @@ _GAP_CAUSES = {
     GapReason.GAP_REASON_STEP_FAILED: "a step failed",
     GapReason.GAP_REASON_REPLICA_LOST: "a replica was lost",
     GapReason.GAP_REASON_DISCONNECTED: "there was no stream from the server",
+    GapReason.GAP_REASON_TOO_LARGE: "a decision was too large to send",
 }
 _LEVELS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
 

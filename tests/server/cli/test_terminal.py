@@ -13,9 +13,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from s1_client import Client
+from s1_client import Client, GapReason, Record
 from s1_server import LocalServer, cli
-from s1_server.cli.terminal import print_table
+from s1_server.cli.terminal import describe_gap, print_table
 from support.processes import drawn_on
 from support.samples import png
 from support.waiting import PATIENCE, until
@@ -139,6 +139,11 @@ def test_verify_escapes_the_models_name(settings, capfd):
     output = "".join(capfd.readouterr())
     assert_inert(output)
     assert f"{SHOWN}:text" in output
+
+
+def test_every_reason_for_a_gap_is_put_in_words():
+    _, *reasons = GapReason.values()
+    assert "unknown" not in describe_gap(Record(gap={"reasons": reasons}).gap)
 
 
 def test_a_tables_cells_are_escaped(capsys):
