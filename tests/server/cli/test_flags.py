@@ -95,8 +95,8 @@ def test_a_flag_outranks_its_variable_and_an_earlier_flag(serve):
 
 def test_the_servers_own_flags_have_variables(serve, pki):
     tls = {f"S1_{name.upper()}": str(path) for name, path in pki.server.items()}
-    _, *others = serve(S1_HOST="0.0.0.0", S1_PORT="1", S1_HTTP_PORT="2", **tls)
-    assert others == [Access(**pki.server), "0.0.0.0", 1, 2]
+    _, *others = serve(S1_HOST="0.0.0.0", S1_PORT="1", S1_HTTP_PORT="2", S1_INSECURE="1", **tls)
+    assert others == [Access(**pki.server, insecure=True), "0.0.0.0", 1, 2]
 
 
 def test_kubernetes_port_is_explained_and_its_other_variables_are_harmless(serve, misuse):
