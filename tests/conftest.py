@@ -16,8 +16,10 @@ from support.stock import StockCua
 
 
 def pytest_sessionstart():
-    # A script's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+    # A background job may ignore Ctrl-C and SIGHUP, and so would the commands that tests stop.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)  # A handler is not inherited.
 
 
 def pytest_runtest_setup(item):

@@ -23,7 +23,7 @@ from s1_server.access import Access
 from s1_server.backends import Backend, LocalEngine
 from s1_server.cli.files import read_tokens
 from s1_server.cli.flags import FROM_ENV, PositiveInt, SettingsFlags
-from s1_server.cli.terminal import STOP_SIGNALS, CommandError, printable
+from s1_server.cli.terminal import HANGUP, STOP_SIGNALS, CommandError, printable
 from s1_server.server import serving
 from s1_server.transports.sockets import is_exposed
 
@@ -165,11 +165,11 @@ async def serve_until_stopped(
 
 
 def _on_first_signal(react: Callable[[], object]) -> None:
-    """Reacts to the first SIGINT or SIGTERM. A second signal ends the process at once."""
+    """Reacts to the first stop signal. A second, unless it is SIGHUP, ends the process at once."""
 
     def handle() -> None:
         for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
+            signal.signal(number, signal.SIG_IGN if number == HANGUP else signal.SIG_DFL)
         react()
 
     for number in STOP_SIGNALS:
