@@ -199,7 +199,7 @@ def main(
         list(pool.map(time.sleep, [1] * processes))  # This starts the processes.
         rows = []
         for name, (way, connections) in itertools.product(case, CONNECTIONS.items()):
-            (request := cases.load_all()[name]).skip_cache = True
+            (request := cases.load()[name]).skip_cache = True
             target = Target(address if connections else url, connections, request)
             rows.append([name, way, *overload(pool, processes, target, load, deadlines)])
         columns = "capacity", "deadline ms", "goodput", "answered", "refused", "late", "refusal ms"

@@ -95,7 +95,7 @@ class Soak:
                 others = [
                     self._sample(seconds / SAMPLES),
                     subscribers.stall_now_and_then(seconds / 4),
-                    uploads.keep_open(info.limits.max_queued_requests),
+                    uploads.come_in_waves(info.limits.max_queued_requests, seconds / 8),
                 ]
                 tasks = [group.create_task(task) for task in (*visits, *others)]
                 took = await self._send(caller, rate)

@@ -23,7 +23,7 @@ from s1_server import cases
 
 KEPT = "kept/"  # This begins the id of each call that is not cut short on purpose.
 MAY_HAVE_RUN = {"answered", "cancelled", "expired", "pushed out"}
-DEADLINE_REQUESTS = 40, 400  # A call's deadline is worth this many requests' work, or between.
+DEADLINE_REQUESTS = 40, 1000  # A call's deadline is worth this many requests' work, or between.
 SHARES = {"good": 70, "bad": 10, "cancelled": 10, "expired": 10}
 _ENDS_OF_ANY = "overloaded", "pushed out", "expired"
 _CASES = {

@@ -1,6 +1,7 @@
 """The soak's uploads that stall after their first byte, and come back when they are turned away."""
 
 import asyncio
+import contextlib
 from collections import Counter
 from urllib.parse import urlsplit
 
@@ -8,7 +9,7 @@ import grpc
 from bad_requests import PREDICT
 
 _HTTP_START = b"POST /v1/systemone HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{"
-_PAUSE_SECONDS = 2
+_PAUSE_SECONDS, _OPEN_SHARE = 2, 0.2
 _MAY_END_WITH = {"RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "503", "408"}
 
 
@@ -21,10 +22,14 @@ class StalledUploads:
     def have_ended_well(self) -> bool:
         return bool(self.ends) and self.ends.keys() <= _MAY_END_WITH
 
-    async def keep_open(self, count: int) -> None:
+    async def come_in_waves(self, count: int, seconds: float) -> None:
         """Half are over gRPC, and the others each have an HTTP connection."""
         ways = self._over_grpc, self._over_http
-        await asyncio.gather(*(ways[number % 2]() for number in range(count)))
+        while True:
+            await asyncio.sleep((1 - _OPEN_SHARE) * seconds)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_OPEN_SHARE * seconds):
+                    await asyncio.gather(*(ways[number % 2]() for number in range(count)))
 
     async def _over_grpc(self) -> None:
         while True:
@@ -41,6 +46,6 @@ class StalledUploads:
             try:
                 writer.write(_HTTP_START)
                 self.ends[(await reader.readline())[9:12].decode()] += 1
-                await asyncio.sleep(_PAUSE_SECONDS)  # The server's descriptors stay the same so.
             finally:
                 writer.close()
+            await asyncio.sleep(_PAUSE_SECONDS)

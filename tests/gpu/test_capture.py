@@ -106,7 +106,11 @@ def test_a_closed_server_leaves_no_tensors_on_the_card(settings):
     with serve(settings) as client:
         client.predict(QUESTIONS, text=TREE, capture={"kinds": EVERYTHING})
         client.predict(
-            QUESTIONS, text=tree(900), capture={"kinds": ["attention_map"]}, page_budget=9
+            QUESTIONS,
+            text=tree(900),
+            capture={"kinds": ["attention_map"]},
+            page_budget=9,
+            dense_questions=False,
         )
         assert on_card().keys() - before.keys()
     assert on_card().keys() <= before.keys()

@@ -150,7 +150,7 @@ def test_sparse_attention_and_its_maps(settings, requests, eager, monkeypatch):
         assert logits(watched) == dense and len(watched.records) == 8
         assert all(0.5 < to_numpy(record.tensor).sum() < 1 for record in watched.records)
         for scorer in ("mean_key", "quest"):
-            sparsity = {"page_budget": 32, "page_scorer": scorer}
+            sparsity = {"page_budget": 32, "page_scorer": scorer, "dense_questions": False}
             alone = predict(capture=maps, **sparsity)
             assert logits(predict([*others, *case.questions], **sparsity))[2:] == logits(alone)
             assert logits(alone) != dense
@@ -161,13 +161,15 @@ def test_sparse_attention_and_its_maps(settings, requests, eager, monkeypatch):
                 patch.setattr(
                     Job, "exact_page_budget", lambda *_: 1 << 30
                 )  # No short cut to dense.
-                covered = predict(page_budget=pages, page_scorer=scorer)
+                covered = predict(page_budget=pages, page_scorer=scorer, dense_questions=False)
             assert (set(launches(covered)), logits(covered)) == ({"sparse_attention"}, dense)
 
         # The most that the indexer can be asked for must fit on a 24 GB card.
         many = [question("Go", f"Row {n}", "Wait", id=str(n)) for n in range(64)]
         with subscribed(client, ["attention_map", "decision"], layers=[31]) as stream:
-            predict(many, tree(65_000), page_budget=1000, page_scorer="quest")
+            predict(
+                many, tree(65_000), page_budget=1000, page_scorer="quest", dense_questions=False
+            )
             assert len(of_kind(through_decisions(stream), "attention_map")) == 64
 
 

@@ -36,7 +36,12 @@ def mixed_requests(count, longest):
             for n in range(draw.choice([1, 1, 2, 8]))
         ]
         is_sparse = "text" in screen and draw.random() < 0.1
-        return {"questions": questions, "page_budget": 6 * is_sparse, **screen}
+        return {
+            "questions": questions,
+            "page_budget": 6 * is_sparse,
+            "dense_questions": False,
+            **screen,
+        }
 
     screens = map(screen, range(count // 4))
     return [[request(screen) for _ in range(4)] for screen in screens]

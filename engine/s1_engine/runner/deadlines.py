@@ -63,16 +63,19 @@ class Deadlines:
                 self._pace = pace
                 return
 
-    def plan(self, queues: Iterable[Mapping[Job, float]], was_idle: bool) -> Plan:
+    def plan(
+        self, queues: Iterable[Mapping[Job, float]], was_idle: bool, work_ahead: float = 0
+    ) -> Plan:
         """Takes the scheduler's queues, each with its jobs' work. Runs on the engine thread.
 
         An idle engine tries its first job, or a pace that is out of date could refuse all for ever.
         """
         now, pace, plan = time.perf_counter(), self._pace, Plan({}, {})
         patience = max(self._hang_ups) if now < self._impatient_until else math.inf
+        free_at = now + pace * work_ahead
         put_off: list[Job] = []
         for queue in queues:
-            start = now
+            start = free_at
             for job, work in queue.items():
                 if job in plan.max_work or job in plan.refused:  # It can be in two queues.
                     continue
@@ -84,7 +87,7 @@ class Deadlines:
                 is_rationed = is_guessed or due < self._overloaded_until
                 is_late = start + seconds > due or (is_rationed and wait > _WAITING_SHARE * timeout)
                 if not is_late or (was_idle and not plan.max_work):
-                    room = (due - now) / (_MARGIN * pace) if pace else math.inf
+                    room = (due - free_at) / (_MARGIN * pace) if pace else math.inf
                     plan.max_work[job] = room - self._overhead
                     start += pace * work
                 elif is_guessed:

@@ -54,6 +54,7 @@ class Launched(NamedTuple):
     executions: list[list[pb.Execution]]  # There is a list for each job of the batch.
     # Waits on any thread for the head's outputs [reads, outputs] of each segment that was read.
     wait: Callable[[], dict[Segment, np.ndarray]]
+    was_late: bool  # The GPU had finished the step before, by the time that this one's graph came.
 
 
 class ModelRunner:
@@ -61,6 +62,9 @@ class ModelRunner:
         self.model, self._observer = model, observer
         self.steps_by_rows: Counter[int] = Counter()  # Rows are rounded up to a power of two.
         self.computed_tokens = self._num_steps = 0
+        # These events mark the end of the last step but one, and of the last.
+        self._begun: torch.cuda.Event | None = None
+        self._done: torch.cuda.Event | None = None
         self._first = first = next(iter(model.decoders.values()))
         self._device = first.embedding.device
         self._on_gpu = self._device.type == "cuda"
@@ -120,6 +124,9 @@ class ModelRunner:
                 spans[piece.segment] = slice(num_reads, num_reads := num_reads + count)
         on_host = to_host(self.passes.outputs[:num_reads])
         done = torch.cuda.current_stream().record_event() if self._on_gpu else None
+        self._begun, self._done = self._done, done
+        is_graph = executions[0][-1].mode != pb.EXECUTION_MODE_EAGER
+        was_late = bool(is_graph and self._begun and self._begun.query())
 
         def wait() -> dict[Segment, np.ndarray]:
             if done:
@@ -128,7 +135,7 @@ class ModelRunner:
             outputs = on_host.astype(float)
             return {segment: outputs[span] for segment, span in spans.items()}
 
-        return Launched(self._num_steps, executions, wait)
+        return Launched(self._num_steps, executions, wait, was_late)
 
     def adopt_thread(self) -> None:
         """Keeps a thread that waits for steps from making a CUDA context on another card."""
@@ -139,6 +146,10 @@ class ModelRunner:
         """Raises if an earlier error has cost the CUDA context."""
         if self._on_gpu:
             torch.cuda.current_stream().synchronize()
+
+    def wait_until_begun(self) -> None:
+        if self._begun:
+            self._begun.synchronize()
 
     def wait_until_nearly_done(self) -> None:
         if self.passes.nearly_done:

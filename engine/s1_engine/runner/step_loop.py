@@ -1,8 +1,9 @@
 """The engine thread's loop: schedule a step from whatever waits, launch it, and go on to the next.
 
 The next step is scheduled when the running one is nearly done: early enough to keep the device
-busy, and late enough to take in what has arrived meanwhile. The collector thread waits for each
-step's end, so that launching one step never delays the answers of the last.
+busy, and late enough to take in what has arrived meanwhile. If launches still come late, the next
+is scheduled as soon as the last has begun. The collector thread waits for each step's end, so that
+the answers of one step need not wait for the launch of the next.
 """
 
 import asyncio
@@ -21,6 +22,7 @@ from s1_engine.core.errors import StepFailed
 from s1_engine.core.faults import log_fault, summary
 from s1_engine.runner.deadlines import Deadlines
 from s1_engine.runner.model_runner import Launched, ModelRunner
+from s1_engine.runner.priority import LaunchPriority
 from s1_engine.runner.watchdog import Watchdog
 from s1_engine.scheduler.scheduler import Batch, Scheduler
 from s1_engine.scheduler.segments import Job, Segment
@@ -53,6 +55,8 @@ class StepLoop:
         self._tasks: deque[Callable[[], None]] = deque()
         self._is_work_submitted = self._was_idle = False
         self._deadlines = Deadlines(runner.step_overhead_rows)
+        self._priority = LaunchPriority(loop)
+        self._work_ahead = 0.0  # The device has about this much to do before the next step.
         self.watchdog = Watchdog(loop)
         self._collector = futures.ThreadPoolExecutor(1, "s1-collector", runner.adopt_thread)
 
@@ -85,7 +89,7 @@ class StepLoop:
 
     def _work(self) -> None:
         """Runs tasks and steps until no work is queued."""
-        self._is_work_submitted, self._was_idle = False, True
+        self._is_work_submitted, self._was_idle, self._work_ahead = False, True, 0
         while not self.watchdog.failure.done() and (task := self._next_task()):
             number = self.watchdog.begin_task()
             try:
@@ -114,17 +118,18 @@ class StepLoop:
 
     def _step(self) -> None:
         started, queues = time.perf_counter(), self._scheduler.queues()
-        max_work, refused = self._deadlines.plan(queues, self._was_idle)
+        max_work, refused = self._deadlines.plan(queues, self._was_idle, self._work_ahead)
         for job, error in refused.items():
             self._loop.call_soon_threadsafe(_end, [self._outputs[job].done], error)
             self._drop(job)
         if not self._outputs:
             return
-        batch, self._was_idle = self._scheduler.next_batch(queues, max_work), False
+        batch = self._scheduler.next_batch(queues, max_work)
         assert batch
         outputs = [self._outputs[scheduled.job] for scheduled in batch.jobs]
         try:
-            launched = self._runner.run(batch)
+            with self._priority.launching():
+                launched = self._runner.run(batch)
         except Exception as error:
             self._fail(self._scheduler.abort(batch), error)
             return
@@ -134,7 +139,15 @@ class StepLoop:
         for scheduled in batch.jobs:
             if scheduled.is_last:
                 del self._outputs[scheduled.job]
-        self._runner.wait_until_nearly_done()
+        if launched.was_late and not self._was_idle and (self._outputs or refused):
+            self._priority.turn_on()
+        self._was_idle = False
+        if self._priority.is_on:
+            self._work_ahead = batch.work
+            self._runner.wait_until_begun()
+        else:
+            self._work_ahead = 0
+            self._runner.wait_until_nearly_done()
 
     def _collect(
         self, batch: Batch, outputs: list[JobOutput], launched: Launched, started: float

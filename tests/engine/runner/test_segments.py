@@ -80,7 +80,10 @@ def test_answer_does_not_depend_on_its_neighbours(client, screen):
 def test_answers_do_not_depend_on_the_default_dtype_of_the_process(tiny):
     def answers():
         with serve(tiny, dtype="float32") as client:
-            screens = {"image": png(90, 70)}, {"text": tree(1300), "page_budget": 8}
+            screens = (
+                {"image": png(90, 70)},
+                {"text": tree(1300), "page_budget": 8, "dense_questions": False},
+            )
             return [logits(client.predict(QUESTIONS, **screen)) for screen in screens]
 
     expected = answers()
