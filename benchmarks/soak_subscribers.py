@@ -118,7 +118,9 @@ class Subscribers:
                 task = asyncio.create_task(reading)
                 try:
                     if (await asyncio.wait([task], timeout=draw.random() * longest_seconds))[0]:
-                        raise RuntimeError(f"a stream ended early: {task.exception() or 'OK'}")
+                        raise RuntimeError(
+                            f"a stream ended early: {task.exception() or task.result()}"
+                        )
                 finally:
                     task.cancel()
             self.num_visits += 1

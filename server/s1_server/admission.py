@@ -7,7 +7,7 @@ All unfinished uploads count as one holder, since each may have a connection of 
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
 
 from s1.v1.decision_pb2 import QueueInfo
@@ -26,11 +26,7 @@ class QueueEntry:
     scope: AbortScope
     admitted_at: float
     num_bytes: int = 0
-    has_arrived: bool = False
-
-    @property
-    def holder(self) -> str | None:
-        return self.caller if self.has_arrived else None
+    holder: str | None = None  # This becomes the caller once the whole request has arrived.
 
 
 class Admission:
@@ -41,7 +37,7 @@ class Admission:
 
     @property
     def has_whole_requests(self) -> bool:
-        return any(entry.has_arrived for entry in self._entries)
+        return any(entry.holder is not None for entry in self._entries)
 
     @contextlib.asynccontextmanager
     async def admit(self, caller: str) -> AsyncIterator[QueueEntry]:
@@ -49,7 +45,8 @@ class Admission:
         entry = QueueEntry(caller, AbortScope(), time.monotonic())
         if (count := len(self._entries)) >= (limit := self._limits.max_queued_requests):
             cause = f"{count} requests; the limit is {limit} (max_queued_requests)"
-            self._make_room(entry, 1, lambda _: 1, cause)
+            held = Counter([other.holder for other in self._entries])
+            self._make_room(self._entries, held, held[caller] + 1, cause)
         self._entries[entry] = None
         self.stats.requests += 1
         try:
@@ -65,22 +62,25 @@ class Admission:
         while (others := self.stats.bytes - entry.num_bytes) and others + size > limit:
             amount = f"{others} bytes, and this request has {size}"
             cause = f"{amount}; the limit is {limit} (max_queued_bytes)"
-            self._make_room(entry, size, lambda other: other.num_bytes, cause)
+            holding = [other for other in self._entries if other.num_bytes and other is not entry]
+            held = Counter[str | None]()
+            for other in holding:
+                held[other.holder] += other.num_bytes
+            self._make_room(holding, held, held[entry.caller] + size, cause)
         entry.num_bytes = size
         self.stats.bytes += num_bytes
 
     def _make_room(
-        self, entry: QueueEntry, size: int, size_of: Callable[[QueueEntry], int], cause: str
+        self, others: Collection[QueueEntry], held: Counter[str | None], wanted: int, cause: str
     ) -> None:
-        """Turns away the largest holder's newest request or oldest upload, or else `entry`."""
-        others = [other for other in self._entries if other is not entry and size_of(other)]
-        held = Counter[str | None]()
-        for other in others:
-            held[other.holder] += size_of(other)
-        [(largest, most)] = held.most_common(1)
-        delay = _RETRY_FRACTION * (time.monotonic() - others[0].admitted_at)
+        """Turns away the largest holder's newest request or oldest upload.
+
+        If that holds no more than the newcomer's caller has `wanted`, it refuses the newcomer.
+        """
+        delay = _RETRY_FRACTION * (time.monotonic() - next(iter(others)).admitted_at)
         delay = min(max(delay, _MIN_RETRY_SECONDS), _MAX_RETRY_SECONDS)
-        if most <= held[entry.caller] + size:
+        [(largest, most)] = held.most_common(1)
+        if most <= wanted:
             raise Overloaded(f"the queue holds {cause}", delay)
         theirs = [other for other in others if other.holder == largest]
         if largest is None:  # If slow uploads came back at once, none would have time to finish.

@@ -85,13 +85,13 @@ class Service:
         self.availability.check()
         caller = tenant or call.connection
         due = time.perf_counter() + (math.inf if call.timeout is None else call.timeout)
-        # An HTTP client hangs up by closing its connection, so that says nothing of who it was.
-        with self._shedder.attempt(tenant if call.timeout is None else caller, call.timeout):
-            async with self.availability.calls.track(), self._admission.admit(caller) as entry:
+        async with self.availability.calls.track(), self._admission.admit(caller) as entry:
+            # An HTTP client hangs up by closing its connection, so that cannot say who it was.
+            with self._shedder.attempt(tenant if call.timeout is None else caller, call.timeout):
                 count_bytes = functools.partial(self._admission.add_bytes, entry)
                 # The message gets no name, so that a waiting request is in memory only once.
                 request = parse(await _read(call, count_bytes))
-                entry.has_arrived, arrived = True, time.perf_counter()
+                entry.holder, arrived = caller, time.perf_counter()
                 request = replace(request, tenant=tenant, caller=caller, timeout=due - arrived)
                 response = await self._backend.predict(request)
         response.timing.total_ms = 1000 * (time.perf_counter() - arrived)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 
 _LASTS_SECONDS = 5  # Priority hides the need for it, so it lapses, and returns if need be.
+_GRACE_SECONDS = 0.008  # Pausing for small steps too would keep out the calls that fill a step.
 _MAX_PAUSE_SECONDS = 0.05  # This is enough for an eager step, and a stuck one cannot hold the loop.
 
 
@@ -29,11 +30,14 @@ class LaunchPriority:
 
     @contextlib.contextmanager
     def launching(self) -> Iterator[None]:
-        """With priority, pauses the event loop."""
+        """With priority, pauses the event loop if the launch drags on."""
         if not self.is_on:
             yield
             return
-        self._loop.call_soon_threadsafe((launched := threading.Event()).wait, _MAX_PAUSE_SECONDS)
+        loop, launched = self._loop, threading.Event()
+        loop.call_soon_threadsafe(
+            loop.call_later, _GRACE_SECONDS, launched.wait, _MAX_PAUSE_SECONDS
+        )
         try:
             yield
         finally:
