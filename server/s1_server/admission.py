@@ -1,13 +1,14 @@
 """Bounds the requests in flight, from their first byte to their answer. Runs on the event loop.
 
-A full queue makes room at the cost of whoever holds the most of it, so nobody can shut others out.
-All unfinished uploads count as one holder, since each may have a connection of its own.
+A bound that is reached makes room at the cost of whoever holds the most, so nobody can shut others
+out. Unfinished uploads have places of their own, and count as one holder of bytes, since each may
+have a connection to itself.
 """
 
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from s1.v1.decision_pb2 import QueueInfo
@@ -26,28 +27,23 @@ class QueueEntry:
     scope: AbortScope
     admitted_at: float
     num_bytes: int = 0
-    holder: str | None = None  # This becomes the caller once the whole request has arrived.
 
 
 class Admission:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._entries: dict[QueueEntry, None] = {}  # The keys are an ordered set, oldest first.
+        # The keys of both are ordered sets, oldest first.
+        self._uploads: dict[QueueEntry, None] = {}
+        self.queued: dict[QueueEntry, None] = {}
         self.stats = QueueInfo()
-
-    @property
-    def has_whole_requests(self) -> bool:
-        return any(entry.holder is not None for entry in self._entries)
 
     @contextlib.asynccontextmanager
     async def admit(self, caller: str) -> AsyncIterator[QueueEntry]:
         """Enter this before reading a request, so that a refused request costs no memory."""
-        entry = QueueEntry(caller, AbortScope(), time.monotonic())
-        if (count := len(self._entries)) >= (limit := self._limits.max_queued_requests):
-            cause = f"{count} requests; the limit is {limit} (max_queued_requests)"
-            held = Counter([other.holder for other in self._entries])
-            self._make_room(self._entries, held, held[caller] + 1, cause)
-        self._entries[entry] = None
+        self._rival_of(caller)
+        if len(self._uploads) >= self._limits.max_queued_requests:
+            self._turn_away(next(iter(self._uploads)))
+        self._uploads[entry := QueueEntry(caller, AbortScope(), time.monotonic())] = None
         self.stats.requests += 1
         try:
             async with entry.scope:
@@ -59,39 +55,59 @@ class Admission:
         """An empty queue accepts any size, or no retry could ever get a large request in."""
         entry.scope.check()
         limit, size = self._limits.max_queued_bytes, entry.num_bytes + num_bytes
-        while (others := self.stats.bytes - entry.num_bytes) and others + size > limit:
-            amount = f"{others} bytes, and this request has {size}"
-            cause = f"{amount}; the limit is {limit} (max_queued_bytes)"
-            holding = [other for other in self._entries if other.num_bytes and other is not entry]
-            held = Counter[str | None]()
-            for other in holding:
-                held[other.holder] += other.num_bytes
-            self._make_room(holding, held, held[entry.caller] + size, cause)
+        while (total := self.stats.bytes - entry.num_bytes) and total + size > limit:
+            # Each holder has its bytes, and the request that it would lose first.
+            held, first_to_go = Counter[str | None](), dict[str | None, QueueEntry]()
+            for other in (*self.queued, *reversed(self._uploads)):
+                if other.num_bytes and other is not entry:
+                    holder = other.caller if other in self.queued else None
+                    held[holder] += other.num_bytes
+                    first_to_go[holder] = other
+            [(largest, most)] = held.most_common(1)
+            if most <= held[entry.caller] + size:
+                amount = f"{total} bytes, and this request has {size}"
+                raise self._refusal(amount, "max_queued_bytes", limit)
+            self._turn_away(first_to_go[largest])
         entry.num_bytes = size
         self.stats.bytes += num_bytes
 
-    def _make_room(
-        self, others: Collection[QueueEntry], held: Counter[str | None], wanted: int, cause: str
-    ) -> None:
-        """Turns away the largest holder's newest request or oldest upload.
+    def enqueue(self, entry: QueueEntry) -> None:
+        """Gives a request that has fully arrived its place."""
+        entry.scope.check()
+        if (rival := self._rival_of(entry.caller)) is not None:
+            self._turn_away(next(own for own in reversed(self.queued) if own.caller == rival))
+        self.queued[entry] = self._uploads.pop(entry)
 
-        If that holds no more than the newcomer's caller has `wanted`, it refuses the newcomer.
-        """
-        delay = _RETRY_FRACTION * (time.monotonic() - next(iter(others)).admitted_at)
-        delay = min(max(delay, _MIN_RETRY_SECONDS), _MAX_RETRY_SECONDS)
+    def _rival_of(self, caller: str) -> str | None:
+        """Returns who must give `caller` a place, if the queue is full. Raises if nobody must."""
+        if (count := len(self.queued)) < (limit := self._limits.max_queued_requests):
+            return None
+        held = Counter([entry.caller for entry in self.queued])
         [(largest, most)] = held.most_common(1)
-        if most <= wanted:
-            raise Overloaded(f"the queue holds {cause}", delay)
-        theirs = [other for other in others if other.holder == largest]
-        if largest is None:  # If slow uploads came back at once, none would have time to finish.
-            victim, why, delay = theirs[0], "was the slowest to arrive", _MAX_RETRY_SECONDS
-        else:
-            victim, why = theirs[-1], "is from the caller that holds the most of it"
-        self._remove(victim)
-        victim.scope.abort(Overloaded(f"the queue is full, and this request {why}", delay))
+        if most <= held[caller] + 1:
+            raise self._refusal(f"{count} requests", "max_queued_requests", limit)
+        return largest
+
+    def _turn_away(self, entry: QueueEntry) -> None:
+        if entry in self.queued:
+            why, delay = "is from the caller that holds the most of it", self._retry_seconds()
+        else:  # If slow uploads came back at once, none would have time to finish.
+            why, delay = "was the slowest to arrive", _MAX_RETRY_SECONDS
+        self._remove(entry)
+        entry.scope.abort(Overloaded(f"the queue is full, and this request {why}", delay))
 
     def _remove(self, entry: QueueEntry) -> None:
-        if entry in self._entries:
-            del self._entries[entry]
-            self.stats.requests -= 1
-            self.stats.bytes -= entry.num_bytes
+        for entries in (self._uploads, self.queued):
+            if entry in entries:
+                del entries[entry]
+                self.stats.requests -= 1
+                self.stats.bytes -= entry.num_bytes
+
+    def _refusal(self, amount: str, name: str, limit: int) -> Overloaded:
+        cause = f"the queue holds {amount}; the limit is {limit} ({name})"
+        return Overloaded(cause, self._retry_seconds())
+
+    def _retry_seconds(self) -> float:
+        oldest = next(iter(self.queued or self._uploads))
+        delay = _RETRY_FRACTION * (time.monotonic() - oldest.admitted_at)
+        return min(max(delay, _MIN_RETRY_SECONDS), _MAX_RETRY_SECONDS)

@@ -88,10 +88,11 @@ class Service:
         async with self.availability.calls.track(), self._admission.admit(caller) as entry:
             # An HTTP client hangs up by closing its connection, so that cannot say who it was.
             with self._shedder.attempt(tenant if call.timeout is None else caller, call.timeout):
-                count_bytes = functools.partial(self._admission.add_bytes, entry)
-                # The message gets no name, so that a waiting request is in memory only once.
-                request = parse(await _read(call, count_bytes))
-                entry.holder, arrived = caller, time.perf_counter()
+                data = await _read(call, functools.partial(self._admission.add_bytes, entry))
+                self._admission.enqueue(entry)
+                request = parse(data)
+                del data  # A waiting request should be in memory only once.
+                arrived = time.perf_counter()
                 request = replace(request, tenant=tenant, caller=caller, timeout=due - arrived)
                 response = await self._backend.predict(request)
         response.timing.total_ms = 1000 * (time.perf_counter() - arrived)
@@ -144,7 +145,7 @@ class Service:
         self.availability.stop(STOPPING)
         queue, deadline = self._admission, time.monotonic() + grace_seconds
         # Waits for requests that have fully arrived. Partial uploads get only the grace period.
-        while queue.has_whole_requests or (queue.stats.requests and time.monotonic() < deadline):
+        while queue.queued or (queue.stats.requests and time.monotonic() < deadline):
             await asyncio.sleep(_POLL_SECONDS)
         self.availability.calls.abort(STOPPING)
         self._backend.end_subscriptions()

@@ -64,7 +64,7 @@ class Limits:
     max_capture_bytes: int = 4 << 20  # A gRPC client accepts no more by default.
     """The size of a response that carries a capture."""
     max_queued_requests: int = 256
-    """The requests that are accepted and not yet answered."""
+    """The requests that have arrived and are not yet answered. As many may be arriving."""
     max_queued_bytes: int = 1 << 30
     """The total size of the queued requests."""
     max_subscribers: int = 64

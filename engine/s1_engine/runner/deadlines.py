@@ -3,7 +3,7 @@
 Before each step, the waiting jobs' work and the pace of recent steps say when each would finish.
 A job that would miss its deadline is refused. That alone would let an overloaded queue grow until
 its first job has no time to share a step. So after a refusal, and for as long again as that call
-allowed, a call may wait for only a share of its own time.
+allowed, a job must also have slack left when its turn comes.
 
 A client that gives no deadline may still hang up. After one has, others like it are expected to
 wait as long. That is only a guess, so a job that would be late by it is not refused but put off:
@@ -21,7 +21,8 @@ from s1_engine.scheduler.segments import Job
 from s1_engine.scheduler.shapes import STEP_ROWS
 
 _SAMPLES = 8  # The estimates follow this many steps, and this many hang-ups.
-_WAITING_SHARE = 0.4
+# Under overload a job must begin with this share of its time left, or else this many steps' worth.
+_SLACK_SHARE, _SLACK_STEPS = 0.6, 3
 _MARGIN = 1.5  # A job joins a step only if all in it would be in time at this much slower a pace.
 _PATIENT = 1.25  # A client that has waited this many times as long as those that left will stay.
 
@@ -84,8 +85,10 @@ class Deadlines:
                     timeout = patience
                 due, wait = job.arrived + timeout, start - job.arrived
                 seconds = pace * (min(work, self._known_work) + self._overhead)
-                is_rationed = is_guessed or due < self._overloaded_until
-                is_late = start + seconds > due or (is_rationed and wait > _WAITING_SHARE * timeout)
+                slack = 0.0
+                if is_guessed or due < self._overloaded_until:
+                    slack = min(_SLACK_SHARE * timeout, _SLACK_STEPS * pace * STEP_ROWS)
+                is_late = start + max(seconds, slack) > due
                 if not is_late or (was_idle and not plan.max_work):
                     room = (due - free_at) / (_MARGIN * pace) if pace else math.inf
                     plan.max_work[job] = room - self._overhead
