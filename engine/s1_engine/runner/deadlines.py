@@ -86,7 +86,9 @@ class Deadlines:
                 due, wait = job.arrived + timeout, start - job.arrived
                 seconds = pace * (min(work, self._known_work) + self._overhead)
                 slack = 0.0
-                if is_guessed or due < self._overloaded_until:
+                if is_guessed:
+                    slack = _SLACK_SHARE * timeout
+                elif due < self._overloaded_until:
                     slack = min(_SLACK_SHARE * timeout, _SLACK_STEPS * pace * STEP_ROWS)
                 is_late = start + max(seconds, slack) > due
                 if not is_late or (was_idle and not plan.max_work):

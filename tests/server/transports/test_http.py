@@ -74,7 +74,7 @@ def connected(url):
 
 
 def head(length):
-    return b"POST /v1/systemone HTTP/1.1\r\nHost: s1\r\nContent-Length: %d\r\n\r\n" % length
+    return b"POST /v1/systemone HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % length
 
 
 @pytest.mark.parametrize("format", [None, "png", "jpeg"])
@@ -94,6 +94,7 @@ def test_answers_are_transformers_own_in_the_workers_form(url, client, stock, fo
             for answer in over_grpc.answers
         },
         "usage": {"input_tokens": over_grpc.usage.prompt_tokens, "output_tokens": 0},
+        "x_fingerprint": over_grpc.fingerprint,
     }
     assert list(reply.json["answers"]) == [asked.id for asked in QUESTIONS]
     for asked, ours in zip(QUESTIONS, probabilities(reply), strict=True):

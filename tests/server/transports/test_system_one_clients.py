@@ -69,13 +69,13 @@ def expected(server):
 @pytest.fixture
 def arrivals(monkeypatch):
     """The encoding and the type of each body that the server reads."""
-    seen, read = [], bodies.read
+    seen, read = [], bodies.chunks
 
     def noting(request, limit):
         seen.append((request.headers.get("Content-Encoding"), request.content_type))
         return read(request, limit)
 
-    monkeypatch.setattr(bodies, "read", noting)
+    monkeypatch.setattr(bodies, "chunks", noting)
     return seen
 
 
