@@ -42,7 +42,10 @@ class Admission:
         """Enter this before reading a request, so that a refused request costs no memory."""
         self._rival_of(caller)
         if len(self._uploads) >= self._limits.max_queued_requests:
-            self._turn_away(next(iter(self._uploads)))
+            # The newer half is left out, since a healthy client's burst is briefly there too.
+            older = list(self._uploads)[: (len(self._uploads) + 1) // 2]
+            [(largest, _)] = Counter(upload.caller for upload in older).most_common(1)
+            self._turn_away(next(upload for upload in older if upload.caller == largest))
         self._uploads[entry := QueueEntry(caller, AbortScope(), time.monotonic())] = None
         self.stats.requests += 1
         try:

@@ -87,7 +87,8 @@ class Service:
         due = time.perf_counter() + (math.inf if call.timeout is None else call.timeout)
         async with self.availability.calls.track(), self._admission.admit(caller) as entry:
             # An HTTP client hangs up by closing its connection, so that cannot say who it was.
-            with self._shedder.attempt(tenant if call.timeout is None else caller, call.timeout):
+            known_as = tenant if call.timeout is None else caller
+            with self._shedder.attempt(known_as, call.timeout, len(self._admission.queued)):
                 data = await _read(call, functools.partial(self._admission.add_bytes, entry))
                 self._admission.enqueue(entry)
                 request = parse(data)

@@ -17,6 +17,7 @@ from s1_engine.core.errors import Overloaded, TooSlow
 
 _MEMORY_SECONDS, _TICK_SECONDS = 0.5, 0.1  # Counts decay with this time constant, in these steps.
 _MIN_RATE = 200  # Reading fewer calls a second than this costs little.
+_MIN_QUEUED = 16
 _AT_RISK_SECONDS = 1
 _OFFERED = 1.3  # The engine gets this many times the calls that it has lately answered.
 _REFUSALS_PER_MISS = 4  # This ends the shedding soon after the overload.
@@ -48,7 +49,7 @@ class Shedder:
         self._random = random.Random()
 
     @contextlib.contextmanager
-    def attempt(self, caller: str, timeout: float | None) -> Iterator[None]:
+    def attempt(self, caller: str, timeout: float | None, num_queued: int) -> Iterator[None]:
         """Surrounds a call. `timeout` is infinite if it has none, and None if that is unknown.
 
         Calls are alike if their timeouts are within a factor of two. A caller whose own calls are
@@ -61,6 +62,8 @@ class Shedder:
         self._rate += 1 / _MEMORY_SECONDS
         key = None if timeout is None else math.frexp(timeout)[1]
         is_at_risk = self._rate > _MIN_RATE and caller in self._missed_at
+        if timeout is None:  # Only a queue shows that those who hung up had reason to.
+            is_at_risk &= num_queued >= _MIN_QUEUED
         if is_at_risk and self._random.random() < self._groups[key].chance_to_shed:
             self._groups[key].shed += 1
             # The delay outlasts the deadline, since another try would only have less time.

@@ -79,6 +79,18 @@ def test_stalled_uploads_make_way_oldest_first(start, stack, transport):
     assert client.server_info().queue.requests == len(others)
 
 
+def test_one_callers_stalled_uploads_displace_each_other_and_not_an_older_one(start, stack):
+    server, client = start(max_queued_requests=8)
+    slow = begin_upload(stack, server.http_url, b"{")
+    until(lambda: client.server_info().queue.requests)
+    channel = stack.enter_context(grpc.insecure_channel(server.address))
+    stack.callback((done := threading.Event()).set)
+    stalled = [channel.stream_unary(PREDICT).future(never_sent(done)) for _ in range(20)]
+    until(lambda: sum(call.done() for call in stalled) == 13)
+    slow.sendall(b" " * 99998)
+    assert slow.recv(12) == b"HTTP/1.1 400"
+
+
 def test_unfinished_compressed_bodies_count_as_what_they_inflate_to(start, stack):
     limit, inflated = 10 << 20, 3 << 20
     server, client = start(max_queued_bytes=limit)

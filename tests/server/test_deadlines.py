@@ -16,16 +16,19 @@ from s1_client import Client
 from s1_engine.core.errors import Overloaded
 from s1_engine.engine import Engine
 from s1_engine.runner.deadlines import Deadlines
+from s1_engine.runner.model_runner import ModelRunner
+from s1_engine.runner.priority import LaunchPriority
 from s1_engine.runner.step_loop import StepLoop
 from s1_server import Access, LocalServer
 from support.calls import detail, refused
-from support.http_calls import ask, body
-from support.samples import QUESTIONS, tree
+from support.http_calls import Scrape, ask, body
+from support.samples import QUESTIONS, question, tree
 from support.waiting import PATIENCE, held_engine, until
 
 ONE = QUESTIONS[:1]
 Code = grpc.StatusCode
 HOUR = 3600
+SAME_GOAL = [question("Pick", "a", label) for label in "bcd"]
 
 
 @pytest.fixture
@@ -112,12 +115,46 @@ def test_a_long_call_that_cannot_be_in_time_costs_at_most_one_step(client, set_p
     set_pace(1)
     before = rows(client)
     error = refused(client.predict, ONE, text=tree(20_000), timeout=HOUR)
-    assert error.code() == Code.DEADLINE_EXCEEDED and "this call takes about" in error.details()
+    assert error.code() == Code.DEADLINE_EXCEEDED and "this call needs about" in error.details()
     assert rows(client) - before <= 4096
+
+
+def test_a_long_state_that_several_calls_bring_counts_once_against_their_deadlines(
+    client, set_pace
+):
+    set_pace(1)
+    with held_engine(client) as send:
+        calls = [send([asked], text=tree(9000), timeout=3 * HOUR) for asked in SAME_GOAL]
+    assert all(call.result().answers for call in calls)
+
+
+def test_http_hang_ups_get_nobody_shed_while_the_queue_is_short(server, monkeypatch):
+    monkeypatch.setattr("s1_server.shedding._MIN_RATE", 0)
+    monkeypatch.setattr("s1_server.shedding._TICK_SECONDS", math.inf)
+    for _ in range(100):
+        leaving = http.client.HTTPConnection(server.http_url.removeprefix("http://"))
+        leaving.request("POST", "/v1/systemone", b"{", {"Content-Length": "9"})
+        leaving.close()
+    until(lambda: 'status="CANCELLED",transport="http"} 100' in Scrape(server.http_url).text)
+    assert [ask(server.http_url, body()).status for _ in range(10)] == [200] * 10
+
+
+@pytest.mark.parametrize(("num_calls", "is_given"), [(1, False), (3, True)])
+def test_a_late_launch_gives_priority_only_if_work_is_left_waiting(
+    client, monkeypatch, num_calls, is_given
+):
+    given, run = [], ModelRunner.run
+    monkeypatch.setattr(ModelRunner, "run", lambda *a: run(*a)._replace(was_late=True))
+    monkeypatch.setattr(LaunchPriority, "turn_on", lambda own: given.append(own))
+    with held_engine(client) as send:
+        for number in range(num_calls):
+            send(ONE, text=tree(2100 + number))
+    assert bool(given) == is_given
 
 
 def test_an_estimate_that_is_far_too_slow_does_not_shut_an_idle_engine(client, set_pace):
     set_pace(HOUR)
+    time.sleep(1)  # The engine thread may notice that it is idle only after it has answered.
     assert client.predict(ONE, text="x", timeout=PATIENCE).answers
 
 
@@ -126,6 +163,7 @@ def test_in_a_flood_of_calls_that_miss_most_are_refused_unread_and_others_are_se
     server, client, monkeypatch, transport
 ):
     monkeypatch.setattr("s1_server.shedding._MIN_RATE", 0)
+    monkeypatch.setattr("s1_server.shedding._MIN_QUEUED", 0)
     monkeypatch.setattr("s1_server.shedding._TICK_SECONDS", math.inf)
     read, predict = [], Engine.predict
 

@@ -40,9 +40,9 @@ class Simulation:
         self.request_time = ROW_SECONDS * (rows + OVERHEAD * math.ceil(rows / 4096) / batch)
         self.patience = 40 * self.request_time
 
-    def goodput(self, load):
-        span = CALLS * self.request_time / load
-        arrivals = deque(sorted(self._draw.uniform(0, span) for _ in range(CALLS)))
+    def goodput(self, load, calls=CALLS):
+        span = calls * self.request_time / load
+        arrivals = deque(sorted(self.now + self._draw.uniform(0, span) for _ in range(calls)))
         while arrivals or self._waiting:
             was_idle = not self._waiting and arrivals[0] > self.now
             self._advance(arrivals[0] if was_idle else self.now, arrivals)
@@ -68,12 +68,15 @@ class Simulation:
         job.timeout = self.patience if self._has_deadlines else math.inf
         alike = (job.caller, job.timeout) if self._has_deadlines else ("", None)
         try:
-            (call := contextlib.ExitStack()).enter_context(self._shedder.attempt(*alike))
+            (call := contextlib.ExitStack()).enter_context(
+                self._shedder.attempt(*alike, len(self._waiting))
+            )
         except Overloaded:
             self.ends["shed"] += 1
         else:
             self._waiting[job] = call
             self._scheduler.add(job)
+            self._deadlines.note_arrival()
 
     def _step(self, was_idle, arrivals):
         queues = self._scheduler.queues()
@@ -129,12 +132,20 @@ def test_most_of_a_floods_excess_is_never_read(monkeypatch, has_deadlines):
     assert simulation.ends["shed"] > simulation.ends["refused"] + simulation.ends["late"]
 
 
+@pytest.mark.parametrize("rows", [634, 6000])
+def test_a_burst_loses_only_what_does_not_fit(monkeypatch, rows):
+    simulation = Simulation(monkeypatch, rows, 1, has_deadlines=True)
+    simulation.goodput(0.6, calls=20)
+    simulation.goodput(1000, calls=50)
+    assert 35 <= simulation.ends["answered"] - 20 <= 42
+
+
 def is_refused(work, step_work, step_seconds):
     """Says whether a job with a minute's deadline is refused after steps that took so long."""
     estimates = deadlines.Deadlines(0)
     for started, finished in itertools.pairwise(itertools.accumulate(step_seconds, initial=0)):
         estimates.note_step(step_work, started, finished)
-    job = Job("text", [], [], timeout=60, arrived=time.perf_counter())
+    job = Job("text", [Segment([0])], [], timeout=60, arrived=time.perf_counter())
     return job in estimates.plan([{job: work}], was_idle=False).refused
 
 

@@ -12,9 +12,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from s1.v1.decision_pb2_grpc import DecisionServiceStub
 from s1_client import Client
-from s1_client.requests import build_subscription
 from s1_engine.observing.idle_gate import IdleGate
 from s1_engine.runner.model_runner import ModelRunner
 from s1_server import LocalServer
@@ -139,22 +137,12 @@ def test_a_reader_that_makes_progress_gets_every_record_long_after_the_grace_per
 ):
     monkeypatch.setattr("s1_server.server.GRACE_SECONDS", 0.5)
 
-    def slowly(stream):
-        tensors = (record.tensor for message in stream for record in message.records)
-        return sum(time.sleep(0.25) or not tensor.offset for tensor in tensors)
-
-    no_read_ahead = [("grpc.http2.bdp_probe", 0)]
-    with (
-        Client(server.address) as client,
-        grpc.insecure_channel(server.address, no_read_ahead) as own,
-    ):
-        wanted = build_subscription(["hidden_state"], [], "all", "", 1)
-        stream = DecisionServiceStub(own).StreamRecords(wanted)
-        stream.initial_metadata()
-        count = pool.submit(slowly, stream)
+    with Client(server.address) as client, Client(server.address) as reader:
+        stream = reader.stream_records(**EVERY_ROW)
+        records = pool.submit(lambda: [time.sleep(0.4) or record for record in stream])
         with server.stopping_during(client.predict):
             pass
-        assert count.result(PATIENCE) == NUM_RECORDS and not caplog.text
+        assert len(records.result(PATIENCE)) == NUM_RECORDS and not caplog.text
 
 
 def test_a_reader_that_has_stalled_is_cut_off_and_its_loss_is_counted(server, monkeypatch, caplog):

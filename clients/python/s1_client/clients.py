@@ -30,6 +30,10 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", -1),  # The server's limits bound a response.
     # Without tokens, a server gives each connection a share. gRPC would pool a process's clients.
     ("grpc.use_local_subchannel_pool", 1),
+    # A stopping server sees that a subscriber still reads only when this window opens. By default
+    # it grows to megabytes.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 256 << 10),
     # Pings go out only during a call that hears nothing, and seldom, since some proxies cut off
     # eager pingers. gRPC's own threads answer them, so a busy server is not taken for dead.
     ("grpc.keepalive_time_ms", 20_000),

@@ -35,9 +35,11 @@ class Qwen35Vision(Vision):
     def __init__(self, config: Any, folder: Path, max_pixels: int | None) -> None:
         super().__init__(config, folder, max_pixels)
         processor = self.image_processor = read_image_processor(folder)
-        min_pixels = processor.size["shortest_edge"]
+        min_pixels, own_max = processor.size["shortest_edge"], processor.size["longest_edge"]
+        if not (min_pixels and own_max):
+            raise LoadError("the image processor's size needs a shortest_edge and a longest_edge")
         if not max_pixels:
-            max_pixels = min(processor.size["longest_edge"], max(DEFAULT_MAX_PIXELS, min_pixels))
+            max_pixels = min(own_max, max(DEFAULT_MAX_PIXELS, min_pixels))
         elif max_pixels < min_pixels:
             raise LoadError(f"max_pixels is {max_pixels}; this model needs at least {min_pixels}")
         self.max_pixels = max_pixels

@@ -111,6 +111,7 @@ class StepLoop:
             return
         self._outputs[job] = output
         self._scheduler.add(job)
+        self._deadlines.note_arrival()
 
     def _drop(self, job: Job) -> None:
         if self._outputs.pop(job, None):

@@ -142,12 +142,13 @@ class Scheduler:
         running = {}
         if job := queue.running:
             running[job] = sum(map(self._work_left_in, queue.unfinished))
-        waiting = self._work_left(job for job, own in self._queue_of.items() if own is queue)
+        jobs = (job for job, own in self._queue_of.items() if own is queue)
+        waiting = self._work_left(jobs, queue.unfinished)
         return running | queue.fair.order(running | waiting)
 
-    def _work_left(self, jobs: Iterable[Job]) -> dict[Job, float]:
+    def _work_left(self, jobs: Iterable[Job], counted: Iterable[Segment] = ()) -> dict[Job, float]:
         """A state that several jobs bring is the work of the first."""
-        work, seen = {}, set[Hashable]()
+        work, seen = {}, {segment.key for segment in counted}
         for job in jobs:
             size = self._waiting[job]
             new = [state for state in size.states if state.key is None or state.key not in seen]

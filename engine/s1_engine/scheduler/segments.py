@@ -87,6 +87,10 @@ class Job:
         return self.segments[0].sparsity
 
     @property
+    def has_begun(self) -> bool:
+        return bool(self.segments[0].entry.pages)
+
+    @property
     def batch_key(self) -> Hashable:
         """Jobs can share a step if this is equal. A sparse step treats one preamble as first."""
         return self.weights, self.sparsity and (self.sparsity, self.segments[0].parent)

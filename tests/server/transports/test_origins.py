@@ -61,6 +61,13 @@ def test_the_servers_own_and_the_allowed_names_are_served(url, headers):
     assert statuses(url, **headers) == {200}
 
 
+def test_beyond_loopback_any_host_is_served_but_no_page_under_that_name(tiny, monkeypatch):
+    monkeypatch.setattr("s1_server.server.is_exposed", lambda _: True)
+    with LocalServer(tiny, access=Access(insecure=True), http_port=0) as server:
+        assert statuses(server.http_url, Host="gpu-7") == {200}
+        assert statuses(server.http_url, Host="evil.test", Origin="http://evil.test") == {403}
+
+
 def test_a_client_needs_no_content_type(url):
     connection = http.client.HTTPConnection(url.removeprefix("http://"))
     connection.request("POST", "/v1/systemone", json.dumps(body()))

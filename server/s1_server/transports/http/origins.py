@@ -14,14 +14,15 @@ _ADVICE = "if it is yours, name it with --allowed-host"
 
 
 def check(headers: Mapping[str, str], allowed_hosts: Collection[str], is_exposed: bool) -> None:
-    """Beyond loopback a server has names that it cannot know, and tokens or certificates."""
-    host, origin = headers.get("Host"), headers.get("Origin")
-    if host and not is_exposed:
-        name = _host_name(f"//{host}")
-        if not (name in allowed_hosts or _is_loopback(name)):
-            raise PermissionDenied(f"the Host header does not name this machine; {_ADVICE}")
-    if origin and origin.partition("://")[2] != host and _host_name(origin) not in allowed_hosts:
-        raise PermissionDenied(f"requests from another Origin are refused; {_ADVICE}")
+    """Beyond loopback a server has names that it cannot know, so any `Host` will do there."""
+    host, origin = headers.get("Host", ""), headers.get("Origin")
+    is_known = (name := _host_name(f"//{host}")) in allowed_hosts or _is_loopback(name)
+    if host and not (is_known or is_exposed):
+        raise PermissionDenied(f"the Host header does not name this machine; {_ADVICE}")
+    if origin and _host_name(origin) not in allowed_hosts:
+        is_own = is_known and origin.partition("://")[2] == host
+        if not is_own:
+            raise PermissionDenied(f"requests from another Origin are refused; {_ADVICE}")
 
 
 def _host_name(url: str) -> str:
