@@ -12,14 +12,15 @@ from collections.abc import Iterator
 
 _LASTS_SECONDS = 5  # Priority hides the need for it, so it lapses, and returns if need be.
 _GRACE_SECONDS = 0.008  # Pausing for small steps too would keep out the calls that fill a step.
+_MAX_PAUSED_SHARE = 0.27  # With less of its time, the event loop falls behind the calls.
 _MAX_PAUSE_SECONDS = 0.05  # This is enough for an eager step, and a stuck one cannot hold the loop.
 
 
 class LaunchPriority:
-    """Only the engine thread uses it."""
+    """The engine thread calls the public methods, and the others run on the event loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop, self._until = loop, 0.0
+        self._loop, self._until, self._next_pause = loop, 0.0, 0.0
 
     @property
     def is_on(self) -> bool:
@@ -34,11 +35,18 @@ class LaunchPriority:
         if not self.is_on:
             yield
             return
-        loop, launched = self._loop, threading.Event()
-        loop.call_soon_threadsafe(
-            loop.call_later, _GRACE_SECONDS, launched.wait, _MAX_PAUSE_SECONDS
-        )
+        self._loop.call_soon_threadsafe(self._plan_pause, launched := threading.Event())
         try:
             yield
         finally:
             launched.set()
+
+    def _plan_pause(self, launched: threading.Event) -> None:
+        delay = max(_GRACE_SECONDS, self._next_pause - time.monotonic())
+        self._loop.call_later(delay, self._pause, launched)
+
+    def _pause(self, launched: threading.Event) -> None:
+        if not launched.is_set():
+            started = time.monotonic()
+            launched.wait(_MAX_PAUSE_SECONDS)
+            self._next_pause = started + (time.monotonic() - started) / _MAX_PAUSED_SHARE
