@@ -3,9 +3,13 @@
 The container says how to crop and turn its picture. EXIF and XMP only repeat that, and are ignored.
 """
 
+import contextlib
+import ctypes
 import math
+from ctypes import byref, c_int, c_size_t, c_uint8, c_void_p
 from typing import IO
 
+import _pillow_heif
 import pillow_heif
 from PIL import AvifImagePlugin, Image, ImageOps
 from PIL.ImageFile import ImageFile
@@ -17,6 +21,30 @@ from s1_engine.core.errors import InvalidRequest
 AVIF_SIGNATURE = rb".{4}ftyp(.{4}){0,16}avi[fs]"
 HEIC_SIGNATURE = rb".{4}ftyp(he[iv][cxms]|m[is]f1)"
 _SEQUENCE_BRAND = b"msf1"
+_RGB, _INTERLEAVED = 1, 10  # These are libheif's numbers for a colour space and a channel.
+_CHROMA = {"RGB": 10, "RGBA": 11, "RGBa": 11}
+
+
+class _Error(ctypes.Structure):
+    _fields_ = (("code", c_int), ("subcode", c_int), ("message", c_void_p))
+
+
+class _DecodingOptions(ctypes.Structure):
+    """The first fields of `heif_decoding_options`, which only ever grows at its end."""
+
+    _fields_ = (
+        ("version", c_uint8),
+        ("ignore_transformations", c_uint8),
+        ("progress_callbacks", c_void_p * 4),
+        ("convert_hdr_to_8bit", c_uint8),
+        ("strict_decoding", c_uint8),
+    )
+
+
+# libheif's symbols are found through the module that links it.
+_libheif = ctypes.CDLL(_pillow_heif.__file__)
+_libheif.heif_context_alloc.restype = _libheif.heif_image_get_plane_readonly.restype = c_void_p
+_libheif.heif_decoding_options_alloc.restype = ctypes.POINTER(_DecodingOptions)
 
 
 class HeifFile(ImageFile):
@@ -42,7 +70,8 @@ class HeifFile(ImageFile):
 
     def decode(self) -> Image.Image:
         """Returns the picture, cropped and upright."""
-        return self._picture.to_pillow()
+        mode = "RGBA" if self._picture.has_alpha else "RGB"
+        return _decode_strictly(self._data, "RGBa" if self._picture.premultiplied_alpha else mode)
 
 
 class AvifFile(HeifFile):
@@ -76,8 +105,36 @@ class AvifFile(HeifFile):
         return image
 
 
+def _decode_strictly(data: bytes, mode: str) -> Image.Image:
+    """Calls libheif itself, since pillow-heif lets it leave a grid's undecodable tiles blank."""
+    handle, image, stride = c_void_p(), c_void_p(), c_int()
+    with contextlib.ExitStack() as stack:
+        context = c_void_p(_libheif.heif_context_alloc())
+        stack.callback(_libheif.heif_context_free, context)
+        options = _libheif.heif_decoding_options_alloc()
+        stack.callback(_libheif.heif_decoding_options_free, options)
+        options.contents.strict_decoding = options.contents.convert_hdr_to_8bit = True
+        _call("heif_context_read_from_memory", context, data, c_size_t(len(data)), None)
+        _call("heif_context_get_primary_image_handle", context, byref(handle))
+        stack.callback(_libheif.heif_image_handle_release, handle)
+        _call("heif_decode_image", handle, byref(image), _RGB, _CHROMA[mode], options)
+        stack.callback(_libheif.heif_image_release, image)
+        width = _libheif.heif_image_get_width(image, _INTERLEAVED)
+        height = _libheif.heif_image_get_height(image, _INTERLEAVED)
+        start = _libheif.heif_image_get_plane_readonly(image, _INTERLEAVED, byref(stride))
+        rows = (c_uint8 * (stride.value * height)).from_address(start)
+        return Image.frombytes(mode, (width, height), memoryview(rows), "raw", mode, stride.value)
+
+
+def _call(name: str, *arguments: object) -> None:
+    function = _libheif[name]
+    function.restype = _Error
+    if function(*arguments).code:
+        raise ValueError(f"{name} failed")
+
+
 def _check_complete(file: IO[bytes], length: int) -> None:
-    """Refuses a file that ends within its pixels, whose missing tiles libheif would leave blank."""
+    """Refuses a file that ends within its pixels, which libheif does not always notice."""
     end = 0
     while end < length:
         file.seek(end)

@@ -80,7 +80,7 @@ def read_pixels(image: ImageFile, data: bytes) -> np.ndarray:
     """Returns upright uint8 [height, width, 3] for the image that `read_header` made of `data`."""
     _check_supported(image)
     if isinstance(image, heif.HeifFile):
-        return flatten(_grey_to_8_bits(image.decode()))
+        return flatten(image.decode())
     if image.format == "JPEG":
         if any(itertools.islice(_SCAN_HEADER.finditer(data), _MAX_SCANS, None)):
             raise InvalidRequest("image", f"has more than {_MAX_SCANS} scans, the limit")

@@ -325,6 +325,21 @@ def test_a_heic_grid_is_refused_if_it_lacks_a_tile_but_not_for_a_trailer(
         assert refusal(client, data[:end]).startswith(f"image: {DAMAGED}"), end
 
 
+def test_a_heic_grid_is_refused_if_any_tile_cannot_be_decoded(client, assert_twins):
+    twin = np.tile(RGB, (4, 3, 1))
+    twin[:64, :64] = 0  # A tile that is meant to be black is no damage.
+    data = files.heic(twin, tile_size=64)
+    assert_twins(data, twin)
+    # Each tile is one unit of HEVC, which follows its length.
+    start, num_tiles = data.index(b"mdat") + 4, 0
+    while start < len(data):
+        end = start + 4 + int.from_bytes(data[start : start + 4])
+        wiped = data[: start + 4] + bytes(end - start - 4) + data[end:]
+        assert refusal(client, wiped).startswith(f"image: {DAMAGED}")
+        start, num_tiles = end, num_tiles + 1
+    assert num_tiles == 4
+
+
 def test_an_avif_is_scaled_to_the_size_in_its_header():
     understated = files.claiming(files.avif(np.full((512, 512, 1), 90)), 64, 48)
     assert_within_one_level(understated, np.full((48, 64, 3), 90))
