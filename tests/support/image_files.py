@@ -278,6 +278,11 @@ def on_white(colours, alpha=255):
     return np.broadcast_to(mixed, (*colours.shape[:2], 3)).astype(np.uint8)
 
 
+def with_margins(twin):
+    """The twin of a frame at (4, 2) on a canvas that is 7 wider and 3 higher."""
+    return np.pad(twin, [(2, 1), (4, 3), (0, 0)], constant_values=255)
+
+
 def pillows(data):
     return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
 
@@ -351,6 +356,8 @@ def _webp_forms():
         animated_webp((WIDTH, HEIGHT), [(lossless, 0, 0, WIDTH, HEIGHT)]),
         RGB,
     )
+    small = animated_webp((WIDTH + 7, HEIGHT + 3), [(lossless, 4, 2, WIDTH, HEIGHT)])
+    yield "small frame", small, with_margins(RGB)
 
 
 def _bmp_forms():
@@ -391,6 +398,9 @@ def _gif_forms():
     yield "no canvas", write(canvas=(0, 0)), twin
     hidden = on_white(twin, 255 * (indices != key)[..., None])
     yield "transparent", write(before=gif_key(key)), hidden
+    small = partial(write, canvas=(WIDTH + 7, HEIGHT + 3), at=(4, 2))
+    yield "small frame", small(), with_margins(twin)
+    yield "small transparent frame", small(before=gif_key(key)), with_margins(hidden)
     yield "by Pillow", encode(PICTURE.quantize(200), "GIF"), PICTURE.quantize(200).convert("RGB")
 
 

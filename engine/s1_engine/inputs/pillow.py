@@ -31,6 +31,7 @@ _SCAN_HEADER = re.compile(rb"\xff\xda\0[\x08\x0a\x0c\x0e][\x01-\x04]")
 # Pillow 12.3 copies out every EXIF tag, and each tag may span all the others.
 _MAX_METADATA_BYTES = 1 << 16
 _WHITE_IS_ZERO, _YCBCR = 0, 6  # These are two of TIFF's photometric interpretations.
+_ANIMATION = 2  # This is a flag in a WebP's extended header.
 
 
 class _BudgetedFile(io.BytesIO):
@@ -89,10 +90,19 @@ def read_pixels(image: ImageFile, data: bytes) -> np.ndarray:
             with contextlib.suppress(ValueError):
                 buffer = np.empty((image.height, image.width, 3), np.uint8)
                 return upright(simplejpeg.decode_jpeg(data, buffer=buffer), image.info)
+    if isinstance(image, WebPImageFile) and data[12:16] == b"VP8X" and data[20] & _ANIMATION:
+        # The canvas around a frame is transparent, even in a file that declares no alpha.
+        image._mode = image.rawmode = "RGBA"
+    frame = image.tile[0].extents if image.format == "GIF" else None
     assert isinstance(image.fp, _BudgetedFile)
     has_runs = any(tile.codec_name == "bmp_rle" for tile in image.tile)
     image.fp.deadline = time.thread_time() + (_RUN_LENGTH_SECONDS if has_runs else _PIXEL_SECONDS)
     image.load()  # This turns a TIFF upright, and finds metadata that follows a PNG's pixels.
+    if frame and frame != (0, 0, *image.size):
+        # Pillow fills a GIF's canvas with its first colour, and browsers leave it transparent.
+        canvas = Image.new("RGBA", image.size)
+        canvas.paste(image.crop(frame).convert("RGBA"), frame)
+        return flatten(canvas)
     rgb = flatten(_grey_to_8_bits(image))
     return rgb if image.format == "TIFF" else upright(rgb, image.info)
 
