@@ -311,7 +311,7 @@ def _png_forms():
                 keyed = write(chunk(b"tRNS", key.astype(">u2").tobytes()))
                 alpha = 255 * (drawn != key).any(2, keepdims=True)
                 yield name, write(), on_white(levels)
-                if (kind, depth) not in [("grey", 2), ("grey", 4), ("RGB", 16)]:  # Pillow errs.
+                if (kind, depth) != ("RGB", 16):  # This one is refused.
                     yield f"{name} tRNS", keyed, on_white(levels, alpha)
     control = chunk(b"acTL", struct.pack(">II", 1, 0)) + apng_frame(0, WIDTH, HEIGHT)
     yield "animation of one frame", png(RGB, before=control), RGB

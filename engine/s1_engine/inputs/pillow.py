@@ -98,6 +98,8 @@ def read_pixels(image: ImageFile, data: bytes) -> np.ndarray:
     has_runs = any(tile.codec_name == "bmp_rle" for tile in image.tile)
     image.fp.deadline = time.thread_time() + (_RUN_LENGTH_SECONDS if has_runs else _PIXEL_SECONDS)
     image.load()  # This turns a TIFF upright, and finds metadata that follows a PNG's pixels.
+    if image.format == "PNG" and "transparency" in image.info:
+        _scale_transparent_colour(image, depth=data[24])
     if frame and frame != (0, 0, *image.size):
         # Pillow fills a GIF's canvas with its first colour, and browsers leave it transparent.
         canvas = Image.new("RGBA", image.size)
@@ -145,6 +147,20 @@ def _check_supported(image: ImageFile) -> None:
         raise ValueError("separate planes are read rightly only for 8-bit colour")
     if tags.get(Tag.PhotometricInterpretation) == _YCBCR and image.info["compression"] == "raw":
         raise ValueError("uncompressed YCbCr is misread")
+
+
+def _scale_transparent_colour(image: ImageFile, depth: int) -> None:
+    """Pillow scales a PNG's samples to 8 bits, but not the colour that it compares them with."""
+    key = image.info["transparency"]
+    if image.mode == "L" and isinstance(key, int):
+        white = (1 << depth) - 1
+        image.info["transparency"] = (key & white) * 255 // white
+    elif image.mode == "RGB" and depth == 16:  # The low bytes, which tell colours apart, are gone.
+        raise _unsupported("a PNG of 16-bit RGB with a transparent colour")
+
+
+def _unsupported(form: str) -> InvalidRequest:
+    return InvalidRequest("image", f"is {form}, which is not supported; send an 8-bit PNG")
 
 
 def _grey_to_8_bits(image: Image.Image) -> Image.Image:

@@ -380,6 +380,10 @@ REFUSED = {
     "PNG in BMP": (files.bmp((9, 9), 0, files.png(RGB), (), 5), DAMAGED),
     "12-bit JPEG": (JPEG.replace(b"\xc0\0\x11\x08", b"\xc1\0\x11\x0c"), DAMAGED),
     "Apple's PNG": (files.png_of_chunks([chunk(b"CgBI")]), DAMAGED),
+    "transparent colour of 16 bits": (
+        files.png(files.samples(3, 16), 16, before=chunk(b"tRNS", bytes(6))),
+        "is a PNG of 16-bit RGB with a transparent colour",
+    ),
     "PNG without its palette": (files.png(RGB[..., :1], 8, 3), DAMAGED),
     "PNG without its last rows": (files.png(RGB)[:33] + files.png(RGB[:9])[33:], DAMAGED),
     "grey PNG without its last rows": (
