@@ -369,6 +369,9 @@ def _bmp_forms():
         yield f"{kind} {depth} OS2", bmp(size, depth, rows, palette, header_size=12), twin
         if depth == 8:
             yield f"{kind} 8 RLE", bmp(size, 8, bmp_runs(indices), palette, 1), twin
+    bits, two = samples(1, 1)[..., 0], PALETTE[:2]
+    yield "two colours in 8 bits", bmp(size, 8, bmp_rows(bits, 8), two), two[bits]
+    yield "black and white", bmp(size, 1, bmp_rows(bits, 1), ramp[[0, 255]]), ramp[255 * bits]
     yield "24", bmp(size, 24, bmp_rows(RGB[..., ::-1], 8)), RGB
     yield "24 top-down", bmp((WIDTH, -HEIGHT), 24, bmp_rows(RGB[::-1, :, ::-1], 8)), RGB
     rows, fives = bmp_rows(np.dstack([RGB[..., ::-1], 0 * RGB[..., 0]]), 8), samples(3, 5)

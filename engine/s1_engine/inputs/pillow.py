@@ -80,6 +80,8 @@ def read_header(data: bytes, file_type: str) -> ImageFile:
 def read_pixels(image: ImageFile, data: bytes) -> np.ndarray:
     """Returns upright uint8 [height, width, 3] for the image that `read_header` made of `data`."""
     _check_supported(image)
+    if image.format == "BMP":
+        _check_bmp(image, data)
     if isinstance(image, heif.HeifFile):
         return flatten(image.decode())
     if image.format == "JPEG":
@@ -147,6 +149,20 @@ def _check_supported(image: ImageFile) -> None:
         raise ValueError("separate planes are read rightly only for 8-bit colour")
     if tags.get(Tag.PhotometricInterpretation) == _YCBCR and image.info["compression"] == "raw":
         raise ValueError("uncompressed YCbCr is misread")
+
+
+def _check_bmp(image: ImageFile, data: bytes) -> None:
+    header_bytes, compression = data[14], image.info["compression"]
+    depth = data[24 if header_bytes == 12 else 28]
+    if compression == BmpImageFile.COMPRESSIONS["RLE4"]:
+        # Pillow 12.3 loses its place after an odd number of pixels that are spelled out.
+        raise _unsupported("a BMP with 4-bit run lengths")
+    # Pillow drops a palette of greys, and then takes the depth from the number of them.
+    if {"1": 1, "L": 8}.get(image.mode, depth) != depth:
+        raise _unsupported(f"a BMP with a short grey palette at a depth of {depth}")
+    has_alpha_mask = header_bytes in (56, 108, 124) and any(data[66:70])
+    if depth == 16 and compression == BmpImageFile.COMPRESSIONS["BITFIELDS"] and has_alpha_mask:
+        raise _unsupported("a 16-bit BMP with alpha")
 
 
 def _scale_transparent_colour(image: ImageFile, depth: int) -> None:

@@ -378,6 +378,21 @@ REFUSED = {
     "subsampled TIFF": (tiff_with({262: 6, 530: (2, 2)}), DAMAGED),
     "TIFF with a thumbnail": (files.tiff(PAGE, (PAGE[0] | {254: 1}, PAGE[1])), SEVERAL),
     "PNG in BMP": (files.bmp((9, 9), 0, files.png(RGB), (), 5), DAMAGED),
+    "4-bit runs": (
+        files.bmp((4, 1), 4, b"\0\3\x12\x30\1\x40\0\1", PALETTE[:16], 2),
+        "is a BMP with 4-bit run lengths",
+    ),
+    **{
+        f"{len(greys)} greys in {depth} bits": (
+            files.bmp((4, 1), depth, b"\1\0\1\1", np.c_[greys, greys, greys]),
+            "is a BMP with a short grey palette",
+        )
+        for depth, greys in [(8, [0, 255]), (4, [0, 255]), (4, range(16))]
+    },
+    "BMP with one bit of alpha": (
+        files.bmp((2, 1), 16, b"\0\0\0\x80", (), 3, (0x7C00, 0x3E0, 0x1F, 0x8000), 108),
+        "is a 16-bit BMP with alpha",
+    ),
     "12-bit JPEG": (JPEG.replace(b"\xc0\0\x11\x08", b"\xc1\0\x11\x0c"), DAMAGED),
     "Apple's PNG": (files.png_of_chunks([chunk(b"CgBI")]), DAMAGED),
     "transparent colour of 16 bits": (
