@@ -206,6 +206,17 @@ def tiff(*pages, order="<", is_big=False):
     return bytes(file)
 
 
+def coded_page(picture, compression, **options):
+    """The tags and the only strip of a TIFF that libtiff has compressed."""
+    if compression == "jpeg":  # A whole JPEG file needs no tables in the tags.
+        tags, _ = tiff_page(np.asarray(picture), 8, 6, tags={259: 7, 278: picture.height})
+        return tags, [encode(picture, "JPEG", **options)]
+    file = encode(picture.convert("1"), "TIFF", compression=compression)
+    tags = dict(Image.open(io.BytesIO(file)).tag_v2)
+    [start], [length] = tags.pop(273), tags.pop(279)
+    return tags, [file[start : start + length]]
+
+
 def heic(samples, depth=8, mode=None, **options):
     """Lossless. The samples are grey or RGB, with or without alpha, of 8, 10 or 12 bits."""
     height, width, channels = samples.shape
@@ -463,6 +474,15 @@ def _tiff_forms():
     for mode in ("L", "RGB", "YCbCr", "CMYK"):
         file = encode(PICTURE.convert(mode), "TIFF", compression="jpeg")
         yield f"JPEG {mode}", file, pillows(file)
+    tags, [strip] = coded_page(PICTURE, "jpeg")
+    yield "JPEG with a private tag", tiff((tags | {65000: 1}, [strip])), pillows(strip)
+    yield "JPEG with spare rows", tiff((tags | {257: 16}, [strip])), pillows(strip)[:16]
+    yield "JPEG progressive", tiff(coded_page(PICTURE, "jpeg", progressive=True)), pillows(strip)
+    old_style = tiff((tags | {259: 6, 513: 8, 514: len(strip)}, [strip]))
+    yield "JPEG old-style", old_style, pillows(old_style)
+    tile = encode(PICTURE.crop((0, 0, 48, 32)), "JPEG")
+    tags = {tag: value for tag, value in tags.items() if tag != 278} | {322: 48, 323: 32}
+    yield "JPEG tiled", tiff((tags, [tile])), pillows(tile)[:HEIGHT, :WIDTH]
     lab = PICTURE.convert("LAB")
     yield "LAB", encode(lab, "TIFF"), lab.convert("RGB")
 

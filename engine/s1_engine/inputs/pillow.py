@@ -17,11 +17,10 @@ from PIL.GifImagePlugin import GifImageFile
 from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
-from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from s1_engine.core.errors import InvalidRequest
-from s1_engine.inputs import heif
+from s1_engine.inputs import heif, tiff
 
 # These are CPU seconds. Pillow decodes a BMP's run lengths in Python, which holds the GIL.
 _HEADER_SECONDS, _PIXEL_SECONDS, _RUN_LENGTH_SECONDS = 1, 10, 2
@@ -30,7 +29,7 @@ _MAX_SCANS = 32
 _SCAN_HEADER = re.compile(rb"\xff\xda\0[\x08\x0a\x0c\x0e][\x01-\x04]")
 # Pillow 12.3 copies out every EXIF tag, and each tag may span all the others.
 _MAX_METADATA_BYTES = 1 << 16
-_WHITE_IS_ZERO, _YCBCR = 0, 6  # These are two of TIFF's photometric interpretations.
+_WHITE_IS_ZERO = 0  # This is one of TIFF's photometric interpretations.
 _ANIMATION = 2  # This is a flag in a WebP's extended header.
 
 
@@ -67,7 +66,7 @@ READERS: dict[str, tuple[bytes, type[ImageFile]]] = {
     "WEBP": (rb"RIFF.{4}WEBP", WebPImageFile),
     "BMP": (rb"BM.{13}\0\0\0", BmpImageFile),
     "GIF": (rb"GIF8[79]a", GifImageFile),
-    "TIFF": (rb"(II|MM)(\0[*+]|[*+]\0)", TiffImageFile),
+    "TIFF": (rb"(II|MM)(\0[*+]|[*+]\0)", tiff.TiffFile),
     "AVIF": (heif.AVIF_SIGNATURE, heif.AvifFile),
     "HEIC": (heif.HEIC_SIGNATURE, heif.HeifFile),
 }
@@ -100,6 +99,8 @@ def read_pixels(image: ImageFile, data: bytes) -> np.ndarray:
     has_runs = any(tile.codec_name == "bmp_rle" for tile in image.tile)
     image.fp.deadline = time.thread_time() + (_RUN_LENGTH_SECONDS if has_runs else _PIXEL_SECONDS)
     image.load()  # This turns a TIFF upright, and finds metadata that follows a PNG's pixels.
+    if isinstance(image, tiff.TiffFile):
+        tiff.check_decoded_whole(image, data)
     if image.format == "PNG" and "transparency" in image.info:
         _scale_transparent_colour(image, depth=data[24])
     if frame and frame != (0, 0, *image.size):
@@ -147,8 +148,14 @@ def _check_supported(image: ImageFile) -> None:
     is_planar = tags.get(Tag.PlanarConfiguration) == 2
     if is_planar and (image.mode not in ("RGB", "RGBA", "CMYK") or tags[Tag.BitsPerSample][0] != 8):
         raise ValueError("separate planes are read rightly only for 8-bit colour")
-    if tags.get(Tag.PhotometricInterpretation) == _YCBCR and image.info["compression"] == "raw":
+    if tags.get(Tag.PhotometricInterpretation) == tiff.YCBCR and image.info["compression"] == "raw":
         raise ValueError("uncompressed YCbCr is misread")
+    if image.format in ("PNG", "TIFF"):
+        boxes = (tile.extents for tile in image.tile if tile.extents)
+        area = sum((right - left) * (bottom - top) for left, top, right, bottom in boxes)
+        num_planes = len(image.getbands()) if is_planar and len(image.tile) > 1 else 1
+        if area != image.width * image.height * num_planes:
+            raise ValueError("the strips, or an animation's frame, do not cover the picture once")
 
 
 def _check_bmp(image: ImageFile, data: bytes) -> None:

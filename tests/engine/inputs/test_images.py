@@ -354,6 +354,16 @@ def frames(format):
     return encode(PICTURE, format, save_all=True, append_images=[noise(WIDTH, HEIGHT)])
 
 
+def tiff_lacking_rows(compression):
+    tags, strips = files.coded_page(PICTURE, compression)
+    return files.tiff((tags | {257: 2 * HEIGHT, 278: 2 * HEIGHT}, strips))
+
+
+def with_a_cut_strip(page):
+    tags, (*strips, last) = page
+    return files.tiff((tags, [*strips, last[: len(last) * 2 // 3]]))
+
+
 def flooded_tiff():
     """Each of its tags spans the file."""
     tags = (struct.pack("<HHII", tag, 7, 700_000, 8) for tag in range(1000, 61_000))
@@ -377,6 +387,24 @@ REFUSED = {
     "mosaic TIFF": (tiff_with({262: 32803}), DAMAGED),
     "subsampled TIFF": (tiff_with({262: 6, 530: (2, 2)}), DAMAGED),
     "TIFF with a thumbnail": (files.tiff(PAGE, (PAGE[0] | {254: 1}, PAGE[1])), SEVERAL),
+    **{f"{c} TIFF that lacks rows": (tiff_lacking_rows(c), DAMAGED) for c in ("jpeg", "group4")},
+    **{
+        f"{c} TIFF with a cut strip": (with_a_cut_strip(files.coded_page(PICTURE, c)), DAMAGED)
+        for c in ("jpeg", "group3", "group4")
+    },
+    "YCbCr TIFF with a cut strip": (
+        with_a_cut_strip(files.tiff_page(RGB, 8, 6, deflate=True, tags={530: [1, 1]})),
+        DAMAGED,
+    ),
+    "TIFF with too few strips": (files.tiff((PAGE[0], PAGE[1][:-1])), DAMAGED),
+    "TIFF with too many strips": (files.tiff((PAGE[0], PAGE[1] + PAGE[1][1:2])), DAMAGED),
+    "TIFF strips": (tiff_with({273: [8] * 300_000}), "has more than 262144 strips or tiles"),
+    "PNG with a small first frame": (
+        files.png(
+            RGB, before=chunk(b"acTL", b"\0\0\0\1" + bytes(4)) + files.apng_frame(0, WIDTH, 9)
+        ),
+        DAMAGED,
+    ),
     "PNG in BMP": (files.bmp((9, 9), 0, files.png(RGB), (), 5), DAMAGED),
     "4-bit runs": (
         files.bmp((4, 1), 4, b"\0\3\x12\x30\1\x40\0\1", PALETTE[:16], 2),

@@ -1,0 +1,75 @@
+"""Pillow's TIFF reader, made to refuse the damage that it would fill in."""
+
+import contextlib
+import ctypes
+import os
+import re
+from ctypes import c_char_p, c_int, c_ssize_t, c_void_p
+
+from PIL import Image
+from PIL.ExifTags import Base as Tag
+from PIL.TiffImagePlugin import TiffImageFile
+
+from s1_engine.core.errors import InvalidRequest
+
+YCBCR = 6  # This is a photometric interpretation.
+_MAX_PIECES = 1 << 18  # This is enough for 64 million pixels in the smallest tiles, of 16x16.
+# These codecs fail unless they fill a strip. The others, such as fax and JPEG, only warn.
+_STRICT_CODECS = ("tiff_lzw", "tiff_adobe_deflate", "tiff_deflate", "packbits", "lzma", "zstd")
+_HARMLESS = re.compile(
+    rb"JPEG strip size exceeds|encoded with progressive mode|troublesome old-style"
+)
+# The arguments are the file, a context, the function that complains, and its message's format.
+_Handler = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_char_p, c_char_p)
+
+
+class TiffFile(TiffImageFile):
+    def _setup(self) -> None:
+        """Counts the strips or tiles before Pillow makes an object of each."""
+        tags = self.tag_v2
+        for tag in tags.keys() & {Tag.StripOffsets, Tag.TileOffsets}:
+            value_bytes, _ = tags._load_dispatch[tags.tagtype[tag]]
+            if len(tags._tagdata[tag]) > _MAX_PIECES * value_bytes:
+                cause = f"has more than {_MAX_PIECES} strips or tiles, the limit"
+                raise InvalidRequest("image", cause)
+        super()._setup()
+
+
+def check_decoded_whole(image: TiffFile, data: bytes) -> None:
+    """Raises if libtiff decoded only a part of `image`, which Pillow has loaded from `data`.
+
+    Pillow hides libtiff's warnings, and for YCbCr its errors too. The rows that are missing then
+    hold an earlier strip's pixels, or zeros, or on Pillow 12.3 whatever was in that memory.
+    """
+    is_ycbcr = image.tag_v2.get(Tag.PhotometricInterpretation) == YCBCR
+    may_hide_damage = is_ycbcr or image.info["compression"] not in _STRICT_CODECS
+    if image.use_load_libtiff and may_hide_damage and not _decodes_cleanly(data):
+        raise ValueError("libtiff complains of a strip or a tile")
+
+
+def _decodes_cleanly(data: bytes) -> bool:
+    """Has libtiff decode every strip or tile again, with handlers that serve this file alone."""
+    complaints: set[bytes] = set()
+    handler = _Handler(lambda _file, _context, _function, text: complaints.add(text) or 1)
+    libtiff = ctypes.CDLL(Image.core.__file__)
+    libtiff.TIFFOpenOptionsAlloc.restype = libtiff.TIFFFdOpenExt.restype = c_void_p
+    with os.fdopen(os.memfd_create("tiff"), "w+b") as file, contextlib.ExitStack() as stack:
+        file.write(data)
+        file.seek(0)
+        options = c_void_p(libtiff.TIFFOpenOptionsAlloc())
+        stack.callback(libtiff.TIFFOpenOptionsFree, options)
+        libtiff.TIFFOpenOptionsSetErrorHandlerExtR(options, handler, None)
+        libtiff.TIFFOpenOptionsSetWarningHandlerExtR(options, handler, None)
+        if not (tiff := c_void_p(libtiff.TIFFFdOpenExt(file.fileno(), b"", b"rC", options))):
+            return False
+        stack.callback(libtiff.TIFFCleanup, tiff)
+        complaints.clear()  # Those so far are about tags, such as a scanner's private ones.
+        piece = "Tile" if libtiff.TIFFIsTiled(tiff) else "Strip"
+        get_size, read = libtiff[f"TIFF{piece}Size"], libtiff[f"TIFFReadEncoded{piece}"]
+        get_size.restype = read.restype = c_ssize_t
+        buffer = ctypes.create_string_buffer(get_size(tiff))
+        return all(
+            read(tiff, index, buffer, c_ssize_t(len(buffer))) >= 0
+            and all(map(_HARMLESS.search, complaints))
+            for index in range(libtiff[f"TIFFNumberOf{piece}s"](tiff))
+        )
