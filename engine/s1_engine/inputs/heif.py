@@ -59,6 +59,8 @@ class HeifFile(ImageFile):
             raise InvalidRequest("image", "has several frames; send one")
         _check_complete(self.fp, len(self._data))
         [self._picture] = pictures
+        if not self._picture.info["primary"]:
+            raise ValueError("the picture to be decoded is not the one whose size is checked")
         self._size, self._mode = self._picture.size, self._picture.mode
         # pillow-heif has no public name for these, and only they tell the size before a crop.
         self._transforms = self._picture._c_image.transformations

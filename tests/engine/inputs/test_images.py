@@ -382,6 +382,10 @@ REFUSED = {
         files.heic(RGB, append_images=[*pillow_heif.open_heif(HEIC)]),
         SEVERAL,
     ),
+    "HEIC whose primary picture is a thumbnail": (
+        files.with_box(GRID, b"pitm", bytes(4) + GRID.partition(b"thmb")[2][:2]),
+        DAMAGED,
+    ),
     "HEIF of another codec": (HEIC.replace(b"hvc1", b"vvc1"), DAMAGED),
     "float TIFF": (encode(PICTURE.convert("F"), "TIFF"), "has signed, float or 32-bit samples"),
     "mosaic TIFF": (tiff_with({262: 32803}), DAMAGED),
