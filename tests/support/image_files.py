@@ -318,7 +318,9 @@ def _png_forms():
             elif kind in ("LA", "RGBA"):
                 yield name, write(), on_white(levels[..., :-1], levels[..., -1:])
             else:
-                key = drawn[0, int(depth <= 2)]  # The first pixel is white there, and hides nothing.
+                key = drawn[
+                    0, int(depth <= 2)
+                ]  # The first pixel is white there, and hides nothing.
                 keyed = write(chunk(b"tRNS", key.astype(">u2").tobytes()))
                 alpha = 255 * (drawn != key).any(2, keepdims=True)
                 yield name, write(), on_white(levels)

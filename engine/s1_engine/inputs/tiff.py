@@ -6,14 +6,16 @@ import os
 import re
 from ctypes import c_char_p, c_int, c_ssize_t, c_void_p
 
-from PIL import Image
+from PIL import Image, ImageOps
 from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import TiffImageFile
 
 from s1_engine.core.errors import InvalidRequest
 
 YCBCR = 6  # This is a photometric interpretation.
-_MAX_PIECES = 1 << 18  # This is enough for 64 million pixels in the smallest tiles, of 16x16.
+# A tile takes two numbers, so this is enough for 64 million pixels in the smallest tiles, of 16x16.
+_MAX_NUMBERS = 1 << 19
+_LISTS = (Tag.StripOffsets, Tag.TileOffsets, Tag.ColorMap)
 # These codecs fail unless they fill a strip. The others, such as fax and JPEG, only warn.
 _STRICT_CODECS = ("tiff_lzw", "tiff_adobe_deflate", "tiff_deflate", "packbits", "lzma", "zstd")
 _HARMLESS = re.compile(
@@ -25,14 +27,20 @@ _Handler = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_char_p, c_char_p)
 
 class TiffFile(TiffImageFile):
     def _setup(self) -> None:
-        """Counts the strips or tiles before Pillow makes an object of each."""
-        tags = self.tag_v2
-        for tag in tags.keys() & {Tag.StripOffsets, Tag.TileOffsets}:
+        """Counts the numbers in the tags before Pillow makes an object of each."""
+        tags, count = self.tag_v2, 0
+        for tag, values in tags._tagdata.items():
             value_bytes, _ = tags._load_dispatch[tags.tagtype[tag]]
-            if len(tags._tagdata[tag]) > _MAX_PIECES * value_bytes:
-                cause = f"has more than {_MAX_PIECES} strips or tiles, the limit"
-                raise InvalidRequest("image", cause)
+            if value_bytes > 1 or tag in _LISTS:  # Other tags of bytes stay bytes.
+                count += len(values) // value_bytes
+        if count > _MAX_NUMBERS:
+            cause = f"has more than {_MAX_NUMBERS} numbers in its tags, the limit"
+            raise InvalidRequest("image", cause)
         super()._setup()
+
+    def load_end(self) -> None:
+        """Turns the picture upright as Pillow does, but leaves EXIF's own directories unread."""
+        ImageOps.exif_transpose(self, in_place=True)
 
 
 def check_decoded_whole(image: TiffFile, data: bytes) -> None:

@@ -5,6 +5,7 @@ import functools
 import io
 import re
 import struct
+import tracemalloc
 import zlib
 
 import grpc
@@ -402,7 +403,10 @@ REFUSED = {
     ),
     "TIFF with too few strips": (files.tiff((PAGE[0], PAGE[1][:-1])), DAMAGED),
     "TIFF with too many strips": (files.tiff((PAGE[0], PAGE[1] + PAGE[1][1:2])), DAMAGED),
-    "TIFF strips": (tiff_with({273: [8] * 300_000}), "has more than 262144 strips or tiles"),
+    **{
+        f"TIFF {tag.name}": (tiff_with({tag: [8] * 600_000}), "has more than 524288 numbers")
+        for tag in (Tag.StripOffsets, Tag.XResolution)
+    },
     "PNG with a small first frame": (
         files.png(
             RGB, before=chunk(b"acTL", b"\0\0\0\1" + bytes(4)) + files.apng_frame(0, WIDTH, 9)
@@ -460,6 +464,17 @@ def test_a_file_with_no_twin_or_endless_parts_is_told_why(client, name):
 def test_tiff_tags_over_one_another_are_not_copied_out(client):
     """Pillow 13 skips them itself, and then finds no picture."""
     assert re.match(f"image: (has too many parts|{DAMAGED})", refusal(client, flooded_tiff()))
+
+
+def test_a_tiffs_exif_directory_is_not_unpacked():
+    directory = struct.pack("<HHHII4x", 1, Tag.ExposureTime, 5, 200_000, 8) + bytes(1_600_000)
+    data = tiff_with({Tag.ExifOffset: len(tiff_with({Tag.ExifOffset: 0}))}) + directory
+    tracemalloc.start()
+    try:
+        assert np.array_equal(images.decode(data, 1 << 20), RGB)
+        assert tracemalloc.get_traced_memory()[1] < 4 * len(data)
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_file_that_takes_too_long_to_walk_is_refused(client):
