@@ -27,6 +27,7 @@ _HEADER_SECONDS, _PIXEL_SECONDS, _RUN_LENGTH_SECONDS = 1, 10, 2
 # A JPEG scan of a few bytes is a pass over the whole picture, in C. Encoders write up to about 20.
 _MAX_SCANS = 32
 _SCAN_HEADER = re.compile(rb"\xff\xda\0[\x08\x0a\x0c\x0e][\x01-\x04]")
+_LOST_PIXELS = re.compile(r"premature end of data|bad (Huffman|arithmetic) code|instead of RST")
 # Pillow 12.3 copies out every EXIF tag, and each tag may span all the others.
 _MAX_METADATA_BYTES = 1 << 16
 _WHITE_IS_ZERO = 0  # This is one of TIFF's photometric interpretations.
@@ -86,11 +87,8 @@ def read_pixels(image: ImageFile, data: bytes) -> np.ndarray:
     if image.format == "JPEG":
         if any(itertools.islice(_SCAN_HEADER.finditer(data), _MAX_SCANS, None)):
             raise InvalidRequest("image", f"has more than {_MAX_SCANS} scans, the limit")
-        if image.mode == "RGB":
-            # simplejpeg is faster, but rejects harmless flaws. The buffer holds it to the size.
-            with contextlib.suppress(ValueError):
-                buffer = np.empty((image.height, image.width, 3), np.uint8)
-                return upright(simplejpeg.decode_jpeg(data, buffer=buffer), image.info)
+        if (pixels := _decode_jpeg(image, data)) is not None and image.mode != "CMYK":
+            return upright(pixels, image.info)
     if isinstance(image, WebPImageFile) and data[12:16] == b"VP8X" and data[20] & _ANIMATION:
         # The canvas around a frame is transparent, even in a file that declares no alpha.
         image._mode = image.rawmode = "RGBA"
@@ -134,6 +132,21 @@ def upright(rgb: np.ndarray, metadata: Mapping[Any, Any]) -> np.ndarray:
     image = Image.fromarray(rgb)
     image.getexif()[Tag.Orientation] = orientation
     return np.asarray(ImageOps.exif_transpose(image))
+
+
+def _decode_jpeg(image: ImageFile, data: bytes) -> np.ndarray | None:
+    """Returns None if simplejpeg, which is faster and stricter than Pillow, minds a harmless flaw.
+
+    Raises if pixels are lost, which Pillow would fill with grey.
+    """
+    space = "CMYK" if image.mode == "CMYK" else "RGB"
+    buffer = np.empty((image.height, image.width, len(space)), np.uint8)  # It bounds the size.
+    try:
+        return simplejpeg.decode_jpeg(data, space, buffer=buffer)
+    except ValueError as error:
+        if _LOST_PIXELS.search(str(error)):
+            raise
+        return None
 
 
 def _check_supported(image: ImageFile) -> None:

@@ -429,6 +429,11 @@ REFUSED = {
         files.bmp((2, 1), 16, b"\0\0\0\x80", (), 3, (0x7C00, 0x3E0, 0x1F, 0x8000), 108),
         "is a 16-bit BMP with alpha",
     ),
+    **{
+        f"{mode} JPEG whose scan ends early": (data[:-200] + data[-2:], DAMAGED)
+        for mode in ("L", "RGB", "CMYK")
+        for data in [encode(PICTURE.convert(mode), "JPEG")]
+    },
     "12-bit JPEG": (JPEG.replace(b"\xc0\0\x11\x08", b"\xc1\0\x11\x0c"), DAMAGED),
     "Apple's PNG": (files.png_of_chunks([chunk(b"CgBI")]), DAMAGED),
     "transparent colour of 16 bits": (
