@@ -58,7 +58,12 @@ def check_decoded_whole(image: TiffFile, data: bytes) -> None:
 def _decodes_cleanly(data: bytes) -> bool:
     """Has libtiff decode every strip or tile again, with handlers that serve this file alone."""
     complaints: set[bytes] = set()
-    handler = _Handler(lambda _file, _context, _function, text: complaints.add(text) or 1)
+
+    @_Handler
+    def handler(_file: int, _context: int, _function: bytes, text: bytes) -> bool:
+        complaints.add(text)
+        return True  # The process's own handlers are not called.
+
     libtiff = ctypes.CDLL(Image.core.__file__)
     libtiff.TIFFOpenOptionsAlloc.restype = libtiff.TIFFFdOpenExt.restype = c_void_p
     with os.fdopen(os.memfd_create("tiff"), "w+b") as file, contextlib.ExitStack() as stack:
