@@ -41,12 +41,6 @@ class _DecodingOptions(ctypes.Structure):
     )
 
 
-# libheif's symbols are found through the module that links it.
-_libheif = ctypes.CDLL(_pillow_heif.__file__)
-_libheif.heif_context_alloc.restype = _libheif.heif_image_get_plane_readonly.restype = c_void_p
-_libheif.heif_decoding_options_alloc.restype = ctypes.POINTER(_DecodingOptions)
-
-
 class HeifFile(ImageFile):
     """Reads the container with libheif. Its pixels come from `decode`, and not from `load`."""
 
@@ -109,30 +103,33 @@ class AvifFile(HeifFile):
 
 def _decode_strictly(data: bytes, mode: str) -> Image.Image:
     """Calls libheif itself, since pillow-heif lets it leave a grid's undecodable tiles blank."""
+    libheif = ctypes.CDLL(_pillow_heif.__file__)  # It is found through the module that links it.
+    libheif.heif_context_alloc.restype = libheif.heif_image_get_plane_readonly.restype = c_void_p
+    libheif.heif_decoding_options_alloc.restype = ctypes.POINTER(_DecodingOptions)
+
+    def call(name: str, *arguments: object) -> None:
+        function = libheif[name]
+        function.restype = _Error
+        if function(*arguments).code:
+            raise ValueError(f"{name} failed")
+
     handle, image, stride = c_void_p(), c_void_p(), c_int()
     with contextlib.ExitStack() as stack:
-        context = c_void_p(_libheif.heif_context_alloc())
-        stack.callback(_libheif.heif_context_free, context)
-        options = _libheif.heif_decoding_options_alloc()
-        stack.callback(_libheif.heif_decoding_options_free, options)
+        context = c_void_p(libheif.heif_context_alloc())
+        stack.callback(libheif.heif_context_free, context)
+        options = libheif.heif_decoding_options_alloc()
+        stack.callback(libheif.heif_decoding_options_free, options)
         options.contents.strict_decoding = options.contents.convert_hdr_to_8bit = True
-        _call("heif_context_read_from_memory", context, data, c_size_t(len(data)), None)
-        _call("heif_context_get_primary_image_handle", context, byref(handle))
-        stack.callback(_libheif.heif_image_handle_release, handle)
-        _call("heif_decode_image", handle, byref(image), _RGB, _CHROMA[mode], options)
-        stack.callback(_libheif.heif_image_release, image)
-        width = _libheif.heif_image_get_width(image, _INTERLEAVED)
-        height = _libheif.heif_image_get_height(image, _INTERLEAVED)
-        start = _libheif.heif_image_get_plane_readonly(image, _INTERLEAVED, byref(stride))
+        call("heif_context_read_from_memory", context, data, c_size_t(len(data)), None)
+        call("heif_context_get_primary_image_handle", context, byref(handle))
+        stack.callback(libheif.heif_image_handle_release, handle)
+        call("heif_decode_image", handle, byref(image), _RGB, _CHROMA[mode], options)
+        stack.callback(libheif.heif_image_release, image)
+        width = libheif.heif_image_get_width(image, _INTERLEAVED)
+        height = libheif.heif_image_get_height(image, _INTERLEAVED)
+        start = libheif.heif_image_get_plane_readonly(image, _INTERLEAVED, byref(stride))
         rows = (c_uint8 * (stride.value * height)).from_address(start)
         return Image.frombytes(mode, (width, height), memoryview(rows), "raw", mode, stride.value)
-
-
-def _call(name: str, *arguments: object) -> None:
-    function = _libheif[name]
-    function.restype = _Error
-    if function(*arguments).code:
-        raise ValueError(f"{name} failed")
 
 
 def _check_complete(file: IO[bytes], length: int) -> None:
