@@ -100,6 +100,15 @@ def test_a_queue_that_is_just_short_enough_refuses_nothing(client, set_pace):
     assert all(call.result().answers for call in calls)
 
 
+def test_a_call_is_not_refused_for_a_queue_that_it_will_pass(client, set_pace):
+    set_pace(1)
+    with held_engine(client) as send:
+        for number in range(4):
+            send(ONE, text=tree(1500 + number), page_budget=6)
+        dense = send(ONE, text="x", timeout=HOUR)
+    assert dense.result().answers
+
+
 def test_a_step_takes_no_more_than_the_nearest_deadline_in_it_allows(client, set_pace):
     set_pace(1)
 

@@ -80,7 +80,7 @@ class Simulation:
 
     def _step(self, was_idle, arrivals):
         queues = self._scheduler.queues()
-        max_work, refused = self._deadlines.plan(queues, was_idle)
+        max_work, refused = self._deadlines.plan(queues.lines(), was_idle)
         for job, error in refused.items():
             self._end(job, "refused", error)
         if batch := self._scheduler.next_batch(queues, max_work):

@@ -74,7 +74,7 @@ class Deadlines:
     def plan(
         self, queues: Sequence[Mapping[Job, float]], was_idle: bool, work_ahead: float = 0
     ) -> Plan:
-        """Takes the scheduler's queues, each with its jobs' work. Runs on the engine thread.
+        """Takes jobs with their work, in queues that run side by side. Runs on the engine thread.
 
         An idle engine tries its first job, or a pace that is out of date could refuse all for ever.
         """

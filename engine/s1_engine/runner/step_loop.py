@@ -119,7 +119,7 @@ class StepLoop:
 
     def _step(self) -> None:
         started, queues = time.perf_counter(), self._scheduler.queues()
-        max_work, refused = self._deadlines.plan(queues, self._was_idle, self._work_ahead)
+        max_work, refused = self._deadlines.plan(queues.lines(), self._was_idle, self._work_ahead)
         for job, error in refused.items():
             self._loop.call_soon_threadsafe(_end, [self._outputs[job].done], error)
             self._drop(job)

@@ -63,6 +63,13 @@ class Queues(NamedTuple):
     medium: dict[Job, float]
     long: dict[Job, float]
 
+    def lines(self) -> list[dict[Job, float]]:
+        """Splits off the short jobs that cannot share a step, since those pass each other."""
+        by_key: dict[Hashable, dict[Job, float]] = {}
+        for job, work in self.short.items():
+            by_key.setdefault(job.batch_key, {})[job] = work
+        return [*by_key.values(), self.medium, self.long]
+
 
 class Scheduler:
     def __init__(self, cache: CacheManager, budget: StepBudget) -> None:
