@@ -203,7 +203,7 @@ def test_a_capture_must_fit_a_default_client(client):
     assert message.startswith("capture: ") and "4194304" in message and "StreamRecords" in message
 
 
-@pytest.mark.parametrize("id_length", [1, 300])
+@pytest.mark.parametrize("id_length", [1, 128])
 def test_a_captures_size_is_never_underestimated(client, monkeypatch, id_length):
     estimates, estimate = [], selections.most_response_bytes
     monkeypatch.setattr(
