@@ -1,7 +1,7 @@
 """Puts the engine thread first while the GPU runs dry for want of the interpreter.
 
 A launch releases the GIL at each of its calls into torch. Beside an event loop that is busy with
-hundreds of calls a second, it waits each time to get it back, and takes ten times as long.
+hundreds of calls a second, it waits each time to get it back, and takes many times as long.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 _LASTS_SECONDS = 5  # Priority hides the need for it, so it lapses, and returns if need be.
 _GRACE_SECONDS = 0.008  # Pausing for small steps too would keep out the calls that fill a step.
-_MAX_PAUSED_SHARE = 0.27  # With less of its time, the event loop falls behind the calls.
+_MAX_PAUSED_SHARE = 0.27  # If it is paused for more, the event loop falls behind the calls.
 _MAX_PAUSE_SECONDS = 0.05  # This is enough for an eager step, and a stuck one cannot hold the loop.
 
 
