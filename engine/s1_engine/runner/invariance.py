@@ -12,6 +12,7 @@ from s1_kernels import ops
 
 _CROSS_CHECK_ROWS = 1024  # The library takes over from our narrow tilings well below this.
 _SHIFT = 37  # Rolling the rows by this much moves each to another place in its tile.
+_ERROR_SCALE = 2**20  # This makes fp32's rounding errors as large as a bias or a gate.
 
 
 def configure_blas() -> None:
@@ -49,6 +50,13 @@ def _is_invariant(linear: Linear) -> bool:
     with ops.cross_checking():
         for rows in buckets_through(_CROSS_CHECK_ROWS):
             linear(x[:rows])
+    # Rounding a sum to bf16 nearly always hides the order of its terms. So each term is given an
+    # opposite, and all that is left of the sum is its rounding errors, which depend on that order.
+    half = weight.shape[1] // 2
+    linear = replace(linear, weight=weight.clone())
+    linear.weight[:, -half:] = weight[:, :half]
+    x[:, :half] *= _ERROR_SCALE
+    x[:, -half:] = -x[:, :half]
     shifted, expected = x.roll(_SHIFT, 0), linear(x).roll(_SHIFT, 0)
     return all(
         torch.equal(linear(shifted[:rows]), expected[:rows])
