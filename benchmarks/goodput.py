@@ -38,6 +38,8 @@ CLIENTS, DEADLINE_REQUESTS = 32, 40
 CONNECTIONS = {"gRPC": 1, "gRPC, many connections": 64, "HTTP": 0}
 _MEDIUM_CHARACTERS = 7000  # Such a tree nearly fills a step.
 _LIGHT_CALLS = 15
+_WARM_UP_ROUNDS, _OVERLOAD_SECONDS = 2, 10
+_MIN_ROUNDS, _MIN_SECONDS = 6, 2  # Capacity is measured for both of these at least.
 
 Send = Callable[[float | None], Awaitable[str]]  # Takes a timeout, and says how the call ended.
 
@@ -79,20 +81,24 @@ async def sender(target: Target) -> AsyncIterator[Send]:
             yield over_http
 
 
-async def capacity(target: Target, seconds: float) -> float:
-    """Counts whole rounds of all clients' calls, since a step answers many at once."""
-    latencies = []
+async def capacity(target: Target) -> float:
+    """Applies Little's law to whole calls, since a step answers many at once."""
+    latencies: list[float] = []
+    rates: list[float] = []
 
     async def client() -> None:
-        await send(None)
-        end = time.perf_counter() + seconds
-        while (started := time.perf_counter()) < end:
+        for _ in range(_WARM_UP_ROUNDS):
+            await send(None)
+        while not rates:
+            started = time.perf_counter()
             assert await send(None) == "answered"
             latencies.append(time.perf_counter() - started)
+            if len(latencies) >= CLIENTS * _MIN_ROUNDS and sum(latencies) >= CLIENTS * _MIN_SECONDS:
+                rates.append(CLIENTS / statistics.mean(latencies))
 
     async with sender(target) as send:
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
-    return CLIENTS / statistics.mean(latencies)
+    return rates[0]  # The calls that end later have the server more and more to themselves.
 
 
 async def open_loop(
@@ -119,9 +125,9 @@ def _in_process(*arguments) -> list[tuple[str, float]]:
 def overload(
     pool: Executor, processes: int, target: Target, load: float, deadlines: int
 ) -> list[str]:
-    most = uvloop.run(capacity(target, seconds=2))
+    most = uvloop.run(capacity(target))
     timeout = DEADLINE_REQUESTS / most
-    seconds = max(deadlines * timeout, 3)
+    seconds = max(deadlines * timeout, _OVERLOAD_SECONDS)
     share = target, load * most / processes, timeout, time.time() + 1, seconds
     running = [pool.submit(_in_process, *share) for _ in range(processes)]
     calls = [call for own in running for call in own.result()]
@@ -185,7 +191,7 @@ def main(
     Args:
         case: A bundled case. It may be repeated.
         load: The calls come at this many times the capacity.
-        deadlines: Each overload lasts this many times a call's deadline, and at least 3 seconds.
+        deadlines: Each overload lasts this many times a call's deadline, and at least 10 seconds.
         processes: The calls come from this many. One can send about 1,000 a second.
     """
     spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork.

@@ -8,7 +8,7 @@ have a connection to itself.
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from s1.v1.decision_pb2 import QueueInfo
@@ -37,8 +37,8 @@ class Admission:
         self.queued: dict[QueueEntry, None] = {}
         self.stats = QueueInfo()
 
-    @contextlib.asynccontextmanager
-    async def admit(self, caller: str) -> AsyncIterator[QueueEntry]:
+    @contextlib.contextmanager
+    def admit(self, caller: str, scope: AbortScope) -> Iterator[QueueEntry]:
         """Enter this before reading a request, so that a refused request costs no memory."""
         self._rival_of(caller)
         if len(self._uploads) >= self._limits.max_queued_requests:
@@ -46,11 +46,10 @@ class Admission:
             older = list(self._uploads)[: (len(self._uploads) + 1) // 2]
             [(largest, _)] = Counter(upload.caller for upload in older).most_common(1)
             self._turn_away(next(upload for upload in older if upload.caller == largest))
-        self._uploads[entry := QueueEntry(caller, AbortScope(), time.monotonic())] = None
+        self._uploads[entry := QueueEntry(caller, scope, time.monotonic())] = None
         self.stats.requests += 1
         try:
-            async with entry.scope:
-                yield entry
+            yield entry
         finally:
             self._remove(entry)
 

@@ -27,8 +27,9 @@ class AbortScope:
             self.check()
 
     def abort(self, error: CallError) -> None:
-        self._error = error
-        self._timeout.reschedule(0)
+        if not self._error:
+            self._error = error
+            self._timeout.reschedule(0)
 
     def check(self) -> None:
         """An abort takes effect at the call's next wait, or here."""
@@ -44,14 +45,14 @@ class InFlightCalls:
         self._cause = ""
 
     @contextlib.asynccontextmanager
-    async def track(self) -> AsyncIterator[None]:
+    async def track(self) -> AsyncIterator[AbortScope]:
         """Raises `Unavailable` once `abort` has been called."""
         if self._cause:
             raise Unavailable(self._cause)
         self._scopes.add(scope := AbortScope())
         try:
             async with scope:
-                yield
+                yield scope
         finally:
             self._scopes.discard(scope)
 

@@ -20,7 +20,7 @@ from s1_engine.core.messages import Request
 from s1_engine.observing import selections
 from s1_server.access import Access, Authenticator, Right
 from s1_server.admission import Admission
-from s1_server.availability import STOPPING
+from s1_server.availability import STOPPING, AbortScope
 from s1_server.backends import Backend, RecordMessages
 from s1_server.errors import UploadTimeout, status_of
 from s1_server.metrics import Metrics, Snapshot
@@ -54,7 +54,8 @@ class Service:
         self.availability = backend.availability
         self.num_subscribers = 0
         self._authenticator = Authenticator(access, is_exposed)
-        self._admission, self._shedder = Admission(self.settings), Shedder()
+        self._admission = Admission(self.settings)
+        self._shedder = Shedder(self._admission.queued)
         self._metrics = Metrics()
 
     async def start(self) -> None:
@@ -72,7 +73,6 @@ class Service:
             return result
         except Exception as error:
             status = status_of(failure := for_client(logger, error))
-            self._admission.stats.refusals += method == "Predict" and isinstance(error, Overloaded)
             return failure
         finally:
             self._metrics.count_call(transport, method, status)
@@ -83,19 +83,29 @@ class Service:
         """The engine validates what `parse` makes of the message."""
         tenant = self.authenticate(call, "predict")
         self.availability.check()
+        # An HTTP client hangs up by closing its connection, so that cannot say who it was.
+        known_as = tenant if call.timeout is None else tenant or call.connection
+        try:
+            with self._shedder.attempt(known_as, call.timeout):
+                async with self.availability.calls.track() as scope:
+                    return await self._answer(call, parse, tenant, scope)
+        except Overloaded:
+            self._admission.stats.refusals += 1
+            raise
+
+    async def _answer(
+        self, call: Call, parse: Callable[[bytes], Request], tenant: str, scope: AbortScope
+    ) -> tuple[Request, pb.PredictResponse]:
         caller = tenant or call.connection
         due = time.perf_counter() + (math.inf if call.timeout is None else call.timeout)
-        async with self.availability.calls.track(), self._admission.admit(caller) as entry:
-            # An HTTP client hangs up by closing its connection, so that cannot say who it was.
-            known_as = tenant if call.timeout is None else caller
-            with self._shedder.attempt(known_as, call.timeout, len(self._admission.queued)):
-                data = await _read(call, functools.partial(self._admission.add_bytes, entry))
-                self._admission.enqueue(entry)
-                request = parse(data)
-                del data  # A waiting request should be in memory only once.
-                arrived = time.perf_counter()
-                request = replace(request, tenant=tenant, caller=caller, timeout=due - arrived)
-                response = await self._backend.predict(request)
+        with self._admission.admit(caller, scope) as entry:
+            data = await _read(call, functools.partial(self._admission.add_bytes, entry))
+            self._admission.enqueue(entry)
+            request = parse(data)
+            del data  # A waiting request should be in memory only once.
+            arrived = time.perf_counter()
+            request = replace(request, tenant=tenant, caller=caller, timeout=due - arrived)
+            response = await self._backend.predict(request)
         response.timing.total_ms = 1000 * (time.perf_counter() - arrived)
         self._metrics.observe(response.timing)
         return request, response

@@ -3,7 +3,6 @@
 import dataclasses
 import http.client
 import json
-import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -13,15 +12,13 @@ import pytest
 from google.rpc.error_details_pb2 import RetryInfo
 
 from s1_client import Client
-from s1_engine.core.errors import Overloaded
-from s1_engine.engine import Engine
 from s1_engine.runner.deadlines import Deadlines
 from s1_engine.runner.model_runner import ModelRunner
 from s1_engine.runner.priority import LaunchPriority
 from s1_engine.runner.step_loop import StepLoop
 from s1_server import Access, LocalServer
 from support.calls import detail, refused
-from support.http_calls import Scrape, ask, body
+from support.http_calls import ask, body
 from support.samples import QUESTIONS, question, tree
 from support.waiting import PATIENCE, held_engine, until
 
@@ -137,17 +134,6 @@ def test_a_long_state_that_several_calls_bring_counts_once_against_their_deadlin
     assert all(call.result().answers for call in calls)
 
 
-def test_http_hang_ups_get_nobody_shed_while_the_queue_is_short(server, monkeypatch):
-    monkeypatch.setattr("s1_server.shedding._MIN_RATE", 0)
-    monkeypatch.setattr("s1_server.shedding._TICK_SECONDS", math.inf)
-    for _ in range(100):
-        leaving = http.client.HTTPConnection(server.http_url.removeprefix("http://"))
-        leaving.request("POST", "/v1/systemone", b"{", {"Content-Length": "9"})
-        leaving.close()
-    until(lambda: 'status="CANCELLED",transport="http"} 100' in Scrape(server.http_url).text)
-    assert [ask(server.http_url, body()).status for _ in range(10)] == [200] * 10
-
-
 @pytest.mark.parametrize(("num_calls", "is_given"), [(1, False), (3, True)])
 def test_a_late_launch_gives_priority_only_if_work_is_left_waiting(
     client, monkeypatch, num_calls, is_given
@@ -165,35 +151,6 @@ def test_an_estimate_that_is_far_too_slow_does_not_shut_an_idle_engine(client, s
     set_pace(HOUR)
     time.sleep(1)  # The engine thread may notice that it is idle only after it has answered.
     assert client.predict(ONE, text="x", timeout=PATIENCE).answers
-
-
-@pytest.mark.parametrize("transport", ["grpc", "http"])
-def test_in_a_flood_of_calls_that_miss_most_are_refused_unread_and_others_are_served(
-    server, client, monkeypatch, transport
-):
-    monkeypatch.setattr("s1_server.shedding._MIN_RATE", 0)
-    monkeypatch.setattr("s1_server.shedding._MIN_QUEUED", 0)
-    monkeypatch.setattr("s1_server.shedding._TICK_SECONDS", math.inf)
-    read, predict = [], Engine.predict
-
-    async def missing(engine, request):
-        if request.text != "flood":
-            return await predict(engine, request)
-        read.append(request)
-        raise Overloaded("planted", HOUR)
-
-    monkeypatch.setattr(Engine, "predict", missing)
-    for _ in range(300):
-        if transport == "http":
-            assert ask(server.http_url, body("flood")).status == 503
-        else:
-            error = refused(client.predict, ONE, text="flood", timeout=HOUR)
-            assert error.code() == Code.RESOURCE_EXHAUSTED
-    assert 25 < len(read) < 120
-    with Client(server.address, retry=False) as other:
-        for _ in range(5):
-            assert other.predict(ONE, text="x", timeout=HOUR).answers
-            assert client.predict(ONE, text="x", timeout=4 * HOUR).answers
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from s1_client import throttle
 from s1_engine.core.errors import Overloaded
 from s1_engine.runner import deadlines
 from s1_engine.scheduler.cache_manager import CacheManager
@@ -30,12 +31,12 @@ class Simulation:
         clock = SimpleNamespace(perf_counter=lambda: self.now, monotonic=lambda: self.now)
         monkeypatch.setattr(deadlines, "time", clock)
         monkeypatch.setattr(shedding, "time", clock)
-        monkeypatch.setattr(shedding, "random", SimpleNamespace(Random=lambda: self._draw))
-        self._shedder = shedding.Shedder()
+        monkeypatch.setattr(throttle, "time", clock)
         self._rows, self._callers, self._has_deadlines = rows, callers, has_deadlines
         cache = CacheManager(range(1000), range(1, 100))
         self._scheduler = Scheduler(cache, StepBudget(BATCH_ROWS, 4096, 8192, 128))
         self._deadlines, self._waiting = deadlines.Deadlines(OVERHEAD), {}
+        self._shedder = shedding.Shedder(self._waiting)
         batch = max(1, min(32, BATCH_ROWS // rows))
         self.request_time = ROW_SECONDS * (rows + OVERHEAD * math.ceil(rows / 4096) / batch)
         self.patience = 40 * self.request_time
@@ -68,9 +69,7 @@ class Simulation:
         job.timeout = self.patience if self._has_deadlines else math.inf
         alike = (job.caller, job.timeout) if self._has_deadlines else ("", None)
         try:
-            (call := contextlib.ExitStack()).enter_context(
-                self._shedder.attempt(*alike, len(self._waiting))
-            )
+            (call := contextlib.ExitStack()).enter_context(self._shedder.attempt(*alike))
         except Overloaded:
             self.ends["shed"] += 1
         else:
@@ -129,7 +128,7 @@ def test_below_capacity_every_call_is_answered(monkeypatch, rows, callers, has_d
 def test_most_of_a_floods_excess_is_never_read(monkeypatch, has_deadlines):
     simulation = Simulation(monkeypatch, 290, 1, has_deadlines)
     simulation.goodput(2)
-    assert simulation.ends["shed"] > simulation.ends["refused"] + simulation.ends["late"]
+    assert simulation.ends["shed"] / 3 > simulation.ends["refused"] + simulation.ends["late"]
 
 
 @pytest.mark.parametrize("rows", [634, 6000])

@@ -1,6 +1,7 @@
 """The blocking client and its asyncio counterpart. Failed calls raise `grpc.RpcError`."""
 
 import asyncio
+import functools
 import time
 from typing import Any, Self, Unpack
 
@@ -23,9 +24,12 @@ from s1_client.requests import (
     build_request,
     build_subscription,
 )
-from s1_client.retries import Retries
+from s1_client.retries import Retries, held_back
+from s1_client.throttle import Throttle
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+_MISSES = grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.RESOURCE_EXHAUSTED
+_HELD_BACK_SECONDS = 0.001  # A task that tries again at once must let the others run.
 _OPTIONS = (
     ("grpc.max_receive_message_length", -1),  # The server's limits bound a response.
     # Without tokens, a server gives each connection a share. gRPC would pool a process's clients.
@@ -130,6 +134,12 @@ class AsyncClient(_Connection):
     """Works like `Client`, with asyncio. Create it on the event loop that will use it."""
 
     _grpc = grpc.aio
+    _num_open = 0  # It counts the calls in flight that the throttle has let in.
+
+    @functools.cached_property
+    def _throttle(self) -> Throttle:
+        """Unlike threads, tasks can send calls faster than the server can refuse them."""
+        return Throttle(min_window=4)
 
     async def predict(
         self, questions: Questions, *, timeout: float | None = None, **fields: Unpack[RequestFields]
@@ -143,6 +153,24 @@ class AsyncClient(_Connection):
     async def send(
         self, request: PredictRequest, *, timeout: float | None = None
     ) -> PredictResponse:
+        if timeout is None or not self._retry:
+            return await self._send(request, timeout)
+        if self._throttle.refuses(timeout, self._num_open):
+            await asyncio.sleep(_HELD_BACK_SECONDS)
+            raise held_back(timeout)
+        self._num_open += 1
+        try:
+            response = await self._send(request, timeout)
+        except grpc.RpcError as error:
+            if error.code() in _MISSES:
+                self._throttle.note_miss(timeout, self._num_open)
+            raise
+        finally:
+            self._num_open -= 1
+        self._throttle.note_answer(timeout)
+        return response
+
+    async def _send(self, request: PredictRequest, timeout: float | None) -> PredictResponse:
         retries, predict = Retries(timeout, self._retry), self._stub.Predict
         while True:
             try:

@@ -43,3 +43,11 @@ class Retries:
         if delay >= left:
             raise error
         return _random.uniform(delay, min(_MAX_JITTER * delay, (delay + left) / 2))
+
+
+def held_back(timeout: float) -> grpc.RpcError:
+    """Makes the error of a call that was never sent. It has the server's status and trailer."""
+    trailers = grpc.aio.Metadata((PUSHBACK_KEY, str(round(1000 * timeout))))
+    cause = "this client held the call back, since the server cannot answer more like it in time"
+    code = grpc.StatusCode.RESOURCE_EXHAUSTED
+    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), trailers, cause)

@@ -37,7 +37,11 @@ class OverLimit(InvalidRequest):
 
 
 class Overloaded(CallError):
-    """The queue is full or too long for the call's deadline, or there are too many subscribers."""
+    """The queue is full, or there are too many subscribers."""
+
+
+class WouldBeLate(Overloaded):
+    """The queue would make the call miss its deadline."""
 
 
 class TooSlow(CallError):

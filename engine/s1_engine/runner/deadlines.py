@@ -17,14 +17,14 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from s1_engine.core.errors import CallError, Overloaded, TooSlow
+from s1_engine.core.errors import CallError, TooSlow, WouldBeLate
 from s1_engine.scheduler.segments import Job
 from s1_engine.scheduler.shapes import STEP_ROWS
 
 _SAMPLES = 8  # The estimates follow this many steps, and this many hang-ups.
 # Under overload a job must begin with this share of its time left, or else this many steps' worth.
 _SLACK_SHARE, _SLACK_STEPS = 0.6, 3
-_MARGIN = 1.5  # A job joins a step only if all in it would be in time at this much slower a pace.
+_MARGIN = 1.3  # A job joins a step only if all in it would be in time at this much slower a pace.
 _DOUBT = 2  # A lone job delays nobody, so it is late only if it is at this much faster a pace.
 _PATIENT = 1.25  # A client that has waited this many times as long as those that left will stay.
 
@@ -127,4 +127,4 @@ class Deadlines:
         self._overloaded_until = max(self._overloaded_until, job.arrived + 2 * job.timeout)
         # The delay outlasts the deadline, since another try would only have less time.
         cause = f"this call would wait about {wait:.3f} s, and {allowed}"
-        return Overloaded(cause, max(wait, job.timeout))
+        return WouldBeLate(cause, job.timeout + max(wait, seconds))

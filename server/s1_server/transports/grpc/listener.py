@@ -1,6 +1,7 @@
 """Owns the gRPC port, from binding it to a shutdown that loses no record."""
 
 import asyncio
+import logging
 import time
 
 import grpc
@@ -34,6 +35,7 @@ class GrpcListener:
             ("grpc.server_handshake_timeout_ms", 1000 * HANDSHAKE_SECONDS),
             ("grpc.max_connection_idle_ms", 1000 * _IDLE_SECONDS),
         )
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_a_fault)
         self._handlers = DecisionService(service)
         self._server = server = grpc.aio.server(handlers=[self._handlers.routes()], options=options)
         health_servicer = Health(SERVICE_NAME, service)
@@ -84,3 +86,8 @@ class GrpcListener:
             await asyncio.sleep(_POLL_SECONDS)
             stalled_polls = stalled_polls + 1 if handlers.num_messages_streamed == before else 0
         return bool(handlers.record_calls)
+
+
+def _is_a_fault(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback if a deadline passes just as the answer is sent."""
+    return not record.getMessage().startswith("ExecuteBatchError raised in core")
