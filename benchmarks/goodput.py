@@ -153,28 +153,30 @@ async def beside_heavy(address: str) -> None:
             await busy.send(heavy)
             steps.append(time.perf_counter())
 
-    async def light_ms() -> list[float]:
+    async def light_calls() -> list[tuple[float, float]]:
+        """Returns each one's latency, and how much of it was spent in the queue."""
         times = []
         for _ in range(_LIGHT_CALLS):
             await asyncio.sleep(0.1 * random.random())
             started = time.perf_counter()
-            await other.send(light)
-            times.append(1000 * (time.perf_counter() - started))
+            timing = (await other.send(light)).timing
+            times.append((1000 * (time.perf_counter() - started), timing.queue_ms))
         return times
 
     async with AsyncClient(address) as busy, AsyncClient(address) as other:
-        alone = statistics.median(await light_ms())
+        alone = statistics.median(latency for latency, _ in await light_calls())
         tokens = (await busy.send(heavy)).usage.computed_tokens
         tasks = [asyncio.create_task(keep_busy()) for _ in range(CLIENTS)]
-        while not steps:
+        while len(steps) < CLIENTS:
             await asyncio.sleep(0.01)
-        times = await light_ms()
+        times, waits = zip(*await light_calls(), strict=True)
         for task in tasks:
             task.cancel()
     step_ms = 1000 * (steps[-1] - steps[0]) / (len(steps) - 1)
     print(
         f"Beside {CLIENTS} trees of {tokens} rows, each a step of {step_ms:.0f} ms, text-139 took "
-        f"{statistics.median(times):.0f} ms and at most {max(times):.0f}; alone, {alone:.0f}."
+        f"{statistics.median(times):.0f} ms and at most {max(times):.0f}; alone, {alone:.0f}. "
+        f"It was in the queue for at most {max(waits):.0f}."
     )
 
 

@@ -98,11 +98,14 @@ class Soak:
                     uploads.come_in_waves(info.limits.max_queued_requests, seconds / 8),
                 ]
                 tasks = [group.create_task(task) for task in (*visits, *others)]
+                started = time.perf_counter()
                 took = await self._send(caller, rate)
-                goodput = caller.tally.outcomes["answered"] / took / capacity
                 for task in tasks:
                     task.cancel()
             await asyncio.gather(*self.calls)
+            # Like the capacity, this counts the calls that were still queued, and their time.
+            answered = caller.tally.outcomes["answered"] / (time.perf_counter() - started)
+            goodput = answered / capacity
 
             while (info := await self._info()).queue.requests or info.telemetry.queued_bytes:
                 await asyncio.sleep(0.1)
@@ -146,7 +149,7 @@ class Soak:
 
     async def _capacity(self, caller: Caller, queue_length: int) -> float:
         """Measures answers a second with the queue nearly full and no subscribers."""
-        remaining = iter(range(count := max(self._num_requests // 20, 2 * queue_length)))
+        remaining = iter(range(count := max(self._num_requests // 20, 8 * queue_length)))
 
         async def client() -> None:
             for number in remaining:

@@ -102,3 +102,9 @@ def test_the_reference_opens_smolvlm():
     reference = Reference(Checkpoint(Settings(model="smolvlm")), "image", CPU, torch.float32)
     expected = StockSmol().logits(asked, image).tolist()
     assert reference.one_at_a_time(request) == [pytest.approx(expected, abs=1e-4)]
+
+
+@pytest.mark.gpu
+def test_verify_passes_on_layers_so_narrow_that_cublas_changes_their_order_of_summing(tiny):
+    flags = [f"--model={tiny.model}", f"--adapter={tiny.adapter}", "--graph-max-tokens=256"]
+    assert cli.main(["verify", *flags, "--device=cuda", "--dtype=bfloat16"]) == 0

@@ -24,7 +24,7 @@ from support.waiting import until
 
 ONE = QUESTIONS[:1]
 EXHAUSTED = grpc.StatusCode.RESOURCE_EXHAUSTED
-HOUR, FLOOD = 3600, 200
+HOUR, FLOOD = 3600, 100
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def hang_up(server, count):
 def test_most_of_a_flood_is_refused_unread_and_other_calls_are_served(server, engine):
     with Client(server.address) as client, Client(server.address) as other:
         flood(client)
-        assert 25 < len(engine.texts) < 40
+        assert 10 < len(engine.texts) < 20
         assert client.server_info().queue.refusals == FLOOD
         assert other.predict(ONE, text="x", timeout=HOUR).answers
         assert client.predict(ONE, text="x", timeout=4 * HOUR).answers
@@ -93,9 +93,7 @@ def test_a_window_bounds_the_queue_until_the_flood_is_over(
     server, engine, clock, seconds_later, is_over
 ):
     with Client(server.address) as client, ThreadPoolExecutor(50) as pool:
-        for _ in range(2):  # The second round comes when nothing lingers of the first.
-            flood(client)
-            clock.now += 0.3
+        flood(client)
         clock.now += seconds_later
         calls = []
         for count in range(1, 51):
@@ -103,18 +101,18 @@ def test_a_window_bounds_the_queue_until_the_flood_is_over(
             until(lambda n=count: engine.texts.count("held") + sum(c.done() for c in calls) == n)
         engine.release.set()
         answered = sum(not call.exception() for call in calls)
-    assert answered == 50 if is_over else 8 <= answered <= 31
+    assert answered in ([50] if is_over else range(8, 13))
 
 
 def test_a_flood_of_http_hang_ups_gets_calls_refused_only_while_it_lasts(server, clock):
-    hang_up(server, 31)
+    hang_up(server, 11)
     assert ask(server.http_url, body()).status == 503
     clock.now += 0.2
     assert [ask(server.http_url, body()).status for _ in range(10)] == [200] * 10
 
 
 def test_a_few_http_hang_ups_get_nobody_refused(server):
-    hang_up(server, 20)
+    hang_up(server, 8)
     assert ask(server.http_url, body()).status == 200
 
 
@@ -131,7 +129,7 @@ def test_the_asyncio_client_holds_back_its_own_flood_unless_it_may_not_retry(ser
             assert (await client.predict(ONE, text="x")).answers
             return (await client.server_info()).queue.refusals
 
-    assert asyncio.run(main()) in (range(25, 40) if retry else [FLOOD])
+    assert asyncio.run(main()) in (range(10, 20) if retry else [FLOOD])
 
 
 def test_an_answer_that_crosses_its_deadline_leaves_no_traceback(server, caplog):

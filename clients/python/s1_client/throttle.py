@@ -7,7 +7,7 @@ turned away the better. The asyncio client keeps a throttle, and the server one 
 import math
 import time
 
-_FLOOD = 30  # It is a flood while more calls than this go unanswered in about a second.
+_FLOOD = 10  # It is a flood while more calls than this go unanswered in about a second.
 # A miss shrinks a window by the first, and an answer grows it by the second. So the window is
 # steady when about one call in twelve misses.
 _SHRINKS, _GROWS = 0.5, 0.04

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-_LASTS_SECONDS = 5  # Priority hides the need for it, so it lapses, and returns if need be.
+_LASTS_SECONDS = 0.5  # Priority lasts for this long after the last launch that needed it.
 _GRACE_SECONDS = 0.008  # Pausing for small steps too would keep out the calls that fill a step.
 _MAX_PAUSED_SHARE = 0.27  # If it is paused for more, the event loop falls behind the calls.
 _MAX_PAUSE_SECONDS = 0.05  # This is enough for an eager step, and a stuck one cannot hold the loop.
@@ -35,11 +35,14 @@ class LaunchPriority:
         if not self.is_on:
             yield
             return
+        started = time.monotonic()
         self._loop.call_soon_threadsafe(self._plan_pause, launched := threading.Event())
         try:
             yield
         finally:
             launched.set()
+        if time.monotonic() - started > _GRACE_SECONDS:
+            self.turn_on()
 
     def _plan_pause(self, launched: threading.Event) -> None:
         delay = max(_GRACE_SECONDS, self._next_pause - time.monotonic())

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -37,6 +38,23 @@ def test_only_priority_pauses_the_loop_and_only_until_the_launch_ends(monkeypatc
 
 def test_a_stuck_launch_does_not_hold_the_loop():
     assert loop_runs_during_a_launch(True, PATIENCE)
+
+
+def test_priority_lasts_only_while_launches_drag_on(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(priority, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    own = LaunchPriority(SimpleNamespace(call_soon_threadsafe=lambda *_: None))
+
+    def is_on_after_launches_of(seconds):
+        for _ in range(20):
+            with own.launching():
+                clock.now += seconds
+            clock.now += 0.04
+        return own.is_on
+
+    assert not is_on_after_launches_of(0.02)
+    own.turn_on()
+    assert is_on_after_launches_of(0.02) and not is_on_after_launches_of(0.002)
 
 
 @pytest.mark.gpu
