@@ -24,7 +24,7 @@ class Shedder:
     def __init__(self, queued: Sized) -> None:
         self._queued, self._throttle = queued, Throttle(_MIN_QUEUED)
         # Fair queueing answers a light caller however long the queue is. So a caller is refused
-        # only after calls of its own have missed, and this has how many times more.
+        # only after calls of its own have missed in this flood. This has how many times more.
         self._refusable = Counter[str]()
 
     @contextlib.contextmanager
@@ -38,20 +38,20 @@ class Shedder:
             # The delay outlasts the deadline, since another try would only have less time.
             delay = (timeout or 0) + _RETRY_SECONDS
             raise WouldBeLate("calls like this one come faster than they can be answered", delay)
-        started = time.monotonic()
+        started, began_calm = time.monotonic(), self._throttle.is_calm
         try:
             yield
         except (WouldBeLate, TooSlow):  # A call that finds the queue full can try again in time.
-            self._note_miss(caller, timeout)
+            self._note_miss(caller, timeout, began_calm)
             raise
         except asyncio.CancelledError:  # One that is cancelled with time to spare was not late.
             if time.monotonic() - started >= (timeout or 0) / 2:
-                self._note_miss(caller, timeout)
+                self._note_miss(caller, timeout, began_calm)
             raise
         self._throttle.note_answer(timeout)
 
-    def _note_miss(self, caller: str, timeout: float | None) -> None:
-        self._throttle.note_miss(timeout, len(self._queued))
-        if len(self._refusable) > _MAX_CALLERS:
+    def _note_miss(self, caller: str, timeout: float | None, began_calm: bool) -> None:
+        self._throttle.note_miss(timeout, len(self._queued), began_calm)
+        if not self._throttle.is_flood or len(self._refusable) > _MAX_CALLERS:
             self._refusable.clear()
         self._refusable[caller] += _REFUSALS_PER_MISS

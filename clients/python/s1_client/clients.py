@@ -24,12 +24,10 @@ from s1_client.requests import (
     build_request,
     build_subscription,
 )
-from s1_client.retries import Retries, held_back
-from s1_client.throttle import Throttle
+from s1_client.retries import Retries, held_back, is_miss
+from s1_client.throttle import CALM_SECONDS, Throttle
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-_MISSES = grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.RESOURCE_EXHAUSTED
-_HELD_BACK_SECONDS = 0.001  # A task that tries again at once must let the others run.
 _OPTIONS = (
     ("grpc.max_receive_message_length", -1),  # The server's limits bound a response.
     # Without tokens, a server gives each connection a share. gRPC would pool a process's clients.
@@ -153,17 +151,22 @@ class AsyncClient(_Connection):
     async def send(
         self, request: PredictRequest, *, timeout: float | None = None
     ) -> PredictResponse:
-        if timeout is None or not self._retry:
+        if timeout is None or timeout <= 0 or not self._retry:
             return await self._send(request, timeout)
-        if self._throttle.refuses(timeout, self._num_open):
-            await asyncio.sleep(_HELD_BACK_SECONDS)
-            raise held_back(timeout)
+        # Calm lifts the window, or the calls that it holds back could keep a flood going.
+        if not self._throttle.is_calm and self._throttle.refuses(timeout, self._num_open):
+            # If this failed at once, a worker would take its next job and fail that too.
+            await asyncio.sleep(wait := min(timeout / 2, CALM_SECONDS))
+            if not self._throttle.is_calm:
+                raise held_back(timeout)
+            timeout -= wait
+        began_calm = self._throttle.is_calm
         self._num_open += 1
         try:
             response = await self._send(request, timeout)
         except grpc.RpcError as error:
-            if error.code() in _MISSES:
-                self._throttle.note_miss(timeout, self._num_open)
+            if is_miss(error):
+                self._throttle.note_miss(timeout, self._num_open, began_calm)
             raise
         finally:
             self._num_open -= 1

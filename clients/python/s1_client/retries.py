@@ -35,18 +35,28 @@ class Retries:
             has_resent, self._has_resent = self._has_resent, True
             if not has_resent:
                 return 0
-        trailers: Any = error.trailing_metadata() or ()
-        pushback = next((value for key, value in trailers if key == PUSHBACK_KEY), "")
-        if not (self._is_enabled and pushback.isdecimal()):
-            raise error
-        delay, left = int(pushback) / 1000, self._end - time.monotonic()
-        if delay >= left:
+        delay, left = named_delay(error), self._end - time.monotonic()
+        if not self._is_enabled or delay is None or delay >= left:
             raise error
         return _random.uniform(delay, min(_MAX_JITTER * delay, (delay + left) / 2))
 
 
+def named_delay(error: grpc.RpcError) -> float | None:
+    """Returns the seconds after which the server says that a call may be tried again."""
+    trailers: Any = error.trailing_metadata() or ()
+    pushback = next((value for key, value in trailers if key == PUSHBACK_KEY), "")
+    return int(pushback) / 1000 if pushback.isdecimal() else None
+
+
+def is_miss(error: grpc.RpcError) -> bool:
+    """Returns whether a call was late, or refused as overload."""
+    if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return named_delay(error) is not None
+    return error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+
+
 def held_back(timeout: float) -> grpc.RpcError:
-    """Makes the error of a call that was never sent. It has the server's status and trailer."""
+    """Makes the error of a call that was never sent. It has a refusal's code and delay."""
     trailers = grpc.aio.Metadata((PUSHBACK_KEY, str(round(1000 * timeout))))
     cause = "this client held the call back, since the server cannot answer more like it in time"
     code = grpc.StatusCode.RESOURCE_EXHAUSTED

@@ -8,6 +8,7 @@ import math
 import time
 
 _FLOOD = 10  # It is a flood while more calls than this go unanswered in about a second.
+CALM_SECONDS = 2  # It is calm when no call has missed for this long.
 # A miss shrinks a window by the first, and an answer grows it by the second. So the window is
 # steady when about one call in twelve misses.
 _SHRINKS, _GROWS = 0.5, 0.04
@@ -39,6 +40,15 @@ class Throttle:
         self._min_window = min_window
         self._windows: dict[int | None, float] = {}
         self._unanswered, self._lingering = _RecentCount(1), _RecentCount(_LINGER_SECONDS)
+        self._calm_at = -math.inf
+
+    @property
+    def is_calm(self) -> bool:
+        return time.monotonic() >= self._calm_at
+
+    @property
+    def is_flood(self) -> bool:
+        return bool(self._windows)
 
     def refuses(self, timeout: float | None, num_open: int) -> bool:
         window = self._windows.get(_group(timeout), math.inf)
@@ -48,8 +58,14 @@ class Throttle:
         if (group := _group(timeout)) in self._windows:
             self._windows[group] += _GROWS
 
-    def note_miss(self, timeout: float | None, num_open: int) -> None:
-        """Takes a call that was let in, and then was late or refused."""
+    def note_miss(self, timeout: float | None, num_open: int, began_calm: bool) -> None:
+        """Takes a call that was let in, and then was late or refused.
+
+        One stall makes every open call miss. Only those that began after a miss show a flood.
+        """
+        self._calm_at = time.monotonic() + CALM_SECONDS
+        if began_calm and not self.is_flood:
+            return
         taken = num_open + self._lingering.add(1)
         if self._count_unanswered():
             window = min(self._windows.get(group := _group(timeout), taken), 2 * taken)
@@ -64,4 +80,4 @@ class Throttle:
 
 def _group(timeout: float | None) -> int | None:
     """Timeouts are alike if they lie between the same two powers of two."""
-    return None if timeout is None else math.frexp(timeout)[1]
+    return None if timeout is None else math.frexp(max(timeout, 1e-9))[1]

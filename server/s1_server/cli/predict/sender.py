@@ -4,12 +4,11 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 import grpc
 
 from s1_client import Client, PredictRequest, PredictResponse
-from s1_client.retries import PUSHBACK_KEY
+from s1_client.retries import named_delay
 from s1_server.cli.connection import PROBE_SECONDS, RETRY_SECONDS
 from s1_server.cli.terminal import describe_error
 
@@ -44,9 +43,8 @@ class Sender:
             except grpc.RpcError as error:
                 if not self._is_away(error):
                     self._note_accepted(sent_at)
-                    trailers: Any = error.trailing_metadata() or ()
                     # Only a deadline ends the wait for room in a full queue.
-                    if self._timeout or PUSHBACK_KEY not in dict(trailers):
+                    if self._timeout or named_delay(error) is None:
                         raise
                 elif is_repeat:  # A first failure may be one lost connection, or our own Ctrl-C.
                     self._note_away(sent_at, describe_error(error))
