@@ -38,7 +38,7 @@ CLIENTS, DEADLINE_REQUESTS = 32, 40
 CONNECTIONS = {"gRPC": 1, "gRPC, many connections": 64, "HTTP": 0}
 _MEDIUM_CHARACTERS = 7000  # Such a tree nearly fills a step.
 _LIGHT_CALLS = 15
-_WARM_UP_ROUNDS, _OVERLOAD_SECONDS = 2, 10
+_WARM_UP_ROUNDS = 2
 _MIN_ROUNDS, _MIN_SECONDS = 6, 2  # Capacity is measured for both of these at least.
 
 Send = Callable[[float | None], Awaitable[str]]  # Takes a timeout, and says how the call ended.
@@ -123,11 +123,10 @@ def _in_process(*arguments) -> list[tuple[str, float]]:
 
 
 def overload(
-    pool: Executor, processes: int, target: Target, load: float, deadlines: int
+    pool: Executor, processes: int, target: Target, load: float, seconds: int
 ) -> list[str]:
     most = uvloop.run(capacity(target))
     timeout = DEADLINE_REQUESTS / most
-    seconds = max(deadlines * timeout, _OVERLOAD_SECONDS)
     share = target, load * most / processes, timeout, time.time() + 1, seconds
     running = [pool.submit(_in_process, *share) for _ in range(processes)]
     calls = [call for own in running for call in own.result()]
@@ -184,7 +183,7 @@ def main(
     *,
     case: tuple[str, ...] = ("text-139", "text-712", "640x480-8-distinct"),
     load: float = 2,
-    deadlines: PositiveInt = 15,
+    seconds: PositiveInt = 30,
     processes: PositiveInt = 1,
     settings: SettingsFlags = Settings(),
 ) -> None:
@@ -193,7 +192,7 @@ def main(
     Args:
         case: A bundled case. It may be repeated.
         load: The calls come at this many times the capacity.
-        deadlines: Each overload lasts this many times a call's deadline, and at least 10 seconds.
+        seconds: Each overload lasts this long.
         processes: The calls come from this many. One can send about 1,000 a second.
     """
     spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork.
@@ -209,7 +208,7 @@ def main(
         for name, (way, connections) in itertools.product(case, CONNECTIONS.items()):
             (request := cases.load()[name]).skip_cache = True
             target = Target(address if connections else url, connections, request)
-            rows.append([name, way, *overload(pool, processes, target, load, deadlines)])
+            rows.append([name, way, *overload(pool, processes, target, load, seconds)])
         columns = "capacity", "deadline ms", "goodput", "answered", "refused", "late", "refusal ms"
         print_table(["case", "over", *columns], rows)
         uvloop.run(beside_heavy(address))
