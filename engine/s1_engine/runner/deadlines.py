@@ -23,7 +23,7 @@ from s1_engine.scheduler.shapes import STEP_ROWS
 
 _SAMPLES = 8  # The estimates follow this many steps, and this many hang-ups.
 # Under overload a job must begin with this share of its time left, or else this many steps' worth.
-_SLACK_SHARE, _SLACK_STEPS = 0.6, 3
+_SLACK_SHARE, _SLACK_STEPS = 0.5, 3
 _MARGIN = 1.3  # A job joins a step only if all in it would be in time at this much slower a pace.
 _DOUBT = 2  # A lone job delays nobody, so it is late only if it is at this much faster a pace.
 _PATIENT = 1.25  # A client that has waited this many times as long as those that left will stay.
