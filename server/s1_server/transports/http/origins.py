@@ -4,6 +4,7 @@ A page's requests carry its `Origin`. A page can also point its own name at loop
 this server's origin, but that name is then in `Host`.
 """
 
+import functools
 import ipaddress
 from collections.abc import Collection, Mapping
 from urllib.parse import urlsplit
@@ -32,6 +33,7 @@ def _host_name(url: str) -> str:
         return ""
 
 
+@functools.lru_cache
 def _is_loopback(name: str) -> bool:
     try:
         return name == "localhost" or ipaddress.ip_address(name).is_loopback
