@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import http.client
-import itertools
 import logging
 import threading
 import time
@@ -13,11 +12,11 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from s1_client import AsyncClient, Client, clients, throttle
+from s1_client import AsyncClient, Client, PredictResponse, clients, throttle
 from s1_client.retries import PUSHBACK_KEY
 from s1_engine.core.errors import Overloaded, WouldBeLate
 from s1_engine.engine import Engine
-from s1_server import LocalServer
+from s1_server import LocalServer, shedding
 from support.calls import refused
 from support.http_calls import Scrape, ask, body
 from support.samples import QUESTIONS
@@ -79,7 +78,8 @@ async def calls_at_once(client, count, text="x"):
     """Returns how many were answered."""
     calls = (client.predict(ONE, text=text, timeout=HOUR) for _ in range(count))
     ends = await asyncio.gather(*calls, return_exceptions=True)
-    return sum(not isinstance(end, grpc.RpcError) for end in ends)
+    assert all(isinstance(end, PredictResponse | grpc.RpcError) for end in ends), ends
+    return sum(isinstance(end, PredictResponse) for end in ends)
 
 
 def test_most_of_a_flood_is_refused_unread_and_other_calls_are_served(server, engine):
@@ -100,8 +100,9 @@ def test_calls_that_find_the_queue_full_are_no_flood_since_they_can_try_again(se
 
 @pytest.mark.parametrize(("seconds_later", "is_over"), [(0.5, False), (5, True)])
 def test_a_window_bounds_the_queue_until_the_flood_is_over(
-    server, engine, clock, seconds_later, is_over
+    server, engine, clock, monkeypatch, seconds_later, is_over
 ):
+    monkeypatch.setattr(shedding, "_REFUSALS_PER_MISS", 2 * FLOOD)  # Only the window decides here.
     with Client(server.address) as client, ThreadPoolExecutor(50) as pool:
         flood(client)
         clock.now += seconds_later
@@ -110,8 +111,8 @@ def test_a_window_bounds_the_queue_until_the_flood_is_over(
             calls.append(pool.submit(client.predict, ONE, text="held", timeout=HOUR))
             until(lambda n=count: engine.texts.count("held") + sum(c.done() for c in calls) == n)
         engine.release.set()
-        before_a_refusal = list(itertools.takewhile(lambda call: not call.exception(), calls))
-    assert len(before_a_refusal) in ([50] if is_over else range(8, 13))
+        answered = sum(not call.exception() for call in calls)
+    assert answered in ([50] if is_over else range(8, 13))
 
 
 def test_only_callers_that_missed_in_this_flood_are_refused_and_not_for_ever(server, engine, clock):
