@@ -32,6 +32,6 @@ stubs: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --editable ".[dev,ray]"
-	@# The tests' oracle asks for flash-linear-attention, which would change stock Transformers' kernels.
-	$(BIN)/pip install --no-deps decider-ai==1.10.0
+	@# These are oracles. decider asks for flash-linear-attention, which would change Transformers' kernels.
+	$(BIN)/pip install --no-deps decider-ai==1.10.0 strands-decider==0.2.0
 	touch $@

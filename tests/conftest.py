@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 from s1_client import Client
 from s1_engine import Settings
 from s1_server import LocalServer
-from support import checkpoints, deciders
+from support import chats, checkpoints, deciders, pointers
 from support.stock import StockCua
 
 
@@ -47,6 +47,29 @@ def whole_decider(tmp_path_factory):
 @pytest.fixture(scope="session")
 def decider(whole_decider):
     return Settings(model=str(whole_decider[0]), device="cpu", cache_mib=0)
+
+
+@pytest.fixture(scope="session")
+def pointer_base(tmp_path_factory):
+    return pointers.write_base(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def kev(tmp_path_factory, pointer_base):
+    folder = pointers.write_kev(tmp_path_factory.mktemp("kev"), pointer_base)
+    return Settings(model=folder, device="cpu", cache_mib=0)
+
+
+@pytest.fixture(scope="session")
+def strands(tmp_path_factory, pointer_base):
+    folder = pointers.write_strands(tmp_path_factory.mktemp("strands"), pointer_base)
+    return Settings(model=folder, device="cpu", cache_mib=0)
+
+
+@pytest.fixture(scope="session")
+def chat(tmp_path_factory):
+    folder = chats.write_llama(tmp_path_factory.mktemp("llama"))
+    return Settings(model=folder, format="chat", device="cpu", cache_mib=0)
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from s1_engine.core.errors import InvalidRequest
 from s1_engine.core.messages import Image, Request, Size
 from s1_engine.core.workers import Workers
 from s1_engine.inputs import images, token_limits
+from s1_engine.inputs.alignment import text_offsets
 from s1_engine.inputs.hashing import digest
 from s1_engine.inputs.parts import Parts, Prompt, spell
 from s1_engine.inputs.patches import PlacedImage, ResizedImage
@@ -73,7 +74,7 @@ class Preprocessor:
             if new and self._image_workers.is_backed_up:  # A refusal must not wait for others.
                 for sent in new.values():
                     await self._call(False, self._read, images.check_header, sent)
-            is_light = not request.is_json or len(request.text) <= _LIGHT_CHARACTERS
+            is_light = sum(map(len, request.json_texts())) <= _LIGHT_CHARACTERS
             prompts = await self._call(is_light, self._frontend.format.prompts, request)
             known = {prompt.state: self._states.get((scope, prompt.state)) for prompt in prompts}
             encoded = await self._tokenize(request, prompts, [p for p in known if not known[p]])
@@ -93,13 +94,10 @@ class Preprocessor:
     def characters(self, request: Request) -> dict[str, np.ndarray]:
         """Maps each question's id to where its state's tokens lie in the text, [tokens, 2]."""
         prompts, tokenizer = self._frontend.format.prompts(request), self._frontend.format.tokenizer
-        in_text = {}
-        for state, prompt in {prompt.state: prompt for prompt in prompts}.items():
-            is_own = np.ones(len(spell(state)), np.int32)
-            for added in (range(prompt.text_start), *prompt.insertions):
-                is_own[added.start : added.stop] = 0
-            num_own_before = np.r_[0, is_own.cumsum()].clip(0, len(request.text)).astype(np.int32)
-            in_text[state] = num_own_before[tokenizer.offsets(state)]
+        in_text = {
+            state: text_offsets(prompt, request.text)[tokenizer.offsets(state)]
+            for state, prompt in {prompt.state: prompt for prompt in prompts}.items()
+        }
         return {q.id: in_text[p.state] for q, p in zip(request.questions, prompts, strict=True)}
 
     async def _image_key(self, request: Request, image: Image) -> Hashable:

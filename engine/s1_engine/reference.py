@@ -25,6 +25,7 @@ from s1_engine.core.errors import LoadError
 from s1_engine.core.files import blaming
 from s1_engine.core.messages import Request
 from s1_engine.core.settings import Modality
+from s1_engine.formats.base import HeadWeights
 from s1_engine.inputs.parts import Control, ImageSlot, MarkedText, Parts, spell
 from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.loading.lora import CONFIG_FILE
@@ -44,8 +45,7 @@ class Reference:
     ) -> None:
         self._format, self._device = checkpoint.format, device
         # The class that tokenizer_config.json names would put its own rules in the file's place.
-        file = checkpoint.folder / "tokenizer.json"
-        self._tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(file))
+        self._tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(checkpoint.tokenizer_file))
         self._image_processor = _image_processor(checkpoint) if modality == "image" else None
         if device.type == "cpu":
             shapes, prefix = checkpoint.tensors.shapes.items(), checkpoint.decoder_prefix
@@ -57,7 +57,8 @@ class Reference:
         # The head runs in fp32, since bf16's steps of 0.125 in a logit would flatter the engine.
         # On the CPU it uses none of our kernels.
         lm_head = self._model.get_output_embeddings().weight.detach()
-        self._head = self._format.head(lambda ids: lm_head[ids].float().cpu(), "cpu")
+        weights = HeadWeights(lambda ids: lm_head[ids].float().cpu(), checkpoint.head_tensors)
+        self._head = self._format.head(weights)
         [decoder] = (each for each in self._model.modules() if "embed_tokens" in each._modules)
         self._hidden = hidden = list[Tensor]()
         decoder.norm.register_forward_hook(lambda _, __, output: hidden.append(output))

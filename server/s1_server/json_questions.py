@@ -1,6 +1,6 @@
 """Reads the System One API's questions, which come over HTTP and in users' files."""
 
-from s1_engine.core import strict_json
+from s1_engine.core.content import as_text
 from s1_engine.core.errors import InvalidRequest
 from s1_engine.core.messages import NOUL_SIDES, Option, Question
 from s1_engine.core.validation import UNKNOWN_TYPE
@@ -37,12 +37,9 @@ def _question(name: str, asked: object, field: str) -> Question:
         raise InvalidRequest(f"{field}.type", UNKNOWN_TYPE)
     labels = {key: _text(text, f"{place}[{n}]") for n, (key, text) in enumerate(criteria.items())}
     ids = NOUL_SIDES if type == "noul" else labels
-    return Question(name, goal, tuple([Option(id, labels.get(id, "")) for id in ids]), type)
+    options = tuple([Option(id, labels.get(id, "")) for id in ids])
+    return Question(name, goal, options, type, tuple([id for id in ids if id not in labels]))
 
 
 def _text(value: object, field: str) -> str:
-    if isinstance(value, dict | list):
-        return strict_json.dumps(value)
-    if value is None or isinstance(value, str):
-        return value or ""
-    raise InvalidRequest(field, "must be a string, an object or an array, not a number or boolean")
+    return "" if value is None else as_text(value, field)

@@ -15,6 +15,7 @@ from s1_engine.scheduler.shapes import bucket
 from s1_server import cases
 from s1_server.cli import main
 from support import checkpoints
+from support.gpu_memory import memory_to_spare
 from support.mixed import assert_served_alike
 from support.records import EVERYTHING, assert_numbered, of_kind, subscribed, through_decisions
 from support.samples import launches, logits, plant_fault, question, serve, tree
@@ -189,18 +190,6 @@ def test_the_gate_catches_a_planted_fault(settings, requests, eager, monkeypatch
     assert "first in layer 19" in caplog.text
 
 
-@contextlib.contextmanager
-def memory_to_spare(num_bytes):
-    gc.collect()
-    torch.cuda.empty_cache()
-    before, total = torch.cuda.get_per_process_memory_fraction(), torch.cuda.mem_get_info()[1]
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + num_bytes) / total)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(before)
-
-
 def test_a_full_card_fails_only_the_steps_that_need_more(settings, requests, eager):
     large, small = [("text-15446", 0), ("1920x1080-8-distinct", 0)], ("text-139", 0)
 
@@ -230,6 +219,12 @@ def test_too_little_memory_at_start_up_is_one_line(settings, gib):
     line = r"\Athe GPU has too little free memory; .*\Z"
     with memory_to_spare(gib << 30), pytest.raises(LoadError, match=line), serve(settings):
         pass
+
+
+def test_a_24_gb_card_holds_the_longest_prompt(settings):
+    with memory_to_spare(21 << 30), serve(settings) as client:
+        assert client.server_info().limits.max_prompt_tokens == 65_536
+        assert client.predict([question("Go", "On", "Back")], text=tree(65_000)).answers
 
 
 def test_1000_mixed_requests_keep_their_bits_however_they_are_served(settings):

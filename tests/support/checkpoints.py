@@ -86,7 +86,7 @@ def _config(layers, text, vision, tied):
     )
 
 
-def train_tokenizer(words=()):
+def train_tokenizer(words=(), controls=()):
     """Qwen's splitting rules, with merges learned from the bundled cases, and one for each word."""
     prompts = [
         cua_prompt(question, text=case.text[:2000]).replace("<|", "\n").replace("|>", "\n")
@@ -104,7 +104,9 @@ def train_tokenizer(words=()):
         model["merges"].append(word)
     tokenizer = Qwen3_5Tokenizer(vocab=model["vocab"], merges=list(map(tuple, model["merges"])))
     tokenizer.add_tokens(SPECIAL, special_tokens=True)
-    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in NOT_SPECIAL])
+    tokenizer.add_tokens(
+        [AddedToken(token, normalized=False) for token in [*NOT_SPECIAL, *controls]]
+    )
     return tokenizer
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from s1_engine.core.errors import LoadError
 
 _LFS_POINTER = b"version https://git-lfs."
@@ -33,6 +35,17 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise LoadError(f"{path} does not hold a JSON object")
     return content
+
+
+@contextlib.contextmanager
+def reading_tensors(path: Path) -> Iterator[None]:
+    check_file(path)
+    try:
+        yield
+    except SafetensorError as error:
+        raise LoadError(f"{path} is cut short, or unreadable: {error}") from error
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error}") from error
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from s1.v1 import decision_pb2 as pb
-from s1_engine.core import strict_json
+from s1_engine.core.content import EMPTY_STRING, JsonText, parse_twin
 from s1_engine.core.errors import InvalidRequest
 from s1_engine.core.settings import Modality
 
@@ -35,23 +35,32 @@ class Question(NamedTuple):
     goal: str
     options: tuple[Option, ...]
     type: str = "choice"
+    absent_sides: tuple[str, ...] = ()  # The request has left out these sides of a noul.
 
     @classmethod
-    def of(cls, message: pb.Question) -> "Question":
-        options = [
-            Option(o.id, o.label, o.role, o.action, o.entity_id, o.element_id)
-            for o in message.options
-        ]
-        if message.type == "noul":
-            undescribed = set(NOUL_SIDES).difference(option.id for option in options)
-            options = sorted([*options, *map(Option, undescribed)])
-        elif message.type == "score":
-            options = [option._replace(label=option.label or option.id) for option in options]
-        return cls(message.id, message.goal, tuple(options), message.type or "choice")
+    def of(cls, message: pb.Question, field: str) -> "Question":
+        goal, type, options = message.goal, message.type or "choice", []
+        if message.goal_json:
+            goal = parse_twin(goal, message.goal_json, f"{field}.goal", f"{field}.goal_json")
+        for index, o in enumerate(message.options):
+            if o.label_json:
+                own = f"{field}.options[{index}].label"
+                label = parse_twin(o.label, o.label_json, own, f"{own}_json")
+            else:
+                label = o.label or (o.id if type == "score" else "")
+            options.append(Option(o.id, label, o.role, o.action, o.entity_id, o.element_id))
+        if type != "noul":
+            return cls(message.id, goal, tuple(options), type)
+        absent = tuple(sorted(set(NOUL_SIDES).difference(option.id for option in options)))
+        return cls(message.id, goal, tuple(sorted([*options, *map(Option, absent)])), type, absent)
 
     def message(self) -> pb.Question:
-        options = [pb.Option(**option._asdict()) for option in self.options]
-        return pb.Question(id=self.id, goal=self.goal, options=options, type=self.type)
+        message = pb.Question(id=self.id, type=self.type, **_twins("goal", self.goal))
+        for option in (option for option in self.options if option.id not in self.absent_sides):
+            fields = option._asdict()
+            label = fields.pop("label") or (EMPTY_STRING if self.type == "score" else "")
+            message.options.add(**fields, **_twins("label", label))
+        return message
 
     def texts(self) -> list[str]:
         return [self.id, self.goal, *(text for option in self.options for text in option)]
@@ -81,7 +90,6 @@ class Request:
     questions: tuple[Question, ...]
     images: tuple[Image, ...] = ()  # Once the request is accepted, they are in the prompt's order.
     text: str = ""
-    is_json: bool = False  # The state is structured, and `text` is `strict_json.dumps` of it.
     app: str = ""
     task_family: str = ""
     id: str = ""
@@ -97,9 +105,9 @@ class Request:
     def of(cls, message: pb.PredictRequest) -> "Request":
         """Keeps no part of `message`, since any part would keep all of its memory."""
         return cls(
-            tuple(map(Question.of, message.questions)),
+            tuple(Question.of(each, f"questions[{n}]") for n, each in enumerate(message.questions)),
             _images(message),
-            *_state(message),
+            _state(message),
             message.app,
             message.task_family,
             message.request_id,
@@ -111,6 +119,10 @@ class Request:
     @property
     def modality(self) -> Modality:
         return "image" if self.images else "text"
+
+    @property
+    def is_json(self) -> bool:
+        return isinstance(self.text, JsonText)
 
     @property
     def text_field(self) -> str:
@@ -125,23 +137,21 @@ class Request:
         """Returns what the state says besides its images."""
         return "" if self.is_only_mentions else self.text
 
+    def json_texts(self) -> list[JsonText]:
+        """Lists the state, instructions and descriptions that are structured."""
+        texts = [self.text, *(question.goal for question in self.questions)]
+        texts += [option.label for question in self.questions for option in question.options]
+        return [text for text in texts if isinstance(text, JsonText)]
 
-def state_text(state: Any, field: str) -> tuple[str, bool]:
-    """Returns `text` and `is_json`. An empty string stays JSON, to tell it from a missing state."""
-    if not isinstance(state, str | dict | list):
-        raise InvalidRequest(field, "must be a string, an object or an array")
-    return (state, False) if state and isinstance(state, str) else (strict_json.dumps(state), True)
+
+def _twins(name: str, text: str) -> dict[str, Any]:
+    return {f"{name}_json" if isinstance(text, JsonText) else name: text}
 
 
-def _state(message: pb.PredictRequest) -> tuple[str, bool]:
+def _state(message: pb.PredictRequest) -> str:
     if not message.state_json:
-        return message.text, False
-    if message.text:
-        raise InvalidRequest("text, state_json", "both are set; send one of them")
-    try:
-        return state_text(strict_json.loads(message.state_json), "state_json")
-    except ValueError as error:
-        raise InvalidRequest("state_json", f"is not valid JSON: {error}") from None
+        return message.text
+    return parse_twin(message.text, message.state_json, "text", "state_json") or EMPTY_STRING
 
 
 def _sparsity(message: pb.PredictRequest) -> Sparsity | None:

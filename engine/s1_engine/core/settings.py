@@ -23,11 +23,11 @@ class ModelSettings:
     """These choose what to load, and on which device."""
 
     model: str | Path = "cua-s1"
-    """cua-s1, smolvlm (a small model for trying the server), a hub id or a folder."""
+    """cua-s1, smolvlm (a small model for trying the server), a hub id[@revision] or a folder."""
     adapter: str | Path | None = None
     """A hub id or folder that holds one LoRA adapter, or text/ and multimodal/."""
     format: str | None = None
-    """The decision format, such as cua or decider. By default, the one the checkpoint names."""
+    """The decision format, such as chat or cua. By default, the one that the checkpoint names."""
     random_weights: bool = False
     """Draw seeded weights from the configuration files. The answers then mean nothing."""
     modality: Modality | None = None
@@ -52,9 +52,9 @@ class Limits:
     max_text_bytes: int = 1 << 20
     """The size of all text in a request."""
     max_expanded_text_bytes: int = 4 << 20
-    """The size of text, app and task_family, summed over the prompts that do not share them."""
-    max_prompt_tokens: int = 65_536
-    """The length of one question's prompt."""
+    """The size of what a format makes of a small request, by repeating or indenting its text."""
+    max_prompt_tokens: int | None = None
+    """The length of one question's prompt. By default, the format's or 65536, if that fits."""
     max_request_tokens: int = 1 << 20
     """The tokens that one request would compute with an empty cache."""
     max_questions: int = 256

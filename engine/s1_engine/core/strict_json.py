@@ -5,6 +5,7 @@ import math
 import re
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NoReturn
 
@@ -26,17 +27,22 @@ def loads(text: str) -> Any:
         value = _DECODER.decode(text)
     except RecursionError:
         _too_deep()
-    level = [[value]]
-    for _ in range(_MAX_DEPTH + 1):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [v for v in chain.from_iterable(members) if type(v) in _CONTAINERS]):
-            break
-    else:
+    if sum(1 for _ in levels(value)) > _MAX_DEPTH:
         _too_deep()
     if "\\" in text and (half := _LONE_SURROGATE.search(text.replace("\\\\", "  "))):
         place = f"{half[0]} at character {half.start()}"
         raise ValueError(f"{place} is a lone surrogate: half of an emoji, from a string cut in two")
     return value
+
+
+def levels(value: Any) -> Iterator[list[Any]]:
+    """Yields the objects and arrays at each depth, outermost first."""
+    level = [[value]]
+    while True:
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [v for v in chain.from_iterable(members) if type(v) in _CONTAINERS]):
+            return
+        yield level
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

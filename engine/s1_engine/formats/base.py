@@ -1,8 +1,7 @@
 """What the engine asks of a decision format. The defaults suit a text model with one adapter."""
 
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -18,8 +17,12 @@ from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.models.decoder import Head
 from s1_engine.scheduler.segments import Segment
 
-# Returns these rows of the checkpoint's LM head, in fp32 and on the model's device.
-LmHeadRows = Callable[[list[int]], Tensor]
+
+class HeadWeights(NamedTuple):
+    """What a head is made from. All is in fp32, and on the model's device."""
+
+    lm_head_rows: Callable[[list[int]], Tensor]
+    own: Mapping[str, Tensor]  # These are the tensors that `head_shapes` names.
 
 
 class Folders(NamedTuple):
@@ -28,14 +31,17 @@ class Folders(NamedTuple):
     model: Path
     adapter: Path | None
 
-    def hold(self, name: str) -> bool:
-        return any(folder and (folder / name).exists() for folder in self)
+    def find(self, *names: str) -> Path | None:
+        """Returns the first of these files, looking in the adapter's folder first."""
+        paths = (folder / name for folder in reversed(self) if folder for name in names)
+        return next(filter(Path.exists, paths), None)
 
 
 class DecisionFormat(ABC):
     """Knows a family of checkpoints: their files, their prompt, and how an answer is read.
 
-    The constructor may read the family's own files and set the attributes below.
+    The constructor may set the attributes below, from the markers and any JSON file. It runs
+    before the weights are downloaded.
     """
 
     markers: ClassVar[tuple[str, ...]] = ()  # Any of these files identifies its checkpoints.
@@ -47,23 +53,28 @@ class DecisionFormat(ABC):
     max_images = 1
     max_options: int
     max_state_tokens = 0  # Unless 0, it bounds a state's tokens, without its images'.
-    max_prompt_tokens = sys.maxsize  # The model's context and `--max-prompt-tokens` bound it too.
+    max_prompt_tokens: int | None = None  # The makers' limit, which `--max-prompt-tokens` lowers.
     max_step_reads = 64  # One step reads at most this many rows, and longer work takes more steps.
     # The makers' pixel budget replaces the image processor's, and `--max-pixels` only lowers it.
     max_pixels: int | None = None
     # If the model's folder has no config.json, the weights come from this hub id and revision.
     base_model: tuple[str, str | None] | None = None
     vision_folder: Path | None = None  # A tower's config, processor and weights may lie apart here.
+    tokenizer_folder: Path | None = None  # By default the tokenizer lies beside the weights.
     # If the makers tokenize a prompt whole, the reference does too, and so checks the parts' cuts.
     is_tokenized_whole = False
-    tokenizer: PlainTokenizer  # The loader sets this before it asks for a prompt or a head.
+    tokenizer: PlainTokenizer  # The loader binds it before it asks for a prompt or a head.
 
     def __init__(self, folders: Folders) -> None:
         self.folders = folders
 
     @classmethod
     def recognises(cls, folders: Folders) -> bool:
-        return any(map(folders.hold, cls.markers))
+        return bool(folders.find(*cls.markers))
+
+    def bind(self, tokenizer: PlainTokenizer) -> None:
+        """Refuses a tokenizer that would not give the makers' prompt."""
+        self.tokenizer = tokenizer
 
     def adapter(self, modality: Modality) -> Path | None:
         """Returns the folder of the LoRA adapter that answers this kind of request."""
@@ -88,8 +99,16 @@ class DecisionFormat(ABC):
     def prompts(self, request: Request) -> list[Prompt]:
         """Returns one for each question. Render a shared state once, since it may be large."""
 
+    def head_shapes(self, width: int) -> dict[str, tuple[int, ...]]:
+        """Names the tensors that the head has of its own, for a model of this width."""
+        return {}
+
+    def stored_head(self) -> tuple[Path, Mapping[str, Tensor]]:
+        """Returns the file of those tensors, and what it holds. The loader checks them."""
+        raise NotImplementedError
+
     @abstractmethod
-    def head(self, lm_head_rows: LmHeadRows, device: str) -> Head: ...
+    def head(self, weights: HeadWeights) -> Head: ...
 
     @abstractmethod
     def logits(self, question: Question, outputs: Sequence[np.ndarray]) -> np.ndarray:

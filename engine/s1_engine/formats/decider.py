@@ -1,32 +1,37 @@
 """decider: the state first, and then each question in a prompt of its own, read by label.
 
+The chat layout puts the same words in a user's turn, and `Answer: (` in the assistant's.
 Its maker tokenizes the parts apart just as they are cut here, which is not how the whole would be.
 """
 
 import functools
 import itertools
-import json
 import re
 import string
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
 from s1.v1 import decision_pb2 as pb
+from s1_engine.core.content import content_of
 from s1_engine.core.errors import LoadError
+from s1_engine.core.files import read_json
 from s1_engine.core.messages import Question, Request
 from s1_engine.core.settings import MODALITIES, Modality
 from s1_engine.core.strict_json import dumps
-from s1_engine.formats.base import DecisionFormat, Folders, LmHeadRows
+from s1_engine.formats.base import DecisionFormat, Folders, HeadWeights
+from s1_engine.formats.config import Config
 from s1_engine.formats.decider_config import CONFIG_FILE, DeciderConfig
 from s1_engine.formats.heads import LinearHead, label_head
 from s1_engine.inputs import token_limits
+from s1_engine.inputs.chat_template import TEMPLATE_FILES, read_chat_turn
 from s1_engine.inputs.mentions import image_names
-from s1_engine.inputs.parts import Control, ImageSlot, Parts, Prompt
+from s1_engine.inputs.parts import Control, ImageSlot, Parts, Prompt, TemplateText
+from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.scheduler.segments import Segment
 
-_CONTEXT, _ANSWER = "Context:\n", "\nAnswer: ("
+_CONTEXT, _ANSWER = "Context:\n", "Answer: ("
 _IMAGE = Control("<|vision_start|>"), ImageSlot("<|image_pad|>"), Control("<|vision_end|>")
 _DEFAULT_QUESTION = "Which answer fits the context?"
 _SIDES = ("no", "yes")
@@ -38,7 +43,7 @@ _FENCE = "\0"  # JSON never holds this raw, so it can enclose what is inserted i
 
 
 class Decider(DecisionFormat):
-    markers = (CONFIG_FILE,)
+    markers: ClassVar[tuple[str, ...]] = (CONFIG_FILE,)
     subfolders = ("vision",)
     max_images = 4
     max_options = 255
@@ -47,13 +52,29 @@ class Decider(DecisionFormat):
 
     def __init__(self, folders: Folders) -> None:
         super().__init__(folders)
-        self._config = DeciderConfig(folders.model)
+        self._config = DeciderConfig(self.read_config())
         if self._config.takes_images:
             self.modalities, self.vision_folder = MODALITIES, folders.model / "vision"
+        self._opening: Parts = ()
+        if self._config.is_chat:
+            self.own_files = (CONFIG_FILE, *TEMPLATE_FILES)
+            turn = read_chat_turn(folders.model)
+            self._opening, self._closing = (turn.opening,), turn.closing
+
+    def read_config(self) -> Config:
+        return Config(path := self.folders.model / CONFIG_FILE, read_json(path))
+
+    def bind(self, tokenizer: PlainTokenizer) -> None:
+        super().bind(tokenizer)
+        if self._config.is_chat:
+            _check_chat_tokens(tokenizer, self._closing, self._labels[:_MAX_INLINE_OPTIONS])
 
     def model_name(self, checkpoint: str, modality: Modality) -> str:
         name = f"decider-{self._config.version}"
         return f"{name}+{checkpoint}" if self.folders.adapter else name
+
+    def preamble(self, modality: Modality) -> Parts:
+        return () if modality == "image" else self._opening
 
     def check(self, request: Request, limits: pb.Limits) -> None:
         """Numbering a megabyte of items would take seconds, and each is at least one token."""
@@ -62,14 +83,15 @@ class Decider(DecisionFormat):
 
     def prompts(self, request: Request) -> list[Prompt]:
         text, insertions = _state(request)
-        state = (*_IMAGE * len(request.images), text)
+        # Its maker's server puts images before all else, even a chat template.
+        state = (*_IMAGE * len(request.images), *self._opening, text) if request.images else (text,)
         return [
             Prompt(state, self._segments(question), len(_CONTEXT), insertions)
             for question in request.questions
         ]
 
-    def head(self, lm_head_rows: LmHeadRows, device: str) -> LinearHead:
-        return label_head(self._labels, self.tokenizer, lm_head_rows)
+    def head(self, weights: HeadWeights) -> LinearHead:
+        return label_head(self._labels, self.tokenizer, weights)
 
     def logits(self, question: Question, outputs: Sequence[np.ndarray]) -> np.ndarray:
         if not self._is_isolated(question):
@@ -94,7 +116,7 @@ class Decider(DecisionFormat):
         labels = [name for name, each in zip(names, encoded, strict=True) if len(each.ids) == 1]
         if len(labels) < self.max_options:
             cause = f"only {len(labels)} of A to ZZ are one token"
-            raise LoadError(f"the decider format needs {self.max_options} labels, and {cause}")
+            raise LoadError(f"the format needs {self.max_options} labels, and {cause}")
         return labels[: self.max_options]
 
     def _is_isolated(self, question: Question) -> bool:
@@ -116,11 +138,31 @@ class Decider(DecisionFormat):
         return (self._segment(asked, texts),)
 
     def _segment(self, asked: str, options: Sequence[str]) -> Parts:
-        parts = [f"\n\nQuestion: {asked}\nOptions:"]
+        question, is_inline = (
+            f"\n\nQuestion: {asked}\nOptions:",
+            len(options) <= _MAX_INLINE_OPTIONS,
+        )
+        lines: list[str] = []
         for label, text in zip(self._labels, options, strict=False):
-            parts += "\n(", label, f") {text}"
-        parts.append(_ANSWER)
-        return tuple(parts) if len(options) > _MAX_INLINE_OPTIONS else ("".join(parts),)
+            lines += "\n(", label, f") {text}"
+        if self._config.is_chat:
+            return question, *(["".join(lines)] if is_inline else lines), self._closing, _ANSWER
+        parts = question, *lines, f"\n{_ANSWER}"
+        return ("".join(parts),) if is_inline else parts
+
+
+def _check_chat_tokens(
+    tokenizer: PlainTokenizer, closing: TemplateText, labels: Iterable[str]
+) -> None:
+    """A stock model must meet the tokens that it would write itself, and no forged one."""
+    ids = tokenizer.ids
+    if ids(TemplateText(closing.text + _ANSWER)) != ids(closing, _ANSWER):
+        raise LoadError(f"the tokenizer merges the chat template's end with {_ANSWER!r}")
+    for label in (label for label in labels if ids(_ANSWER + label) != ids(_ANSWER, label)):
+        raise LoadError(f"the tokenizer gives the label {label} another token after {_ANSWER!r}")
+    for id, token in tokenizer.whole.get_added_tokens_decoder().items():
+        if token.special and id in ids(token.content):
+            raise LoadError(f"the tokenizer would read {token.content} in a text as that token")
 
 
 def _state(request: Request) -> tuple[str, tuple[range, ...]]:
@@ -128,7 +170,7 @@ def _state(request: Request) -> tuple[str, tuple[range, ...]]:
     if not request.is_json:
         # Its maker's server takes only images that the state mentions, so it never has no text.
         return _CONTEXT + (request.text or " ".join(image_names(len(request.images)))), ()
-    value = json.loads(request.text)
+    value = content_of(request.text)
     pieces = (_CONTEXT + (value if value == "" else _numbered(value))).split(_FENCE)
     ends = list(itertools.accumulate(map(len, pieces)))
     return "".join(pieces), tuple(map(range, ends[::2], ends[1::2]))

@@ -13,7 +13,7 @@ from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import InvalidRequest, LoadError
 from s1_engine.core.messages import Option, Question, Request
 from s1_engine.core.settings import MODALITIES, Modality
-from s1_engine.formats.base import DecisionFormat, LmHeadRows
+from s1_engine.formats.base import DecisionFormat, HeadWeights
 from s1_engine.formats.heads import LinearHead, label_head
 
 LETTERS = string.ascii_uppercase
@@ -57,8 +57,8 @@ class LetteredFormat(DecisionFormat):
         if request.is_state_empty:
             raise InvalidRequest("state_json", "is empty")
 
-    def head(self, lm_head_rows: LmHeadRows, device: str) -> LinearHead:
-        return label_head(self.labels, self.tokenizer, lm_head_rows)
+    def head(self, weights: HeadWeights) -> LinearHead:
+        return label_head(self.labels, self.tokenizer, weights)
 
     def logits(self, question: Question, outputs: Sequence[np.ndarray]) -> np.ndarray:
         return outputs[0][..., 0, : len(question.options)]

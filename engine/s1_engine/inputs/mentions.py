@@ -6,13 +6,12 @@ TypeSafe's SDKs draw at random.
 """
 
 import dataclasses
-import json
 import re
 from collections.abc import Callable
 from typing import Any
 
 from s1.v1 import decision_pb2 as pb
-from s1_engine.core import strict_json
+from s1_engine.core.content import as_text, content_of
 from s1_engine.core.errors import InvalidRequest
 from s1_engine.core.messages import Image, Request
 from s1_engine.core.validation import check_image_count
@@ -31,10 +30,10 @@ def resolve(request: Request, limits: pb.Limits) -> Request:
     if by_reference := _by_reference(request):
         request = _name_mentions(request, by_reference, limits)
     elif request.images and request.is_state_empty:
-        request = dataclasses.replace(request, text="", is_json=False)
+        request = dataclasses.replace(request, text="")
     # A client of Cua-S1's worker sends this when its capture has failed.
     is_suspect = request.is_json and request.text.startswith('{"image": ')
-    if is_suspect and not by_reference and len(json.loads(request.text)) == 1:
+    if is_suspect and not by_reference and len(content_of(request.text)) == 1:
         cause = f'has only the key "image", and no image under it; {WHERE_IMAGES_GO}'
         raise InvalidRequest("state_json", cause)
     return request
@@ -55,7 +54,7 @@ def _by_reference(request: Request) -> dict[str, Image]:
 def _name_mentions(request: Request, by_reference: dict[str, Image], limits: pb.Limits) -> Request:
     longest_first = sorted(by_reference, key=len, reverse=True)
     pattern = re.compile("|".join(map(re.escape, longest_first)))
-    state = json.loads(request.text) if request.is_json else request.text
+    state = content_of(request.text)
     mentioned: list[str] = []
 
     def note(text: str) -> str:
@@ -73,7 +72,7 @@ def _name_mentions(request: Request, by_reference: dict[str, Image], limits: pb.
     named = _map_strings(state, lambda text: pattern.sub(lambda _: next(unused), text))
 
     def in_question(text: str) -> str:
-        return pattern.sub(lambda mention: names[mentioned.index(mention[0])], text)
+        return type(text)(pattern.sub(lambda mention: names[mentioned.index(mention[0])], text))
 
     questions = []
     for index, question in enumerate(request.questions):
@@ -86,7 +85,7 @@ def _name_mentions(request: Request, by_reference: dict[str, Image], limits: pb.
         request,
         questions=tuple(questions),
         images=(*images, *map(by_reference.__getitem__, mentioned)),
-        text=strict_json.dumps(named) if request.is_json else named,
+        text=as_text(named, request.text_field),
         is_only_mentions=named in (names, {"image": names[0]}, {"image": names}, " ".join(names)),
     )
 

@@ -19,13 +19,20 @@ class MarkedText(NamedTuple):
 
 
 @dataclass(frozen=True)
+class TemplateText:
+    """A checkpoint's own text, in which control tokens count as such. It is never a user's."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class ImageSlot:
     """Stands for the request's next image: this control token, repeated for each of its tokens."""
 
     text: str
 
 
-Parts = tuple[str | Control | MarkedText | ImageSlot, ...]
+Parts = tuple[str | Control | MarkedText | TemplateText | ImageSlot, ...]
 
 
 class Prompt(NamedTuple):

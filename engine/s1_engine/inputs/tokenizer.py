@@ -1,5 +1,6 @@
 """Tokenizes prompts so that text stays text, even where it spells a control token."""
 
+import functools
 import json
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +9,15 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from s1_engine.core.errors import LoadError
-from s1_engine.inputs.parts import Control, ImageSlot, MarkedText, Parts, plain_texts, spell
+from s1_engine.inputs.parts import (
+    Control,
+    ImageSlot,
+    MarkedText,
+    Parts,
+    TemplateText,
+    plain_texts,
+    spell,
+)
 from s1_engine.inputs.words import WordTokenizer, ids_by_text
 
 
@@ -20,12 +29,17 @@ class Encoded(NamedTuple):
 
 class PlainTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        definition = json.loads(tokenizer.to_str())
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self.whole, definition = tokenizer, json.loads(tokenizer.to_str())
+        self._template_ids = functools.cache(
+            lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+        )
         self._control_ids = {token["content"]: token["id"] for token in definition["added_tokens"]}
         # `split_special_tokens` would still match the added tokens that are not marked special.
         # A post-processor could trim blanks off a token's offsets.
-        plain = definition | dict.fromkeys(("truncation", "padding", "post_processor"))
-        self._plain = Tokenizer.from_str(json.dumps(plain | {"added_tokens": []}))
+        plain = definition | {"added_tokens": [], "post_processor": None}
+        self._plain = Tokenizer.from_str(json.dumps(plain))
         self._words = WordTokenizer.like(self._plain, definition)
 
     def encode(
@@ -37,6 +51,9 @@ class PlainTokenizer:
         ids = {t: own for t in texts if words and (own := words.encode(t, in_parallel, tenant))}
         ids |= ids_by_text(self._plain, list(texts.difference(ids)), in_parallel)
         return [self._join(parts, ids) for parts in segments]
+
+    def ids(self, *parts: str | TemplateText) -> tuple[int, ...]:
+        return self.encode([parts])[0].ids
 
     def offsets(self, parts: Parts) -> np.ndarray:
         """Returns where each token starts and ends in `spell(parts)`, as [tokens, 2]."""
@@ -62,6 +79,8 @@ class PlainTokenizer:
                     num_ended = np.searchsorted(self._offsets(text)[:, 1], marks, "right")
                     reads += (len(ids) + num_ended - 1).tolist()
                     ids += text_ids[text]
+                case TemplateText(text):
+                    ids += self._template_ids(text)
                 case ImageSlot(text):
                     image_slots.append(len(ids))
                     ids.append(self._control_id(text))

@@ -11,6 +11,7 @@ from s1_engine.core.files import blaming
 from s1_engine.core.messages import Image, Option, Question, Request
 from s1_engine.core.settings import Modality, Settings
 from s1_engine.formats.base import DecisionFormat, Folders
+from s1_engine.formats.lettered import ADAPTER_FOLDERS
 from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.loading import registry
 from s1_engine.loading.lora import CONFIG_FILE, Adapter, refuse_as_model
@@ -20,6 +21,7 @@ from s1_engine.loading.tensors import (
     RandomTensors,
     StoredTensors,
     Tensors,
+    as_fp32,
     check_shapes,
     decoder_prefix,
     weight_files,
@@ -33,12 +35,23 @@ class Checkpoint:
     @quietly()
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.format_name, self.format, label = _open_format(settings)
-        format, is_random = self.format, settings.random_weights
-        self.folder, vision_folder = format.folders.model, format.vision_folder
-        if format.base_model and not (self.folder / "config.json").exists():
-            self.folder = Source(*format.base_model).fetch(with_weights=not is_random)
+        model, adapter, preset_format = sources(settings)
+        self.format_name, format = _open_format(settings, model, adapter, preset_format)
+        self.format, is_random, vision_folder = (
+            format,
+            settings.random_weights,
+            format.vision_folder,
+        )
+        base = model
+        if format.base_model and not (format.folders.model / "config.json").exists():
+            base = Source(*format.base_model)
+        self.folder = base.fetch(with_weights=False)
         kind = registry.architecture_of(self.folder)
+        for folder in filter(None, {self.folder, *format.folders}):
+            registry.refuse_non_causal(folder)
+        # No weight is downloaded until the format and the architecture are known to be served.
+        for source in filter(None, () if is_random else dict.fromkeys([model, adapter, base])):
+            source.fetch(with_weights=True)
         stored = None if is_random else _open_weights(self.folder, vision_folder)
         with blaming(self.folder / "config.json"):
             config = stock_config(self.folder, vision_folder)
@@ -55,12 +68,14 @@ class Checkpoint:
         # The tensors are named as in Transformers' model for `config`.
         self.tensors = _checked_tensors(self.folder, skeleton, stored)
         self.decoder_prefix = decoder_prefix(self.tensors.shapes)
-        tokenizer = _read_tokenizer(self.folder)
-        format.tokenizer = PlainTokenizer(tokenizer)
+        self.head_tensors = _head_tensors(format, self.architecture.config.hidden_size, is_random)
+        self.tokenizer_file = (format.tokenizer_folder or self.folder) / "tokenizer.json"
+        format.bind(PlainTokenizer(tokenizer := _read_tokenizer(self.tokenizer_file)))
         self._check_token_ids(tokenizer, modalities)
 
         # Each modality that is served has an entry in both of these.
         self.adapters = _open_adapters(format, modalities, skeleton, self.tensors)
+        label = (adapter or model).label()
         note = " (random weights)" if is_random else ""
         self.names = {m: format.model_name(label, m) + note for m in modalities}
         # A request may call the model by any of these.
@@ -82,22 +97,20 @@ class Checkpoint:
             raise LoadError(f"{self.folder}: {cause}; it is another model's")
 
 
-def _open_format(settings: Settings) -> tuple[str, DecisionFormat, str]:
-    """Settles the format before any weight is downloaded. Also returns the checkpoint's label."""
-    model, adapter, preset_format = sources(settings)
-
-    def fetch(with_weights: bool) -> Folders:
-        folder = model.fetch(with_weights)
-        return Folders(folder, adapter.fetch(with_weights) if adapter else _own_adapter(folder))
-
-    label = (adapter or model).label()
-    name = settings.format or registry.recognise_format(fetch(False), preset_format)
-    return name, registry.format_named(name)(fetch(not settings.random_weights)), label
+def _open_format(
+    settings: Settings, model: Source, adapter: Source | None, preset_format: str | None
+) -> tuple[str, DecisionFormat]:
+    folder = model.fetch(with_weights=False)
+    folders = Folders(
+        folder, adapter.fetch(with_weights=False) if adapter else _own_adapter(folder)
+    )
+    name = settings.format or registry.recognise_format(folders, preset_format)
+    return name, registry.format_named(name)(folders)
 
 
 def _own_adapter(folder: Path) -> Path | None:
     """Returns a model's folder if adapters lie beside its weights."""
-    places = (folder / name / CONFIG_FILE for name in ("", *registry.subfolders()))
+    places = (folder / name / CONFIG_FILE for name in ("", *ADAPTER_FOLDERS.values()))
     return folder if (folder / "config.json").exists() and any(map(Path.exists, places)) else None
 
 
@@ -162,9 +175,18 @@ def _open_adapters(
     return {modality: opened[path] if path else None for modality, path in paths.items()}
 
 
-def _read_tokenizer(folder: Path) -> Tokenizer:
+def _head_tensors(format: DecisionFormat, width: int, is_random: bool) -> dict[str, torch.Tensor]:
+    shapes, host = format.head_shapes(width), torch.device("cpu")
+    if is_random or not shapes:
+        return {name: RandomTensors(shapes, seed="head ").read(name, host) for name in shapes}
+    path, stored = format.stored_head()
+    check_shapes(path, {name: tuple(tensor.shape) for name, tensor in stored.items()}, shapes)
+    return {name: as_fp32(path, name, tensor, host) for name, tensor in stored.items()}
+
+
+def _read_tokenizer(path: Path) -> Tokenizer:
     """Transformers' classes put rules of their own, which vary by release, in the file's place."""
-    with blaming(path := folder / "tokenizer.json"):
+    with blaming(path):
         tokenizer = Tokenizer.from_file(str(path))
         if not tokenizer.get_vocab_size(with_added_tokens=False):
             raise ValueError("it has no vocabulary")

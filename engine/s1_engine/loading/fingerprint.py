@@ -46,7 +46,7 @@ def fingerprinting(
 
 def _settings(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     format, folder, vision = checkpoint.format, checkpoint.folder, checkpoint.vision
-    files = [folder / "config.json", folder / "tokenizer.json"]
+    files = [folder / "config.json", checkpoint.tokenizer_file]
     if vision:
         files += ((format.vision_folder or folder) / n for n in ("config.json", *PROCESSOR_FILES))
     own = (*format.markers, *format.own_files)

@@ -13,7 +13,7 @@ from s1_engine.core.faults import causes
 from s1_engine.core.files import one_line
 
 _FOR_WEIGHTS = "one --modality or --dtype bfloat16 needs less"
-_FOR_ALL = f"a smaller --cache-mib, {_FOR_WEIGHTS}"
+_FOR_ALL = f"a smaller --cache-mib or --max-prompt-tokens, {_FOR_WEIGHTS}"
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 

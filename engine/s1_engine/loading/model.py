@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from s1_engine.core.errors import LoadError
 from s1_engine.core.settings import Modality
+from s1_engine.formats.base import HeadWeights
 from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.loading.lora import Adapter
 from s1_engine.loading.stock import EMBEDDING, LM_HEAD
@@ -64,7 +65,8 @@ def load_weights(
 
     base, vision = Weights(names, read, device, dtype), checkpoint.vision
     with tqdm(None, "Loading weights", most_reads, unit=" tensors", disable=None) as progress:
-        head = checkpoint.format.head(lm_head_rows, str(device))
+        own = {name: tensor.to(device) for name, tensor in checkpoint.head_tensors.items()}
+        head = checkpoint.format.head(HeadWeights(lm_head_rows, own))
         decoders = {
             name: checkpoint.architecture.decoder(name, merged_with(adapter), prefix, head)
             for name, adapter in adapters.items()

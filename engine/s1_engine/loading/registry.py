@@ -2,22 +2,32 @@
 
 import itertools
 from pathlib import Path
+from typing import Any
+
+import transformers
 
 from s1_engine.core.errors import LoadError
 from s1_engine.core.files import read_json
 from s1_engine.formats.base import DecisionFormat, Folders
+from s1_engine.formats.chat import Chat
 from s1_engine.formats.cua import Cua
 from s1_engine.formats.decider import Decider
+from s1_engine.formats.kev import Kev
 from s1_engine.formats.smolvlm import SmolVlm
+from s1_engine.formats.strands import Strands
 from s1_engine.loading import lora
 from s1_engine.models.architecture import Architecture
 from s1_engine.models.idefics3 import Idefics3
+from s1_engine.models.llama import Llama
+from s1_engine.models.qwen3 import Qwen3
 from s1_engine.models.qwen3_5 import Qwen35
 
 # The key is the `model_type` in config.json.
 ARCHITECTURES: dict[str, type[Architecture]] = {
     "qwen3_5": Qwen35,
     "qwen3_5_text": Qwen35,
+    "qwen3": Qwen3,
+    "llama": Llama,
     "idefics3": Idefics3,
 }
 # The key is the name for `--format`. The first format that recognises a checkpoint takes it, and
@@ -26,21 +36,22 @@ FORMATS: dict[str, type[DecisionFormat]] = {
     "smolvlm": SmolVlm,
     "cua": Cua,
     "decider": Decider,
+    "kev": Kev,
+    "strands": Strands,
+    "chat": Chat,
 }
-# These files mark other families. A family is refused by name unless a format claims its marker.
+# These files mark other families, which are refused by name.
 _OTHER_MARKERS = {
     "joint_head_config.json": "Clef",
     "model.json": "Open-Jev",
     "package/checkpoint/model.json": "Open-Jev",
     "decision_config.json": "pplx-decider",
-    "strands_decider_config.json": "Strands Decider",
-    "hobson_config.json": "Strands Decider",
-    "head.pt": "Kev",
 }
+_CAUSAL = {"is_causal": True, "use_bidirectional_attention": False, "attention_mode": "causal"}
 
 
 def markers() -> list[str]:
-    return [*_OTHER_MARKERS, *_claimed_markers()]
+    return [*_OTHER_MARKERS, *(marker for format in FORMATS.values() for marker in format.markers)]
 
 
 def subfolders() -> list[str]:
@@ -64,26 +75,45 @@ def architecture_of(folder: Path) -> type[Architecture]:
         raise LoadError(f"{folder}: quantized checkpoints are not supported")
     if config.get("transformers_weights"):  # Transformers would load that file, even a pickle.
         raise LoadError(f"{folder}: transformers_weights in config.json is not supported")
+    _refuse_own_code(folder, config)
     return ARCHITECTURES[model_type]
 
 
 def recognise_format(folders: Folders, preset_format: str | None) -> str:
     """Names the format that a checkpoint says it has. It never guesses."""
     for folder, (marker, family) in itertools.product(folders, _OTHER_MARKERS.items()):
-        if folder and (folder / marker).exists() and marker not in _claimed_markers():
+        if folder and (folder / marker).exists():
             raise LoadError(f"{folder} has {marker}, the marker of {family}, which is not served")
-    if preset_format:
-        return preset_format
     marked_first = sorted(FORMATS, key=lambda name: not FORMATS[name].markers)
-    if name := next((name for name in marked_first if FORMATS[name].recognises(folders)), None):
+    name = next((name for name in marked_first if FORMATS[name].recognises(folders)), None)
+    if preset_format and name and FORMATS[name].markers:  # The preset has another base and prompt.
+        raise LoadError(f"{folders.adapter} is a {name} checkpoint; give it as --model")
+    if name := preset_format or name:
         return name
     architecture_of(folders.model)  # No format would help a model that cannot be loaded.
     advice = f"give --format, as {_choices()}"
     raise LoadError(f"{folders.model} does not say what prompt it was trained on; {advice}")
 
 
-def _claimed_markers() -> list[str]:
-    return [marker for format in FORMATS.values() for marker in format.markers]
+def refuse_non_causal(folder: Path) -> None:
+    """Such weights would load, and answer wrongly. Makers say so in several ways."""
+    for path in filter(Path.exists, (folder / "config.json", folder / "decision_config.json")):
+        config = read_json(path)
+        for part in (
+            each for each in (config, config.get("text_config")) if isinstance(each, dict)
+        ):
+            for key, causal in _CAUSAL.items():
+                if part.get(key) not in (None, causal):
+                    cause = f"{key} = {part[key]!r}; only causal attention is supported"
+                    raise LoadError(f"{path}: {cause}")
+
+
+def _refuse_own_code(folder: Path, config: dict[str, Any]) -> None:
+    """A class of the checkpoint's own may keep Llama's tensors, and change its attention."""
+    classes = config.get("architectures")
+    if config.get("auto_map") and isinstance(classes, list):
+        for name in (name for name in classes if name not in dir(transformers)):
+            raise LoadError(f"{folder}: its architecture {name} is its own code, which is not run")
 
 
 def _choices() -> str:

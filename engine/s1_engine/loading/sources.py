@@ -16,6 +16,7 @@ from s1_engine.loading.registry import markers, subfolders
 logger = logging.getLogger(__name__)
 
 _HUB_TIMEOUT_SECONDS = 10.0
+_PATH_STARTS = ("/", ".", "~")
 
 
 class _TerminalProgress(tqdm):
@@ -28,6 +29,17 @@ class Source:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision = name, revision
+        self._commit: str | None = None  # Once this is known, a branch that moves changes nothing.
+
+    @classmethod
+    def parse(cls, text: str) -> "Source":
+        """Takes a folder, whose name may hold an @, or a hub id with any `@revision`."""
+        name, at, revision = text.partition("@")
+        if not at or Path(text).exists() or text.startswith(_PATH_STARTS):
+            return cls(text)
+        if not (name and revision) or Path(name).is_dir():
+            raise LoadError(f"{text} is not a folder, and not a hub id with a revision after its @")
+        return cls(name, revision)
 
     def label(self) -> str:
         """Returns a name for responses, which gives away no path."""
@@ -39,13 +51,13 @@ class Source:
     def fetch(self, with_weights: bool) -> Path:
         if Path(self.name).is_dir():
             return Path(self.name)
-        if self.name.startswith(("/", ".", "~")) or Path(self.name).exists():
+        if self.name.startswith(_PATH_STARTS) or Path(self.name).exists():
             raise LoadError(f"{self.name} is not a folder")
         try:
-            folder = self._download(["*.json", *(["*.safetensors"] if with_weights else [])])
+            folder = self._download(["*.json", "*.jinja", *["*.safetensors"] * with_weights])
         except Exception as error:  # The hub's client raises its HTTP library's errors too.
             cause = f"the hub did not give it: {self._hub_failure or one_line(error)}"
-            raise LoadError(f"{self.name} is no folder, is not cached, and {cause}") from error
+            raise LoadError(f"{self.label()} is no folder, is not cached, and {cause}") from error
         if with_weights and self._hub_failure and not is_offline_mode():
             logger.warning("using the cached %s; the hub gave %s", self.name, self._hub_failure)
         return folder
@@ -58,9 +70,11 @@ class Source:
             local_files_only=bool(self._hub_failure),
             tqdm_class=_TerminalProgress,
         )
-        top = download(revision=self.revision, allow_patterns=kinds, ignore_patterns="*/*")
+        revision = self._commit or self.revision
+        top = download(revision=revision, allow_patterns=kinds, ignore_patterns="*/*")
+        self._commit = Path(top).name  # A snapshot's folder is named for its commit.
         download(
-            revision=Path(top).name,  # A snapshot's folder is named for its commit.
+            revision=self._commit,
             allow_patterns=[*markers(), *(f"{d}/{kind}" for d in subfolders() for kind in kinds)],
             ignore_patterns=[f"{name}/*/*" for name in subfolders()],
         )
@@ -91,5 +105,7 @@ def sources(settings: Settings) -> Sources:
         ),
         "smolvlm": Sources(Source("HuggingFaceTB/SmolVLM-256M-Instruct"), format="smolvlm"),
     }
-    found = presets.get(settings.model, Sources(Source(str(settings.model))))
-    return found._replace(adapter=Source(str(settings.adapter))) if settings.adapter else found
+    found = presets.get(settings.model, Sources(Source.parse(str(settings.model))))
+    if settings.adapter:
+        return found._replace(adapter=Source.parse(str(settings.adapter)))
+    return found

@@ -1,6 +1,7 @@
 """Start-up, from settings to a warm model runner. It runs on the engine thread."""
 
 import dataclasses
+import logging
 import time
 from typing import NamedTuple
 
@@ -23,6 +24,9 @@ from s1_engine.runner.sparse_attention import min_page_budget
 from s1_engine.scheduler.segments import Segment
 from s1_kernels.ops import KernelMismatch
 
+logger = logging.getLogger(__name__)
+
+_DEFAULT_MAX_PROMPT_TOKENS = 65_536
 # For the 4B, the longest step takes a fraction of a second on a GPU, and many minutes on two cores.
 _MAX_STEP_SECONDS = {"cuda": 60.0, "cpu": 3600.0}
 
@@ -53,10 +57,11 @@ class Frontend:
             most = f"{format.max_options} in the {checkpoint.format_name} format"
             raise LoadError(f"max_options must be at most {most}, not {max_options}")
         context = checkpoint.architecture.config.max_position_embeddings
+        bounds = [*filter(None, (settings.max_prompt_tokens, format.max_prompt_tokens))]
         limits = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Limits)}
         limits |= {
             "max_options": max_options,
-            "max_prompt_tokens": min(settings.max_prompt_tokens, context, format.max_prompt_tokens),
+            "max_prompt_tokens": min(context, *bounds or [_DEFAULT_MAX_PROMPT_TOKENS]),
             "max_step_seconds": settings.max_step_seconds or _MAX_STEP_SECONDS[device_type],
             "min_page_budget": min_page_budget(self.preambles),
             "max_images": format.max_images if self.vision else 0,
@@ -96,6 +101,10 @@ class LoadedModel:
         if settings.telemetry:
             observer = RingObserver(telemetry, first, settings.telemetry_ring_mib << 20)
         self.runner = ModelRunner(model, settings, observer)
+        if (fitting := self.runner.kv_cache.max_prompt_tokens) < model.max_prompt_tokens:
+            frontend.limits.max_prompt_tokens = fitting
+            cause = f"the GPU's free memory does not hold {model.max_prompt_tokens:,}"
+            logger.warning("prompts are limited to %s tokens, since %s", f"{fitting:,}", cause)
         try:
             self.runner.start()
         except KernelMismatch as error:

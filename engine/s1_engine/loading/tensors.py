@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from blake3 import blake3
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from s1_engine.core.errors import LoadError
-from s1_engine.core.files import check_file, read_json
+from s1_engine.core.files import read_json, reading_tensors
 from s1_engine.loading.stock import EMBEDDING
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -21,13 +21,8 @@ class StoredTensors:
     def __init__(self, paths: Iterable[Path]) -> None:
         self._places: dict[str, tuple[Path, Any, str]] = {}  # Each has a path, its file and a key.
         for path in paths:
-            check_file(path)
-            try:
+            with reading_tensors(path):
                 file = safe_open(path, "pt")
-            except SafetensorError as error:
-                raise LoadError(f"{path} is cut short, or unreadable: {error}") from error
-            except OSError as error:
-                raise LoadError(f"cannot read {path}: {error}") from error
             self._places |= {key: (path, file, key) for key in file.keys()}  # noqa: SIM118
         self.shapes = {
             key: tuple(file.get_slice(key).get_shape()) for _, file, key in self._places.values()
@@ -49,21 +44,23 @@ class StoredTensors:
 
     def read(self, name: str, device: torch.device) -> Tensor:
         """Returns a new fp32 tensor."""
-        (path, *_), stored = self._places[name], self.as_stored(name)
-        if not stored.is_floating_point():
-            raise LoadError(
-                f"{path}: {name} is {stored.dtype}; quantized weights are not supported"
-            )
-        tensor = stored.to(device).to(torch.float32, copy=True)
-        if not torch.stack(tensor.aminmax()).isfinite().all():  # This needs no mask in memory.
-            raise LoadError(f"{path}: {name} holds NaN or infinity")
-        return tensor
+        return as_fp32(self._places[name][0], name, self.as_stored(name), device)
 
     def digest(self, name: str) -> str:
         """Hashes every byte where the file is mapped, and lets go of the GIL meanwhile."""
         stored = self.as_stored(name)
         hasher = blake3(f"{stored.dtype} {self.shapes[name]}".encode())
         return hasher.update(stored.flatten().view(torch.uint8).numpy().data).hexdigest()
+
+
+def as_fp32(path: Path, name: str, stored: Tensor, device: torch.device) -> Tensor:
+    """Returns a copy, and refuses values that no model could use."""
+    if not stored.is_floating_point():
+        raise LoadError(f"{path}: {name} is {stored.dtype}; quantized weights are not supported")
+    tensor = stored.detach().to(device).to(torch.float32, copy=True)
+    if not torch.stack(tensor.aminmax()).isfinite().all():  # This needs no mask in memory.
+        raise LoadError(f"{path}: {name} holds NaN or infinity")
+    return tensor
 
 
 def weight_files(folder: Path, stem: str) -> list[Path]:

@@ -51,12 +51,14 @@ class Architecture(ABC):
     """A decoder of pre-norm blocks with SwiGLU MLPs. `config` is Transformers' text config."""
 
     vision: ClassVar[type[Vision] | None] = None
+    rope_types: ClassVar[tuple[str, ...]] = ("default",)
+    has_qk_norm: ClassVar[bool] = False
 
     def __init__(self, config: Any) -> None:
         self.config = config
         require("hidden_act", config.hidden_act, "silu")
         require("attention_bias", config.attention_bias, False)
-        require("rope_type", config.rope_parameters["rope_type"], "default")
+        require("rope_type", config.rope_parameters["rope_type"], *self.rope_types)
 
     @abstractmethod
     def mixer(self, weights: Weights, layer: str, index: int) -> Attention | DeltaNet: ...
@@ -88,10 +90,16 @@ class Architecture(ABC):
             head,
         )
 
-    def attention(self, project: Linear, qk_norm: Tensor | None, out: Linear) -> Attention:
-        config = self.config
-        shape = config.num_attention_heads, config.num_key_value_heads, config.head_dim
-        return Attention(project, qk_norm, out, *shape, config.rms_norm_eps)
+    def attention(self, weights: Weights, module: str, project: Linear) -> Attention:
+        config, qk_norm = self.config, None
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        if self.has_qk_norm:
+            q, k = (self.norm(weights, f"{module}.{part}_norm").weight for part in "qk")
+            qk_norm = torch.stack([q] * heads + [k] * kv_heads)
+        out = weights.linear(f"{module}.o_proj")
+        return Attention(
+            project, qk_norm, out, heads, kv_heads, config.head_dim, config.rms_norm_eps
+        )
 
 
 def read_image_processor(folder: Path, **options: Any) -> Any:
@@ -126,6 +134,7 @@ def layer_norm(weights: Weights, module: str, eps: float) -> Norm:
     return Norm(weights.fp32(f"{module}.weight"), weights.fp32(f"{module}.bias"), eps)
 
 
-def require(setting: str, value: object, supported: object) -> None:
-    if value != supported:
-        raise LoadError(f"{setting} is {value!r}; only {supported!r} is supported")
+def require(setting: str, value: object, *supported: object) -> None:
+    if value not in supported:
+        choices = " or ".join(map(repr, supported))
+        raise LoadError(f"{setting} is {value!r}; only {choices} is supported")

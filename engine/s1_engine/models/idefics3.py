@@ -7,15 +7,13 @@ import numpy as np
 import torch
 
 from s1_engine.models.architecture import (
-    Architecture,
     Vision,
     layer_norm,
     patch_embedding,
     read_image_processor,
     require,
 )
-from s1_engine.models.layers import Norm, Rotary, rotary_frequencies
-from s1_engine.models.mixers import Attention
+from s1_engine.models.llama import Llama
 from s1_engine.models.vision import VisionBlock, VisionTower
 from s1_engine.models.weights import Weights
 
@@ -71,22 +69,9 @@ class Idefics3Vision(Vision):
         )
 
 
-class Idefics3(Architecture):
+class Idefics3(Llama):
     vision = Idefics3Vision
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         require("the decoder's model_type", config.model_type, "llama")
-        require("mlp_bias", config.mlp_bias, False)
-
-    def mixer(self, weights: Weights, layer: str, index: int) -> Attention:
-        project = weights.linear(*(f"{layer}.self_attn.{part}_proj" for part in "qkv"))
-        return self.attention(project, None, weights.linear(f"{layer}.self_attn.o_proj"))
-
-    def norm(self, weights: Weights, module: str) -> Norm:
-        return Norm(weights.fp32(f"{module}.weight"), None, self.config.rms_norm_eps)
-
-    def rotary(self, device: torch.device) -> Rotary:
-        pairs = self.config.head_dim // 2
-        frequencies = rotary_frequencies(self.config.rope_parameters["rope_theta"], pairs)
-        return Rotary.of(frequencies, [0] * pairs, device)

@@ -92,6 +92,7 @@ class Qwen35Vision(Vision):
 
 class Qwen35(Architecture):
     vision = Qwen35Vision
+    has_qk_norm = True
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -118,16 +119,11 @@ class Qwen35(Architecture):
         )
 
     def _gated_attention(self, weights: Weights, module: str) -> Attention:
-        heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
+        heads = self.config.num_attention_heads
         # The checkpoint follows each query head with its gate; the gates go last here.
         q_gate, k, v = (weights.merged(f"{module}.{part}_proj") for part in "qkv")
         q, gate = (half.flatten(0, 1) for half in q_gate.unflatten(0, (heads, 2, -1)).unbind(1))
-        q_norm, k_norm = (self.norm(weights, f"{module}.{part}_norm").weight for part in "qk")
-        return self.attention(
-            Linear(torch.cat([q, k, v, gate])),
-            torch.stack([q_norm] * heads + [k_norm] * kv_heads),
-            weights.linear(f"{module}.o_proj"),
-        )
+        return self.attention(weights, module, Linear(torch.cat([q, k, v, gate])))
 
     def norm(self, weights: Weights, module: str) -> Norm:
         # These norms store their weight's offset from 1.

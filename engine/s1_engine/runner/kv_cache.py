@@ -9,6 +9,7 @@ from s1_engine.models.mixers import Attention
 from s1_engine.scheduler import shapes
 from s1_engine.scheduler.cache_manager import CacheBudget, CacheManager
 from s1_engine.scheduler.segments import BLANK_SLOT, Segment
+from s1_kernels.tables import PAGE
 
 _WORK_SLOTS = 8  # One step can hold this many states when the prefix cache lends it no slot.
 _TYPICAL_PAGES = 16  # A 1280x800 screen has this many. It splits the budget into slots and pages.
@@ -20,10 +21,12 @@ class KVCache:
         self,
         decoder: Decoder,
         preambles: Collection[Segment],
-        max_prompt_tokens: int,
+        prompt_tokens: tuple[int, int],
         max_dummy_rows: int,
         cache_bytes: int,
+        free_bytes: int,
     ) -> None:
+        """`prompt_tokens` has the least that it must hold, and the most if `free_bytes` allows."""
         mixers = [layer.mixer for layer in decoder.layers]
         page_bytes = slot_bytes = 0
         for mixer in mixers:
@@ -38,12 +41,17 @@ class KVCache:
             cache_pages = (cache_bytes - cache_slots * slot_bytes) // page_bytes
 
         scratch_pages = shapes.max_chunks(shapes.bucket(min(shapes.STEP_ROWS, max_dummy_rows)))
-        # Requests need room for the longest prompt, and beside it for the partial pages of a step.
-        pages = shapes.pages_for(max_prompt_tokens) + shapes.MAX_SEGMENTS + cache_pages
         slots = _WORK_SLOTS + cache_slots
-        # Tensors come first: for a cache that no device holds, the free lists would fill the host.
-        num_pages = scratch_pages + sum(p.prompt_pages for p in preambles) + pages
         num_slots = _SCRATCH_SLOT + 1 + len(preambles) + slots
+        reserved = scratch_pages + sum(preamble.prompt_pages for preamble in preambles)
+        # Requests need room for the longest prompt, and beside it for the partial pages of a step.
+        least, most = (shapes.pages_for(tokens) + shapes.MAX_SEGMENTS for tokens in prompt_tokens)
+        affordable = (free_bytes - num_slots * slot_bytes) // (page_bytes or 1) - reserved
+        # Where memory is short, the longest prompt first takes the pages of the prefix cache.
+        pages = max(least, cache_pages + shapes.MAX_SEGMENTS, min(affordable, most + cache_pages))
+        self.max_prompt_tokens = (pages - shapes.MAX_SEGMENTS) * PAGE
+        # Tensors come first: for a cache that no device holds, the free lists would fill the host.
+        num_pages = reserved + pages
         self.by_layer = [mixer.allocate_cache(num_pages, num_slots) for mixer in mixers]
 
         self._num_pages, self._num_slots = 0, _SCRATCH_SLOT

@@ -21,6 +21,7 @@ from s1_engine.runner.decoder_passes import DecoderPasses
 from s1_engine.runner.graphs.cache import GraphCache
 from s1_engine.runner.graphs.cuda import capturer_for
 from s1_engine.runner.graphs.program import Program
+from s1_engine.runner.headroom import bytes_for_kv_cache
 from s1_engine.runner.invariance import choose_matmuls
 from s1_engine.runner.kv_cache import KVCache
 from s1_engine.runner.observer import Observer
@@ -71,8 +72,11 @@ class ModelRunner:
         # A dummy prompt may fill a whole step, whatever the limit on requests.
         max_prompt_tokens = max(model.max_prompt_tokens, shapes.STEP_ROWS)
         max_dummy_rows = max(_CROSS_CHECK_ROWS, settings.graph_max_tokens)
+        # A limit that the user has set must fit, and the default gives way.
+        least = max_prompt_tokens if settings.max_prompt_tokens else shapes.STEP_ROWS
+        memory = settings.cache_mib << 20, bytes_for_kv_cache(first, settings)
         self.kv_cache = KVCache(
-            first, model.preambles, max_prompt_tokens, max_dummy_rows, settings.cache_mib << 20
+            first, model.preambles, (least, max_prompt_tokens), max_dummy_rows, *memory
         )
         self.graphs = GraphCache(settings, capturer_for(self._device))
         self.vision = None
@@ -132,7 +136,7 @@ class ModelRunner:
             if done:
                 with self._observer.awaiting_device():
                     done.synchronize()
-            outputs = on_host.astype(float)
+            outputs = on_host.copy()  # A long job must not keep pinned memory for each step.
             return {segment: outputs[span] for segment, span in spans.items()}
 
         return Launched(self._num_steps, executions, wait, was_late)

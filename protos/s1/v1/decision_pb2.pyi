@@ -161,32 +161,36 @@ class SparseAttention(_message.Message):
     def __init__(self, page_budget: _Optional[int] = ..., page_scorer: _Optional[_Union[PageScorer, str]] = ..., dense_questions: _Optional[bool] = ..., exact_page_budget: _Optional[int] = ...) -> None: ...
 
 class Question(_message.Message):
-    __slots__ = ("id", "goal", "options", "type")
+    __slots__ = ("id", "goal", "options", "type", "goal_json")
     ID_FIELD_NUMBER: _ClassVar[int]
     GOAL_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
+    GOAL_JSON_FIELD_NUMBER: _ClassVar[int]
     id: str
     goal: str
     options: _containers.RepeatedCompositeFieldContainer[Option]
     type: str
-    def __init__(self, id: _Optional[str] = ..., goal: _Optional[str] = ..., options: _Optional[_Iterable[_Union[Option, _Mapping]]] = ..., type: _Optional[str] = ...) -> None: ...
+    goal_json: str
+    def __init__(self, id: _Optional[str] = ..., goal: _Optional[str] = ..., options: _Optional[_Iterable[_Union[Option, _Mapping]]] = ..., type: _Optional[str] = ..., goal_json: _Optional[str] = ...) -> None: ...
 
 class Option(_message.Message):
-    __slots__ = ("id", "label", "role", "action", "entity_id", "element_id")
+    __slots__ = ("id", "label", "role", "action", "entity_id", "element_id", "label_json")
     ID_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     ACTION_FIELD_NUMBER: _ClassVar[int]
     ENTITY_ID_FIELD_NUMBER: _ClassVar[int]
     ELEMENT_ID_FIELD_NUMBER: _ClassVar[int]
+    LABEL_JSON_FIELD_NUMBER: _ClassVar[int]
     id: str
     label: str
     role: str
     action: str
     entity_id: str
     element_id: str
-    def __init__(self, id: _Optional[str] = ..., label: _Optional[str] = ..., role: _Optional[str] = ..., action: _Optional[str] = ..., entity_id: _Optional[str] = ..., element_id: _Optional[str] = ...) -> None: ...
+    label_json: str
+    def __init__(self, id: _Optional[str] = ..., label: _Optional[str] = ..., role: _Optional[str] = ..., action: _Optional[str] = ..., entity_id: _Optional[str] = ..., element_id: _Optional[str] = ..., label_json: _Optional[str] = ...) -> None: ...
 
 class PredictResponse(_message.Message):
     __slots__ = ("request_id", "model", "answers", "usage", "image_sent", "image_seen", "timing", "executions", "records", "sparse_attention", "replica", "fingerprint")

@@ -133,7 +133,10 @@ def _served_logits(settings: Settings, modalities: list[Modality]) -> ServedLogi
 
         def ask(screen: pb.PredictRequest, questions: list[pb.Question], **options: Any) -> Rows:
             response = client.predict(questions, image=screen.image, text=screen.text, **options)
-            pairs = zip(questions, response.answers, strict=True)
+            asked = Request.of(
+                pb.PredictRequest(questions=questions)
+            ).questions  # With a noul's sides.
+            pairs = zip(asked, response.answers, strict=True)
             return [[answer.logits[o.id] for o in question.options] for question, answer in pairs]
 
         for modality in modalities:

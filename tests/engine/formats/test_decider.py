@@ -1,6 +1,5 @@
 """The decider format against its maker's code, through a real server and TypeSafe's own SDK."""
 
-import contextlib
 import dataclasses
 import functools
 import io
@@ -16,65 +15,30 @@ from decider.prompt import label_table
 from decider.prompt_fast import build_rows
 from PIL import Image as Pillow
 from transformers import AutoImageProcessor, AutoTokenizer
-from typesafe_sdk import Image, TypeSafeClient
+from typesafe_sdk import Image
 
 from s1.v1.decision_pb2 import PredictRequest
-from s1_client import Client, to_numpy
+from s1_client import to_numpy
 from s1_engine import LoadError, Settings
 from s1_engine.core.messages import Request
 from s1_engine.loading.checkpoint import Checkpoint
-from s1_server import LocalServer, cases
+from s1_server import cases
 from s1_server.cli import main
-from s1_server.json_questions import parse_questions
 from support import deciders
 from support.calls import refused
 from support.samples import SHARED, logits, needs_shared, png, serve, tree
 from support.stock import attending_with
-
-
-def choice(count, instructions="Which queue?"):
-    criteria = {f"queue {n}": f"Tickets of kind {n}" if n % 3 else None for n in range(count)}
-    return {"type": "choice", "instructions": instructions, "criteria": criteria}
-
-
-TICKET = "I was charged twice.\nPlease refund me. "
-TYPES = {
-    "team": {
-        "type": "choice",
-        "instructions": {"task": "Route it", "to": ["one", "téam"]},
-        "criteria": {"billing": {"owns": ["refunds"]}, "None": None, "N/A ": "", "none.": None},
-    },
-    "refund": {"type": "noul", "instructions": "Refund?"},
-    "one side": {"type": "noul", "criteria": {"true": "They threaten to leave"}},
-    "both sides": {
-        "type": "noul",
-        "instructions": "Late?",
-        "criteria": {"true": ["a"], "false": "b"},
-    },
-    "anger": {
-        "type": "score",
-        "instructions": "How upset?",
-        "criteria": [" -1 : Calm", {"a": 1}, ""],
-    },
-    "ten": {"type": "score", "instructions": "How long?", "criteria": list("0123456789")},
-    "twins": {"type": "score", "instructions": "Which?", "criteria": ["1: same", "2: same", "no"]},
-}
-COUNTS = {str(count): choice(count) for count in (2, 10, 11, 255)}
-LONG_ARRAYS = {
-    "seven": list(range(7)),
-    "eight": [1, 2.0, None, "é\n\0", [], {}, {"a": 1, "_index": "own"}, {"deep": [[True] * 9] * 8}],
-}
-STATES = [TICKET, {"b": [1, 1.0], "a": {"é": "😀"}}, LONG_ARRAYS, list("abcdefgh"), "", {}, []]
-
-
-@contextlib.contextmanager
-def serving(settings):
-    with (
-        LocalServer(settings, http_port=0) as server,
-        TypeSafeClient(api_key="any", base_url=server.http_url, timeout=120) as sdk,
-        Client(server.address) as client,
-    ):
-        yield sdk, client
+from support.system_one import (
+    COUNTS,
+    LONG_ARRAYS,
+    STATES,
+    TICKET,
+    TYPES,
+    assert_as_decider_answers,
+    choice,
+    messages,
+    serving,
+)
 
 
 @pytest.fixture(scope="module")
@@ -103,37 +67,14 @@ def unrounded(monkeypatch):
     monkeypatch.setattr(systemone, "round", lambda value, _: value, raising=False)
 
 
-def messages(questions):
-    return [question.message() for question in parse_questions(questions)]
-
-
-def assert_as_the_maker_answers(sdk, maker, state, questions):
-    ours, theirs = (
-        sdk.system_one(state=state, questions=questions),
-        maker.system_one(state, questions),
-    )
-    assert (ours.model, ours.usage.input_tokens) == (
-        theirs["model"],
-        theirs["usage"]["input_tokens"],
-    )
-    assert list(ours.answers) == list(questions)
-    for name, answer in ours.answers.items():
-        fields, expected = answer.model_dump(mode="json"), theirs["answers"][name]
-        if legend := fields.pop("legend", None):
-            assert list(legend.values()) == questions[name]["criteria"]
-        assert len(fields) == (2 if answer.type == "noul" else 4)
-        for key, value in fields.items():
-            assert value == pytest.approx(expected[key], abs=1e-4), (name, key)
-
-
 @pytest.mark.parametrize("state", STATES, ids=range(len(STATES)))
 def test_all_three_types_match_the_makers_code(sdk, maker, state):
-    assert_as_the_maker_answers(sdk, maker, state, TYPES)
+    assert_as_decider_answers(sdk, maker, state, TYPES)
 
 
 def test_both_label_forms_match_the_makers_code(sdk, maker):
-    assert_as_the_maker_answers(sdk, maker, TICKET, COUNTS)
-    assert_as_the_maker_answers(sdk, maker, LONG_ARRAYS, {"alone": COUNTS["11"]})
+    assert_as_decider_answers(sdk, maker, TICKET, COUNTS)
+    assert_as_decider_answers(sdk, maker, LONG_ARRAYS, {"alone": COUNTS["11"]})
 
 
 @pytest.mark.parametrize(
@@ -151,7 +92,7 @@ def test_each_setting_means_what_it_does_to_the_maker(decider, tmp_path, whole_d
     folder = str(deciders.configured(whole_decider[0], tmp_path, config))
     maker = Decider(folder, device="cpu", use_graphs=False)
     with serving(dataclasses.replace(decider, model=folder)) as (sdk, _):
-        assert_as_the_maker_answers(sdk, maker, TICKET, TYPES | {"11": COUNTS["11"]})
+        assert_as_decider_answers(sdk, maker, TICKET, TYPES | {"11": COUNTS["11"]})
 
 
 def test_what_the_api_allows_and_the_maker_refuses_is_answered(sdk, maker):
@@ -311,8 +252,9 @@ def test_an_attention_maps_characters_skip_the_numbering(client):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"layout": "chat"}, "layout = 'chat' is not supported"),
-        ({"chat_template": True}, "chat_template = True is not supported"),
+        ({"layout": "xml"}, "layout = 'xml' is not supported"),
+        ({"layout": "plain", "chat_template": True}, "chat_template = True does not go with"),
+        ({"layout": "chat"}, "has no chat template"),
         ({"schema_first": True}, "schema_first = True is not supported"),
         ({"second_reading": {"below": 0.5}}, "second_reading = .* is not supported"),
         ({"temperature": 0}, "temperature = 0 is not a positive number"),

@@ -65,8 +65,14 @@ class BothWays(DecisionFormat):
         state = (f"Context:\n{request.text}",)
         return [Prompt(state, self._segments(q), len("Context:\n")) for q in request.questions]
 
-    def head(self, lm_head_rows, device):
-        return PointerHead(load_file(self.folders.model / "pointer.safetensors", device)["weight"])
+    def head_shapes(self, width):
+        return {"weight": (16, width)}
+
+    def stored_head(self):
+        return (path := self.folders.model / "pointer.safetensors"), load_file(path)
+
+    def head(self, weights):
+        return PointerHead(weights.own["weight"])
 
     def logits(self, question, outputs):
         forward, backward = ((o[..., :-1, 8:] * o[..., -1:, :8]).sum(-1) for o in outputs)

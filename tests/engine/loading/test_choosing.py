@@ -4,6 +4,7 @@ import dataclasses
 import io
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,15 +17,14 @@ from transformers import (
     Qwen3_5ForConditionalGeneration,
 )
 
-from s1_engine import LoadError, Settings
-from s1_engine.formats.cua import Cua
+from s1_engine import LoadError
+from s1_engine.formats.base import Folders
 from s1_engine.formats.lettered import LetteredFormat
 from s1_engine.inputs.parts import Control, ImageSlot, Prompt
 from s1_engine.loading import registry
 from s1_engine.loading.checkpoint import Checkpoint
 from s1_server import cli
 from support.calls import refused
-from support.checkpoints import LANGUAGE_TARGETS, write_adapter
 from support.samples import QUESTIONS, TREE, logits, png, serve, serve_with_runner, tree
 from support.stock import StockCua, largest_gap
 
@@ -69,7 +69,10 @@ def test_an_adapter_folder_with_text_or_multimodal_is_cua(copied, removed):
 def test_any_other_checkpoint_needs_the_flag(copied, adapter):
     settings = dataclasses.replace(copied, adapter=adapter and copied.adapter / adapter)
     assert "does not say what prompt it was trained on; give --format" in refusal(settings)
-    assert refusal(settings, format="gpt") == "format must be cua, decider or smolvlm, not 'gpt'"
+    assert (
+        refusal(settings, format="gpt")
+        == "format must be chat, cua, decider, kev, smolvlm or strands, not 'gpt'"
+    )
     assert Checkpoint(dataclasses.replace(settings, format="cua")).format_name == "cua"
 
 
@@ -81,8 +84,6 @@ def test_any_other_checkpoint_needs_the_flag(copied, adapter):
         ("model.json", "Open-Jev"),
         ("package/checkpoint/model.json", "Open-Jev"),
         ("decision_config.json", "pplx-decider"),
-        ("strands_decider_config.json", "Strands Decider"),
-        ("head.pt", "Kev"),
     ],
 )
 def test_a_family_that_is_not_served_is_refused_by_name(copied, marker, family, beside):
@@ -105,6 +106,11 @@ def test_a_model_that_no_format_could_serve_is_not_asked_for_one(copied, change,
     path = copied.model / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     assert words in refusal(copied, adapter=None)
+
+
+def test_a_presets_prompt_is_not_put_to_another_familys_adapter(tiny, kev):
+    with pytest.raises(LoadError, match="is a kev checkpoint; give it as --model"):
+        registry.recognise_format(Folders(Path(tiny.model), kev.model), preset_format="cua")
 
 
 def test_a_format_cannot_be_given_more_options_than_it_has_labels(tiny):
@@ -153,30 +159,6 @@ def test_serving_text_alone_takes_nothing_for_images(copied, client):
         assert logits(other.predict(ASKED, text=TREE)) == logits(client.predict(ASKED, text=TREE))
         assert runner.vision is runner.passes.buffers(64).image_features is None
         assert runner.model.vision_tower is None
-
-
-def test_a_format_may_name_its_base_and_adapt_the_bare_decoder(tiny, tmp_path, monkeypatch):
-    class OnItsBase(Cua):
-        markers = ("head.pt",)
-        modalities = ("text",)
-        base_model = tiny.model, None
-
-        def adapter(self, modality):
-            return self.folders.model
-
-        @classmethod
-        def recognises(cls, folders):
-            return folders.hold("head.pt")
-
-    causal = Qwen3_5ForCausalLM.from_pretrained(tiny.model)
-    for model, name in ((causal.model, "bare"), (causal, "causal")):
-        torch.manual_seed(0)
-        write_adapter(tmp_path / name, model, target_modules=LANGUAGE_TARGETS)
-    (tmp_path / "bare/head.pt").touch()
-    monkeypatch.setitem(registry.FORMATS, "on-its-base", OnItsBase)
-    stock = StockCua(dataclasses.replace(tiny, adapter=tmp_path / "causal"))
-    with serve(Settings(model=tmp_path / "bare", device="cpu", cache_mib=0)) as client:
-        assert largest_gap(client, stock, ASKED, text=TREE) < 1e-5
 
 
 class ImagesAmidText(LetteredFormat):

@@ -9,19 +9,21 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import constants
 
 from s1_engine import LoadError
 from s1_engine.loading import sources
-from support.checkpoints import with_own_adapter
+from s1_engine.loading.checkpoint import Checkpoint
+from support.checkpoints import edit_json, with_own_adapter
 from support.samples import QUESTIONS, TREE, logits, serve
 from support.stock import StockCua, largest_gap
 
-ASKED, COMMIT = QUESTIONS[:1], "c" * 40
+ASKED, COMMIT, TAGGED = QUESTIONS[:1], "c" * 40, "d" * 40
 
 
 class Hub(ThreadingHTTPServer):
-    """Serves each folder under `root` as the repository maker/FOLDER."""
+    """Serves each folder under `root` as the repository maker/NAME, and NAME-v1.0 as its tag."""
 
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -36,21 +38,25 @@ class Handler(BaseHTTPRequestHandler):
             self.server.closing.wait()
             return
         _, name, *rest = self.path.partition("?")[0].removeprefix("/api/models")[1:].split("/")
-        folder = self.server.root / name
+        revision = rest[1] if rest[1:] else "main"
+        commit = TAGGED if revision in ("v1.0", TAGGED) else COMMIT
+        folder = self.server.root / (f"{name}-v1.0" if commit == TAGGED else name)
+        if revision not in ("main", "v1.0", commit):
+            return self.send_error(404)
         files = {str(p.relative_to(folder)): p for p in folder.rglob("*") if p.is_file()}
         if rest[:1] == ["resolve"]:
             body = files[file := "/".join(rest[2:])].read_bytes()
             self.server.downloads += [f"{name}/{file}"] * (self.command == "GET")
         elif rest[:1] == ["tree"]:
             entries = ({"path": n, "size": p.stat().st_size} for n, p in files.items())
-            body = json.dumps([e | {"type": "file", "oid": COMMIT} for e in entries]).encode()
+            body = json.dumps([e | {"type": "file", "oid": commit} for e in entries]).encode()
         else:
             siblings = [{"rfilename": file} for file in files]
-            body = json.dumps({"id": f"maker/{name}", "sha": COMMIT, "siblings": siblings}).encode()
+            body = json.dumps({"id": f"maker/{name}", "sha": commit, "siblings": siblings}).encode()
         self.send_response(200)
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", commit)
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
@@ -114,7 +120,7 @@ def test_an_adapter_beside_a_repositorys_weights_is_applied(hub, copied):
     ("model", "marker", "words"),
     [
         ("base", None, "give --format"),
-        ("base", "head.pt", "the marker of Kev"),
+        ("base", "joint_head_config.json", "the marker of Clef"),
         ("base", "package/checkpoint/model.json", "the marker of Open-Jev"),
         ("adapters", None, "give it as --adapter"),
     ],
@@ -130,6 +136,57 @@ def test_no_weight_is_downloaded_before_the_format_is_known(
         serve(published, model=f"maker/{model}", adapter=None),
     ):
         pass
+    assert hub.downloads and not any(Path(f).suffix == ".safetensors" for f in hub.downloads)
+
+
+@pytest.mark.parametrize("family", ["kev", "strands", "strands by provenance"])
+def test_a_checkpoint_finds_its_base_at_its_revision(hub, request, pointer_base, tmp_path, family):
+    local = request.getfixturevalue(family.split()[0])
+    folder = shutil.copytree(local.model, tmp_path / "decisions")
+    shutil.copytree(pointer_base, tmp_path / "qwen-v1.0")  # Its main branch holds nothing.
+    if family == "kev":
+        named = {"base": "maker/qwen", "base_revision": TAGGED}
+        torch.save(torch.load(folder / "head.pt") | named, folder / "head.pt")
+    else:
+        revision = TAGGED if family == "strands" else None
+        config = folder / "strands_decider_config.json"
+        edit_json(config, base_model="maker/qwen", base_revision=revision)
+        provenance = {
+            "base_model": "maker/qwen",
+            "base_model_revision": "old" if revision else TAGGED,
+        }
+        (folder / "provenance.json").write_text(json.dumps(provenance))
+    with serve(local) as expected, serve(local, model="maker/decisions") as client:
+        ours, theirs = (each.predict(ASKED, text=TREE) for each in (client, expected))
+    assert (ours.model, logits(ours)) == ("maker/decisions", logits(theirs))
+
+
+def test_a_revision_follows_an_at_sign(hub, chat, tmp_path, monkeypatch):
+    shutil.copytree(chat.model, tmp_path / "llama-v1.0")
+    with serve(chat) as local:
+        expected = local.predict(ASKED, text=TREE)
+    for _ in ("from the hub", "from the cache"):
+        with serve(chat, model="maker/llama@v1.0") as client:
+            ours = client.predict(ASKED, text=TREE)
+        assert (ours.model, ours.fingerprint) == ("maker/llama@v1.0", expected.fingerprint)
+        with pytest.raises(LoadError, match="maker/llama@v2 is no folder"):
+            Checkpoint(dataclasses.replace(chat, model="maker/llama@v2"))
+        silence(hub, monkeypatch)
+
+
+def test_a_folder_has_no_revisions_but_may_have_an_at_sign(chat, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(chat.model, tmp_path / "a@b").parent)
+    assert Checkpoint(dataclasses.replace(chat, model="a@b")).names == {"text": "a@b"}
+    Path("llama").mkdir()
+    for name in ("llama@v1.0", "./llama@v1.0", "maker/llama@"):
+        with pytest.raises(LoadError, match="is not a folder"):
+            Checkpoint(dataclasses.replace(chat, model=name))
+
+
+def test_no_weight_is_downloaded_for_an_architecture_that_is_refused(hub, chat, tmp_path):
+    edit_json(shutil.copytree(chat.model, tmp_path / "llama") / "config.json", is_causal=False)
+    with pytest.raises(LoadError, match="only causal attention"):
+        Checkpoint(dataclasses.replace(chat, model="maker/llama"))
     assert hub.downloads and not any(Path(f).suffix == ".safetensors" for f in hub.downloads)
 
 

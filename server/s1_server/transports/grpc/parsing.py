@@ -44,8 +44,8 @@ def predict_request(data: bytes, limits: Limits) -> Request:
     # The engine counts too, but copying the 700,000 entries that fit would take over a second.
     check_counts(message.questions, limits)
     check_image_count(len(message.images), limits)
-    if (size := len(message.state_json)) > limits.max_text_bytes:
-        raise _too_long("state_json", size, limits)
+    if len(data) > limits.max_text_bytes:  # Too much JSON would take long to parse.
+        _check_json_size(message, limits)
     return Request.of(message)
 
 
@@ -53,6 +53,15 @@ def subscription(data: bytes, limits: Limits) -> StreamRecordsRequest:
     if len(data) > limits.max_text_bytes + _OTHER_BYTES:
         raise _too_long("request_id_prefix, kinds, layers", len(data), limits)
     return _parse(StreamRecordsRequest, data)
+
+
+def _check_json_size(message: PredictRequest, limits: Limits) -> None:
+    if (size := len(message.state_json)) > limits.max_text_bytes:
+        raise _too_long("state_json", size, limits)
+    for question in message.questions:
+        size += len(question.goal_json) + sum(len(o.label_json) for o in question.options)
+    if size > limits.max_text_bytes:
+        raise _too_long("state_json, questions", size, limits)
 
 
 def _parse(kind: Any, data: bytes) -> Any:

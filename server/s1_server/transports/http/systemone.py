@@ -5,8 +5,9 @@ from typing import Any
 
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core import strict_json
+from s1_engine.core.content import EMPTY_STRING, as_text
 from s1_engine.core.errors import InvalidRequest, OverLimit
-from s1_engine.core.messages import Question, Request, state_text
+from s1_engine.core.messages import Question, Request
 from s1_engine.core.validation import check_count, check_counts
 from s1_engine.inputs.images import FILE_SUFFIX
 from s1_engine.inputs.stray_images import STRAY_IMAGE, holds_image
@@ -57,7 +58,7 @@ class SystemOneCall:
         return Request(
             questions,
             tuple(images),
-            *state_text("" if state is None else state, "state"),
+            as_text("" if state is None else state, "state") or EMPTY_STRING,
             id=self._request_id,
             skip_cache=_skips_cache(body),
         )
