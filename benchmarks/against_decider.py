@@ -9,8 +9,6 @@ servers take turns of twelve calls. Each call has a new state, unless its case s
 import asyncio
 import contextlib
 import http.client
-import itertools
-import json
 import os
 import socket
 import statistics
@@ -22,8 +20,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import torch
+from http_timing import CLIENTS, LOAD_SECONDS, ask, bodies_to_time, http_server, under_load
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoTokenizer
 
@@ -33,15 +31,11 @@ from s1_engine.loading.sources import Source
 from s1_server import cases
 from s1_server.cli.command import run_command
 from s1_server.cli.flags import PositiveInt
-from s1_server.cli.process import started_server
 from s1_server.cli.terminal import CommandError, print_table
 
 WARM_UP_CALLS, TIMED_CALLS = 2, 10  # A server gets these in each of its turns.
-CLIENTS, WARM_UP_SECONDS, LOAD_SECONDS = 32, 2, 6
-HEADERS = {"Content-Type": "application/json"}
 # The cases fall in these of its buckets, and capturing its others would take many minutes.
 DECIDER_BUCKETS = "128,192,512,640,768,3072"
-numbers = itertools.count()
 
 
 def write_checkpoint(base: str, folder: Path) -> None:
@@ -77,17 +71,6 @@ def wait_until_listening(address: str, process: subprocess.Popen[bytes]) -> None
     raise CommandError("decider's server ended at start-up")
 
 
-def with_new_state(body: Any) -> bytes:
-    return json.dumps(body | {"state": cases.renumbered(body["state"], next(numbers))}).encode()
-
-
-def ask(connection: http.client.HTTPConnection, data: bytes) -> tuple[float, Any]:
-    started = time.perf_counter()
-    connection.request("POST", "/v1/systemone", data, HEADERS)
-    answers = json.load(connection.getresponse())["answers"]
-    return 1000 * (time.perf_counter() - started), answers
-
-
 def probabilities(answers: Any) -> list[float]:
     by_option = (each.get("probabilities") or {"": each["noul"]} for each in answers.values())
     return [p for each in by_option for p in each.values()]
@@ -109,27 +92,8 @@ def latency_row(name: str, bodies: list[bytes], ours: str, theirs: str) -> list[
     return [name, f"{our_ms:.2f}", f"{their_ms:.2f}", f"{their_ms / our_ms:.2f}", f"{apart:.3f}"]
 
 
-async def under_load(address: str, body: Any) -> list[tuple[bytes, Any]]:
-    """Returns the calls that ended within the timed seconds, each with its answers."""
-    start, answered = time.perf_counter() + WARM_UP_SECONDS, []
-
-    async def client(session: aiohttp.ClientSession) -> None:
-        while time.perf_counter() < start + LOAD_SECONDS:
-            data = with_new_state(body)
-            async with session.post("/v1/systemone", data=data, headers=HEADERS) as reply:
-                answers = (await reply.json())["answers"]
-            if 0 <= time.perf_counter() - start < LOAD_SECONDS:
-                answered.append((data, answers))
-
-    async with aiohttp.ClientSession(f"http://{address}") as session:
-        await asyncio.gather(*(client(session) for _ in range(CLIENTS)))
-    return answered
-
-
 def compare(ours: str, theirs: str, turns: int) -> None:
-    bodies, count = cases.load_bodies(), turns * (WARM_UP_CALLS + TIMED_CALLS)
-    sent = {name: [with_new_state(body) for _ in range(count)] for name, body in bodies.items()}
-    sent["log-5, seen before"] = [with_new_state(bodies["log-5"])] * count
+    bodies, sent = cases.load_bodies(), bodies_to_time(turns * (WARM_UP_CALLS + TIMED_CALLS))
     rows = [latency_row(name, own, ours, theirs) for name, own in sent.items()]
     our_calls, their_calls = (
         asyncio.run(under_load(a, bodies["ticket-6"])) for a in (ours, theirs)
@@ -158,10 +122,8 @@ def main(*, base: str = "Qwen/Qwen3.5-4B", turns: PositiveInt = 5) -> None:
         write_checkpoint(base, Path(folder))
         with (
             deciders_server(Path(folder)) as (theirs, their_process),
-            started_server(Settings(model=folder), "--http-port=0") as (_, process),
+            http_server(Settings(model=folder)) as (_, ours),
         ):
-            assert process.stdout
-            ours = process.stdout.readline().split("//")[1].strip()
             wait_until_listening(theirs, their_process)
             compare(ours, theirs, turns)
 

@@ -1,6 +1,5 @@
 """The longest prompt follows the memory that is free."""
 
-
 import pytest
 from transformers import LlamaConfig
 
