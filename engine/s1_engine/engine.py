@@ -75,7 +75,6 @@ class Engine:
         stray_images.check(request, frontend.limits.max_text_bytes)
         check_text_size(request, frontend.limits)
         request = mentions.resolve(request, frontend.limits)
-        frontend.format.check(request, frontend.limits)
         sparsity = request.sparsity if shape.attention_layers else None
         if sparsity and not sparsity.page_scorer:
             sparsity = sparsity._replace(page_scorer=pb.PAGE_SCORER_MEAN_KEY)

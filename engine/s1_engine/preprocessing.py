@@ -62,6 +62,9 @@ class Preprocessor:
         self._question_characters = 0
 
     async def build(self, request: Request) -> Job:
+        format = self._frontend.format
+        is_light = sum(map(len, request.json_texts())) <= _LIGHT_CHARACTERS
+        await self._call(is_light, format.check, request, self._frontend.limits)
         keys = [await self._image_key(request, image) for image in request.images]
         # Two requests must have this in common to share a state.
         scope = object() if request.skip_cache else (request.tenant, *keys)
@@ -74,8 +77,7 @@ class Preprocessor:
             if new and self._image_workers.is_backed_up:  # A refusal must not wait for others.
                 for sent in new.values():
                     await self._call(False, self._read, images.check_header, sent)
-            is_light = sum(map(len, request.json_texts())) <= _LIGHT_CHARACTERS
-            prompts = await self._call(is_light, self._frontend.format.prompts, request)
+            prompts = await self._call(is_light, format.prompts, request)
             known = {prompt.state: self._states.get((scope, prompt.state)) for prompt in prompts}
             encoded = await self._tokenize(request, prompts, [p for p in known if not known[p]])
             for key, future in decoding.items():

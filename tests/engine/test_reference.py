@@ -12,7 +12,7 @@ from s1.v1.decision_pb2 import PredictRequest
 from s1_engine import Settings
 from s1_engine.core.messages import Request
 from s1_engine.formats.base import Folders
-from s1_engine.loading import checkpoint
+from s1_engine.loading import checkpoint, fetching
 from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.models import qwen3_5
 from s1_engine.reference import Reference
@@ -36,7 +36,7 @@ def test_the_reference_in_both_of_its_ways(tiny, stock, screen):
 
 
 def drop_the_adapter(monkeypatch):
-    monkeypatch.setattr(checkpoint, "Folders", lambda model, _: Folders(model, None))
+    monkeypatch.setattr(fetching, "Folders", lambda model, _: Folders(model, None))
 
 
 def ignore_the_processors_budget(monkeypatch):
@@ -108,3 +108,8 @@ def test_the_reference_opens_smolvlm():
 def test_verify_passes_on_layers_so_narrow_that_cublas_changes_their_order_of_summing(tiny):
     flags = [f"--model={tiny.model}", f"--adapter={tiny.adapter}", "--graph-max-tokens=256"]
     assert cli.main(["verify", *flags, "--device=cuda", "--dtype=bfloat16"]) == 0
+
+
+@pytest.mark.slow
+def test_verify_covers_smolvlm_on_its_trained_weights():
+    assert cli.main(["verify", "--model=smolvlm", "--modality=text", "--device=cpu"]) == 0

@@ -217,7 +217,8 @@ def test_a_full_card_fails_only_the_steps_that_need_more(settings, requests, eag
 @pytest.mark.parametrize("gib", [4, 16], ids=["for the weights", "for the cache"])
 def test_too_little_memory_at_start_up_is_one_line(settings, gib):
     line = r"\Athe GPU has too little free memory; .*\Z"
-    with memory_to_spare(gib << 30), pytest.raises(LoadError, match=line), serve(settings):
+    needy = serve(settings, max_prompt_tokens=65_536)
+    with memory_to_spare(gib << 30), pytest.raises(LoadError, match=line), needy:
         pass
 
 

@@ -32,7 +32,7 @@ from support.samples import QUESTIONS, ROOT, SHARED, needs_shared, png, question
 from support.waiting import PATIENCE, until
 
 ONE = [question("", "a", id="q")]
-DEPENDENT_DEFAULTS = {"max_options": 26, "max_step_seconds": 3600}
+DEPENDENT_DEFAULTS = {"max_prompt_tokens": 65_536, "max_options": 26, "max_step_seconds": 3600}
 SMALL = Limits(
     max_message_bytes=100_000,
     max_sent_pixels=10_000,
@@ -229,7 +229,7 @@ def test_text_that_is_far_over_is_refused_with_little_of_it_tokenized(client, mo
         PlainTokenizer, "encode", lambda *a, **k: seen.extend(map(spell, a[1])) or encode(*a, **k)
     )
     name, fields = FAR_OVER[case]
-    error, limit = refused(client.predict, **fields()), getattr(Limits, name)
+    error, limit = refused(client.predict, **fields()), getattr(client.server_info().limits, name)
     assert assert_over(error, name, limit) > limit and "at least" in error.details()
     assert sum(map(len, seen)) < 150_000
 

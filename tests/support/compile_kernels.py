@@ -17,6 +17,7 @@ SHAPES = {
     "2B": (8, 2, 256, 16, 2048, 64),
     "4B": (16, 4, 256, 32, 2560, 64),
     "27B": (24, 4, 256, 48, 5120, 72),
+    "Llama-8B": (32, 8, 128, 16, 4096, 64),
     "SmolVLM": (9, 3, 64, 16, 576, 64),
 }
 
@@ -79,6 +80,7 @@ def launch_all(gpu, dtype, heads, kv_heads, dim, value_heads, width, vision_dim)
         for rows, columns in ((64, 2560), (128, 2560), (64, 12352), (4096, 18432)):
             for is_gated in (False, True):
                 gpu.fitted_linear(own(rows, 64), own(columns, 64), None, is_gated)
+    gpu.pinned_linear(fp32(64, width), fp32(512, width), fp32(512))
     gpu.head_logits(fp32(64, width), fp32(26, width), fp32(64, 26))
 
     queries, keys, listed = own(2, heads // kv_heads, dim), pages.flatten(0, 1), ints(4)

@@ -12,6 +12,7 @@ from s1.v1 import decision_pb2 as pb
 from s1_engine.core.messages import Question, Request
 from s1_engine.core.settings import Modality
 from s1_engine.formats.answers import choice_confidence, score_confidence
+from s1_engine.inputs import token_limits
 from s1_engine.inputs.parts import Parts, Prompt
 from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.models.decoder import Head
@@ -57,7 +58,7 @@ class DecisionFormat(ABC):
     max_step_reads = 64  # One step reads at most this many rows, and longer work takes more steps.
     # The makers' pixel budget replaces the image processor's, and `--max-pixels` only lowers it.
     max_pixels: int | None = None
-    # If the model's folder has no config.json, the weights come from this hub id and revision.
+    # The base's weights come from this hub id and revision, or with `--adapter` from `--model`.
     base_model: tuple[str, str | None] | None = None
     vision_folder: Path | None = None  # A tower's config, processor and weights may lie apart here.
     tokenizer_folder: Path | None = None  # By default the tokenizer lies beside the weights.
@@ -92,8 +93,12 @@ class DecisionFormat(ABC):
         """Returns what every prompt begins with. It is computed once, at start-up."""
         return ()
 
-    def check(self, request: Request, limits: pb.Limits) -> None:  # noqa: B027
+    def check(self, request: Request, limits: pb.Limits) -> None:
         """Refuses what the attributes above allow, but the format cannot take."""
+        if (
+            request.is_json
+        ):  # Rendering a megabyte of items is slow, and each is at least one token.
+            token_limits.check_state(request, request.text.count(", "), limits, "at least ")
 
     @abstractmethod
     def prompts(self, request: Request) -> list[Prompt]:

@@ -9,6 +9,7 @@ from s1_engine.formats.decider_config import CONFIG_FILE
 
 class Chat(Decider):
     markers = ()  # Nothing says that a model was not trained on another prompt, so users must ask.
+    own_files = (CONFIG_FILE,)
 
     def read_config(self) -> Config:
         """A decider keeps its other settings, as it does when its maker's server is told this."""

@@ -20,7 +20,8 @@ class Config:
             raise self.refusal(name, "is not supported")
 
     def one_of(self, name: str, default: str, *supported: str) -> str:
-        if (value := self.values.get(name) or default) not in supported:
+        value = default if self.values.get(name) is None else self.values[name]
+        if value not in supported:
             cause = f"is not supported; only {' or '.join(map(repr, supported))} is"
             raise replace(self, values={name: value}).refusal(name, cause)
         return value

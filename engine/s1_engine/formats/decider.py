@@ -8,12 +8,11 @@ import functools
 import itertools
 import re
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from s1.v1 import decision_pb2 as pb
 from s1_engine.core.content import content_of
 from s1_engine.core.errors import LoadError
 from s1_engine.core.files import read_json
@@ -24,7 +23,6 @@ from s1_engine.formats.base import DecisionFormat, Folders, HeadWeights
 from s1_engine.formats.config import Config
 from s1_engine.formats.decider_config import CONFIG_FILE, DeciderConfig
 from s1_engine.formats.heads import LinearHead, label_head
-from s1_engine.inputs import token_limits
 from s1_engine.inputs.chat_template import TEMPLATE_FILES, read_chat_turn
 from s1_engine.inputs.mentions import image_names
 from s1_engine.inputs.parts import Control, ImageSlot, Parts, Prompt, TemplateText
@@ -55,19 +53,28 @@ class Decider(DecisionFormat):
         self._config = DeciderConfig(self.read_config())
         if self._config.takes_images:
             self.modalities, self.vision_folder = MODALITIES, folders.model / "vision"
-        self._opening: Parts = ()
-        if self._config.is_chat:
-            self.own_files = (CONFIG_FILE, *TEMPLATE_FILES)
-            turn = read_chat_turn(folders.model)
-            self._opening, self._closing = (turn.opening,), turn.closing
+        self._turn = None
+        if self._config.is_chat:  # An adapter that was saved with a template was trained on that.
+            template = folders.find(*TEMPLATE_FILES)
+            self._turn = read_chat_turn(template.parent if template else folders.model)
+        self._opening = (self._turn.opening,) if self._turn else ()
 
     def read_config(self) -> Config:
         return Config(path := self.folders.model / CONFIG_FILE, read_json(path))
 
     def bind(self, tokenizer: PlainTokenizer) -> None:
+        """A stock model must be asked in the tokens that it would write itself."""
         super().bind(tokenizer)
-        if self._config.is_chat:
-            _check_chat_tokens(tokenizer, self._closing, self._labels[:_MAX_INLINE_OPTIONS])
+        if not self._turn:
+            return
+        self._turn.check(tokenizer)
+        ids, closing = tokenizer.ids, self._turn.closing
+        if ids(TemplateText(closing.text + _ANSWER)) != ids(closing, _ANSWER):
+            raise LoadError(f"the tokenizer merges the chat template's end with {_ANSWER!r}")
+        for label in self._labels[:_MAX_INLINE_OPTIONS]:
+            if ids(_ANSWER + label) != ids(_ANSWER, label):
+                cause = f"gives the label {label} another token after {_ANSWER!r}"
+                raise LoadError(f"the tokenizer {cause}")
 
     def model_name(self, checkpoint: str, modality: Modality) -> str:
         name = f"decider-{self._config.version}"
@@ -75,11 +82,6 @@ class Decider(DecisionFormat):
 
     def preamble(self, modality: Modality) -> Parts:
         return () if modality == "image" else self._opening
-
-    def check(self, request: Request, limits: pb.Limits) -> None:
-        """Numbering a megabyte of items would take seconds, and each is at least one token."""
-        if request.is_json:
-            token_limits.check_state(request, request.text.count(", "), limits, "at least ")
 
     def prompts(self, request: Request) -> list[Prompt]:
         text, insertions = _state(request)
@@ -138,31 +140,20 @@ class Decider(DecisionFormat):
         return (self._segment(asked, texts),)
 
     def _segment(self, asked: str, options: Sequence[str]) -> Parts:
-        question, is_inline = (
-            f"\n\nQuestion: {asked}\nOptions:",
-            len(options) <= _MAX_INLINE_OPTIONS,
-        )
+        question = f"\n\nQuestion: {asked}\nOptions:"
+        is_inline = len(options) <= _MAX_INLINE_OPTIONS
         lines: list[str] = []
         for label, text in zip(self._labels, options, strict=False):
             lines += "\n(", label, f") {text}"
-        if self._config.is_chat:
-            return question, *(["".join(lines)] if is_inline else lines), self._closing, _ANSWER
+        if self._turn:
+            return (
+                question,
+                *(["".join(lines)] if is_inline else lines),
+                self._turn.closing,
+                _ANSWER,
+            )
         parts = question, *lines, f"\n{_ANSWER}"
         return ("".join(parts),) if is_inline else parts
-
-
-def _check_chat_tokens(
-    tokenizer: PlainTokenizer, closing: TemplateText, labels: Iterable[str]
-) -> None:
-    """A stock model must meet the tokens that it would write itself, and no forged one."""
-    ids = tokenizer.ids
-    if ids(TemplateText(closing.text + _ANSWER)) != ids(closing, _ANSWER):
-        raise LoadError(f"the tokenizer merges the chat template's end with {_ANSWER!r}")
-    for label in (label for label in labels if ids(_ANSWER + label) != ids(_ANSWER, label)):
-        raise LoadError(f"the tokenizer gives the label {label} another token after {_ANSWER!r}")
-    for id, token in tokenizer.whole.get_added_tokens_decoder().items():
-        if token.special and id in ids(token.content):
-            raise LoadError(f"the tokenizer would read {token.content} in a text as that token")
 
 
 def _state(request: Request) -> tuple[str, tuple[range, ...]]:

@@ -48,7 +48,7 @@ class Kev(PointerFormat):
             self.base_model = base, config.text("base_revision")
 
     def adapter(self, modality: Modality) -> Path | None:
-        return self.folders.adapter or (self.folders.model if self._is_adapter else None)
+        return self._config.path.parent if self._is_adapter else self.folders.adapter
 
     def stored_head(self) -> tuple[Path, Mapping[str, Tensor]]:
         path, head = self._config.path, self._config.values.get("head")

@@ -38,6 +38,7 @@ class PointerFormat(DecisionFormat):
 
     def check(self, request: Request, limits: pb.Limits) -> None:
         """Deeply nested JSON grows a hundredfold when it is indented."""
+        super().check(request, limits)
         size = 0
         for text in request.json_texts():
             for depth, level in enumerate(strict_json.levels(content_of(text)), 1):
@@ -57,9 +58,8 @@ class PointerFormat(DecisionFormat):
 
     def head(self, weights: HeadWeights) -> PointerHead:
         own = weights.own
-        weight, bias = (
-            torch.cat([own[f"q.{part}"], own[f"k.{part}"]]) for part in ("weight", "bias")
-        )
+        weight = torch.cat([own["q.weight"], own["k.weight"]])
+        bias = torch.cat([own["q.bias"], own["k.bias"]])
         layer_norm = (own["norm.weight"], own["norm.bias"]) if self.has_layer_norm else None
         return PointerHead(weight, bias, layer_norm)
 

@@ -62,7 +62,7 @@ class Strands(PointerFormat):
         config.require_off(*_UNIMPLEMENTED)
         config.one_of("head_type", "slot", "pointer")
         self.pointer_dim = config.count("pointer_dim", 256)
-        self.max_prompt_tokens = config.count("max_length", 3072)
+        self.max_state_tokens = self.max_prompt_tokens = config.count("max_length", 3072)
         default = config.number("temperature", 1)
         by_kind = config.nested("temperature_by_kind", QUESTION_TYPES)
         self.temperatures = {type: by_kind.number(type, default) for type in QUESTION_TYPES}

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -35,12 +35,14 @@ class PlainTokenizer:
         self._template_ids = functools.cache(
             lambda text: tokenizer.encode(text, add_special_tokens=False).ids
         )
-        self._control_ids = {token["content"]: token["id"] for token in definition["added_tokens"]}
-        # `split_special_tokens` would still match the added tokens that are not marked special.
+        added = [each | {"special": _is_control(each)} for each in definition["added_tokens"]]
+        self.control_ids = {token["content"]: token["id"] for token in added if token["special"]}
         # A post-processor could trim blanks off a token's offsets.
-        plain = definition | {"added_tokens": [], "post_processor": None}
+        plain = definition | {"added_tokens": added, "post_processor": None}
         self._plain = Tokenizer.from_str(json.dumps(plain))
-        self._words = WordTokenizer.like(self._plain, definition)
+        self._plain.encode_special_tokens = True  # That is, as the characters that spell them.
+        has_added_words = len(added) > len(self.control_ids)
+        self._words = None if has_added_words else WordTokenizer.like(self._plain, definition)
 
     def encode(
         self, segments: Sequence[Parts], in_parallel: bool = False, tenant: str = ""
@@ -101,6 +103,11 @@ class PlainTokenizer:
         return offsets
 
     def _control_id(self, text: str) -> int:
-        if text not in self._control_ids:
+        if text not in self.control_ids:
             raise LoadError(f"the tokenizer lacks the control token {text}")
-        return self._control_ids[text]
+        return self.control_ids[text]
+
+
+def _is_control(token: dict[str, Any]) -> bool:
+    """Makers leave tags such as <think> unmarked. Their other added tokens are ordinary words."""
+    return token["special"] or token["content"][:1] + token["content"][-1:] in ("<>", "[]")

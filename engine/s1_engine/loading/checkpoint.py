@@ -10,12 +10,10 @@ from s1_engine.core.errors import LoadError
 from s1_engine.core.files import blaming
 from s1_engine.core.messages import Image, Option, Question, Request
 from s1_engine.core.settings import Modality, Settings
-from s1_engine.formats.base import DecisionFormat, Folders
-from s1_engine.formats.lettered import ADAPTER_FOLDERS
+from s1_engine.formats.base import DecisionFormat
 from s1_engine.inputs.tokenizer import PlainTokenizer
-from s1_engine.loading import registry
+from s1_engine.loading.fetching import fetch
 from s1_engine.loading.lora import CONFIG_FILE, Adapter, refuse_as_model
-from s1_engine.loading.sources import Source, sources
 from s1_engine.loading.stock import LM_HEAD, quietly, stock_config, stock_model
 from s1_engine.loading.tensors import (
     RandomTensors,
@@ -35,23 +33,9 @@ class Checkpoint:
     @quietly()
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        model, adapter, preset_format = sources(settings)
-        self.format_name, format = _open_format(settings, model, adapter, preset_format)
-        self.format, is_random, vision_folder = (
-            format,
-            settings.random_weights,
-            format.vision_folder,
-        )
-        base = model
-        if format.base_model and not (format.folders.model / "config.json").exists():
-            base = Source(*format.base_model)
-        self.folder = base.fetch(with_weights=False)
-        kind = registry.architecture_of(self.folder)
-        for folder in filter(None, {self.folder, *format.folders}):
-            registry.refuse_non_causal(folder)
-        # No weight is downloaded until the format and the architecture are known to be served.
-        for source in filter(None, () if is_random else dict.fromkeys([model, adapter, base])):
-            source.fetch(with_weights=True)
+        self.format_name, self.format, kind, self.folder, label = fetch(settings)
+        format, is_random = self.format, settings.random_weights
+        vision_folder = format.vision_folder
         stored = None if is_random else _open_weights(self.folder, vision_folder)
         with blaming(self.folder / "config.json"):
             config = stock_config(self.folder, vision_folder)
@@ -70,12 +54,13 @@ class Checkpoint:
         self.decoder_prefix = decoder_prefix(self.tensors.shapes)
         self.head_tensors = _head_tensors(format, self.architecture.config.hidden_size, is_random)
         self.tokenizer_file = (format.tokenizer_folder or self.folder) / "tokenizer.json"
-        format.bind(PlainTokenizer(tokenizer := _read_tokenizer(self.tokenizer_file)))
-        self._check_token_ids(tokenizer, modalities)
+        format.bind(PlainTokenizer(_read_tokenizer(self.tokenizer_file)))
+        # The fingerprint covers these, and so whatever files the format made its prompt from.
+        self.sample_ids = [id for modality in modalities for id in _sample_ids(format, modality)]
+        self._check_token_ids()
 
         # Each modality that is served has an entry in both of these.
-        self.adapters = _open_adapters(format, modalities, skeleton, self.tensors)
-        label = (adapter or model).label()
+        self.adapters = _open_adapters(format, modalities, self.folder, skeleton, self.tensors)
         note = " (random weights)" if is_random else ""
         self.names = {m: format.model_name(label, m) + note for m in modalities}
         # A request may call the model by any of these.
@@ -83,35 +68,22 @@ class Checkpoint:
             filter(None, dict.fromkeys([format.alias, label, *self.names.values()]))
         )
 
-    def _check_token_ids(self, tokenizer: Tokenizer, modalities: list[Modality]) -> None:
-        """Added tokens that no prompt holds are never looked up, so they need no embedding."""
-        questions = (Question("q", "?", (Option("a", "a"), Option("b", "b"))),)
-        ids = list(tokenizer.get_vocab(with_added_tokens=False).values())
-        for modality in modalities:
-            state = ((Image(b"?"),), "") if modality == "image" else ((), "?")
-            [prompt] = self.format.prompts(Request(questions, *state))
-            segments = self.format.preamble(modality), prompt.state, *prompt.question_segments
-            ids += (id for encoded in self.format.tokenizer.encode(segments) for id in encoded.ids)
+    def _check_token_ids(self) -> None:
+        """Control tokens that no prompt holds are never looked up, so they need no embedding."""
+        tokenizer = self.format.tokenizer
+        words = set(tokenizer.whole.get_vocab().values()).difference(tokenizer.control_ids.values())
+        ids = [*words, *self.sample_ids]
         if max(ids) >= (rows := self.architecture.config.vocab_size):
             cause = f"the tokenizer has ids up to {max(ids)}, but the embedding has {rows} rows"
             raise LoadError(f"{self.folder}: {cause}; it is another model's")
 
 
-def _open_format(
-    settings: Settings, model: Source, adapter: Source | None, preset_format: str | None
-) -> tuple[str, DecisionFormat]:
-    folder = model.fetch(with_weights=False)
-    folders = Folders(
-        folder, adapter.fetch(with_weights=False) if adapter else _own_adapter(folder)
-    )
-    name = settings.format or registry.recognise_format(folders, preset_format)
-    return name, registry.format_named(name)(folders)
-
-
-def _own_adapter(folder: Path) -> Path | None:
-    """Returns a model's folder if adapters lie beside its weights."""
-    places = (folder / name / CONFIG_FILE for name in ("", *ADAPTER_FOLDERS.values()))
-    return folder if (folder / "config.json").exists() and any(map(Path.exists, places)) else None
+def _sample_ids(format: DecisionFormat, modality: Modality) -> list[int]:
+    questions = (Question("q", "?", (Option("a", "a"), Option("b", "b"))),)
+    state = ((Image(b"?"),), "") if modality == "image" else ((), "?")
+    [prompt] = format.prompts(Request(questions, *state))
+    segments = format.preamble(modality), prompt.state, *prompt.question_segments
+    return [id for encoded in format.tokenizer.encode(segments) for id in encoded.ids]
 
 
 def _open_weights(folder: Path, vision_folder: Path | None) -> StoredTensors:
@@ -160,10 +132,9 @@ def _checked_tensors(folder: Path, skeleton: Any, stored: StoredTensors | None) 
 
 
 def _open_adapters(
-    format: DecisionFormat, modalities: list[Modality], skeleton: Any, base: Tensors
+    format: DecisionFormat, modalities: list[Modality], model: Path, skeleton: Any, base: Tensors
 ) -> dict[Modality, Adapter | None]:
     paths, opened = {modality: format.adapter(modality) for modality in modalities}, {}
-    model = format.folders.model
     for path in filter(None, dict.fromkeys(paths.values())):
         # Whether the other adapter was trained on top of the model's own, or without, is unknown.
         if (model / CONFIG_FILE).exists() and not path.samefile(model):

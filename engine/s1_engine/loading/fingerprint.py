@@ -54,6 +54,7 @@ def _settings(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) 
     return {
         "files": sorted({(path.name, _file_digest(path)) for path in files if path.exists()}),
         "format": checkpoint.format_name,
+        "prompt": checkpoint.sample_ids,
         "max_pixels": vision and vision.max_pixels,
         "dtype": str(dtype),
         # Each kind of device draws other values from one seed.

@@ -2,7 +2,6 @@
 
 import itertools
 from pathlib import Path
-from typing import Any
 
 import transformers
 
@@ -75,7 +74,12 @@ def architecture_of(folder: Path) -> type[Architecture]:
         raise LoadError(f"{folder}: quantized checkpoints are not supported")
     if config.get("transformers_weights"):  # Transformers would load that file, even a pickle.
         raise LoadError(f"{folder}: transformers_weights in config.json is not supported")
-    _refuse_own_code(folder, config)
+    # A class of the checkpoint's own may keep Llama's tensors, and change its attention.
+    for name in classes if isinstance(classes := config.get("architectures"), list) else ():
+        if str(name).removeprefix("FSDP") not in dir(
+            transformers
+        ):  # A trainer may add this prefix.
+            raise LoadError(f"{folder}: its architecture {name} is its own code, which is not run")
     return ARCHITECTURES[model_type]
 
 
@@ -99,21 +103,20 @@ def refuse_non_causal(folder: Path) -> None:
     """Such weights would load, and answer wrongly. Makers say so in several ways."""
     for path in filter(Path.exists, (folder / "config.json", folder / "decision_config.json")):
         config = read_json(path)
-        for part in (
-            each for each in (config, config.get("text_config")) if isinstance(each, dict)
-        ):
+        text = config.get("text_config")
+        for part in (config, text) if isinstance(text, dict) else (config,):
             for key, causal in _CAUSAL.items():
                 if part.get(key) not in (None, causal):
                     cause = f"{key} = {part[key]!r}; only causal attention is supported"
                     raise LoadError(f"{path}: {cause}")
 
 
-def _refuse_own_code(folder: Path, config: dict[str, Any]) -> None:
-    """A class of the checkpoint's own may keep Llama's tensors, and change its attention."""
-    classes = config.get("architectures")
-    if config.get("auto_map") and isinstance(classes, list):
-        for name in (name for name in classes if name not in dir(transformers)):
-            raise LoadError(f"{folder}: its architecture {name} is its own code, which is not run")
+def refuse_two_checkpoints(folders: Folders) -> None:
+    """The head and prompt of one would be put to the other's weights."""
+    marked = {each for each in folders if each and Folders(each, None).find(*markers())}
+    if len(marked) > 1:
+        cause = "are each a decision model; give just one, as --model"
+        raise LoadError(f"{folders.model} and {folders.adapter} {cause}")
 
 
 def _choices() -> str:

@@ -133,10 +133,8 @@ def _served_logits(settings: Settings, modalities: list[Modality]) -> ServedLogi
 
         def ask(screen: pb.PredictRequest, questions: list[pb.Question], **options: Any) -> Rows:
             response = client.predict(questions, image=screen.image, text=screen.text, **options)
-            asked = Request.of(
-                pb.PredictRequest(questions=questions)
-            ).questions  # With a noul's sides.
-            pairs = zip(asked, response.answers, strict=True)
+            with_sides = Request.of(pb.PredictRequest(questions=questions)).questions
+            pairs = zip(with_sides, response.answers, strict=True)
             return [[answer.logits[o.id] for o in question.options] for question, answer in pairs]
 
         for modality in modalities:

@@ -74,9 +74,10 @@ def test_an_attention_maps_characters_are_the_requests(client, state):
 
 @pytest.mark.parametrize("family", FAMILIES[:2])
 def test_json_that_would_be_indented_to_megabytes_is_refused(request, family):
-    deep = [0] * 20_000
+    chain = 0
     for _ in range(150):
-        deep = [deep]
+        chain = [chain]
+    deep = [chain] * 200
     with serve(request.getfixturevalue(family)) as client:
         as_state = refused(client.predict, messages(TYPES), state=deep)
         as_option = refused(
@@ -93,3 +94,20 @@ def test_verify_covers_it(settings, weights, capsys):
     flags = [f"--model={settings.model}", "--device=cpu", *weights]
     assert main(["verify", *flags, *(["--format=chat"] if settings.format else [])]) == 0
     assert "text: probabilities equal the reference's" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        (
+            {"goal": "a", "goal_json": '"b"'},
+            "questions[0].goal, questions[0].goal_json: both are set",
+        ),
+        ({"goal_json": "{"}, "questions[0].goal_json: is not valid JSON"),
+        ({"options": [{"id": "a", "label_json": "1"}]}, "options[0].label_json: must be a string"),
+        ({"goal_json": json.dumps([0] * 400_000)}, "(max_text_bytes)"),
+    ],
+)
+def test_bad_structured_content_is_refused_over_grpc(client, fields, cause):
+    asked = {"id": "q", "options": [{"id": "a"}]} | fields
+    assert cause in refused(client.predict, [asked], text=TICKET).details()

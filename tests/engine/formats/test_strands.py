@@ -104,7 +104,7 @@ def test_a_checkpoint_without_an_adapter_on_qwen3_under_the_older_name(tmp_path)
         assert_as_the_maker_answers(sdk, load_maker(folder), TICKET, ASKED)
 
 
-def test_what_the_maker_would_cut_is_refused(served, maker):
+def test_a_state_that_the_maker_would_cut_is_refused(served, maker):
     (sdk, client), asked = served, {"q": choice(2)}
     room = 4096 - maker.ask("1", asked).usage.input_tokens + 1
     assert_as_the_maker_answers(sdk, maker, tree(room), asked)
@@ -112,6 +112,11 @@ def test_what_the_maker_would_cut_is_refused(served, maker):
     cause = refused(client.predict, messages(asked), text=tree(room + 1)).details()
     assert "a prompt of 4097 tokens; the limit is 4096 (max_prompt_tokens)" in cause
     assert "for text only" in refused(client.predict, messages(asked), image=png(9, 9)).details()
+
+
+def test_a_long_question_that_fits_is_answered_as_under_a_strict_window(served, maker, monkeypatch):
+    monkeypatch.setattr(maker.cfg, "strict_window", True)
+    assert_as_the_maker_answers(served[0], maker, "hi", {"q": choice(2, tree(3500))})
 
 
 def test_the_tokenizer_is_the_checkpoints_own(copied, pointer_base, tmp_path, served):

@@ -34,10 +34,7 @@ def llama(chat, tmp_path):
         ({"is_causal": False}, "is_causal = False; only causal attention"),
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention = True"),
         ({"attention_mode": "noncausal_full_attention"}, "attention_mode = 'noncausal_full"),
-        (
-            {"architectures": ["LlamaEncoderModel"], "auto_map": {"AutoModel": "own.Own"}},
-            "LlamaEncoderModel is its own code",
-        ),
+        ({"architectures": ["LlamaEncoderModel"]}, "LlamaEncoderModel is its own code"),
     ],
     ids=str,
 )
@@ -45,6 +42,11 @@ def test_a_llama_that_is_not_plain_is_refused(llama, changes, cause):
     edit_json(llama.model / "config.json", **changes)
     with pytest.raises(LoadError, match=cause):
         Checkpoint(llama)
+
+
+def test_a_stock_class_under_a_trainers_prefix_loads(llama):
+    edit_json(llama.model / "config.json", architectures=["FSDPLlamaForCausalLM"])
+    assert Checkpoint(llama).format_name == "chat"
 
 
 def test_a_qwen3_with_a_sliding_window_is_refused(chat, tmp_path):

@@ -113,6 +113,22 @@ def test_a_presets_prompt_is_not_put_to_another_familys_adapter(tiny, kev):
         registry.recognise_format(Folders(Path(tiny.model), kev.model), preset_format="cua")
 
 
+@pytest.mark.parametrize("format", [None, "kev"])
+@pytest.mark.parametrize("family", ["decider", "strands"])
+def test_two_decision_models_are_not_mixed(request, kev, family, format):
+    settings = dataclasses.replace(request.getfixturevalue(family), adapter=kev.model)
+    assert "are each a decision model" in refusal(settings, format=format)
+
+
+def test_a_model_that_is_given_as_the_base_must_be_one(kev, tmp_path):
+    assert "config.json" in refusal(kev, model=tmp_path, adapter=kev.model)
+
+
+def test_a_config_beside_an_adapter_does_not_hide_its_base(strands, pointer_base, tmp_path):
+    (shutil.copytree(strands.model, tmp_path / "own") / "config.json").write_text("{}")
+    assert Checkpoint(dataclasses.replace(strands, model=tmp_path / "own")).folder == pointer_base
+
+
 def test_a_format_cannot_be_given_more_options_than_it_has_labels(tiny):
     assert (
         refusal(tiny, max_options=27) == "max_options must be at most 26 in the cua format, not 27"

@@ -140,3 +140,10 @@ def test_parquet_keeps_the_new_fields_in_new_columns(client, tmp_path):
     )
     maps = select("prompt_index, image_index, shape", "question_id = 'anger'")
     assert maps == [(0, 0, [5, 14]), (0, 1, [8, 8]), (1, 0, [5, 14]), (1, 1, [8, 8])]
+
+
+def test_predict_shows_structured_instructions_and_levels(s1, tmp_path):
+    asked = {"type": "score", "instructions": ["Mood?"], "criteria": [{"is": "calm"}, ""]}
+    (tmp_path / "structured.json").write_text(json.dumps({"q": asked}))
+    title, first, second, *_ = s1("predict", "--text=x", "--questions=structured.json").splitlines()
+    assert title.startswith('["Mood?"]') and first.endswith('{"is": "calm"}') and second[-1] == "1"

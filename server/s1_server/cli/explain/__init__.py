@@ -15,7 +15,14 @@ from s1_server.cli.connection import ConnectionFlags
 from s1_server.cli.explain.explanation import CAVEAT, Explanation
 from s1_server.cli.flags import INT32
 from s1_server.cli.request import RequestFlags
-from s1_server.cli.terminal import CommandError, describe_gap, print_answers, printable, shortened
+from s1_server.cli.terminal import (
+    CommandError,
+    describe_gap,
+    print_answers,
+    printable,
+    shortened,
+    title_of,
+)
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".svg", ".pdf")
 
@@ -46,7 +53,7 @@ def run(
     sent = Request.of(request)
     pictures = [images.decode(image.data, sys.maxsize) for image in sent.images]
     for question in request.questions:
-        print(f"\n{printable(question.goal or question.id)}")
+        print(f"\n{printable(title_of(question))}")
         for index in range(len(pictures) or 1):
             explanation, path = Explanation(response, question, records, index), next(paths)
             lines = [] if pictures else explanation.top_lines(sent.text, sent.is_json)
