@@ -33,7 +33,7 @@ def content_of(text: str) -> Any:
     return json.loads(text) if isinstance(text, JsonText) else text
 
 
-def parse_twin(text: str, json_text: str, field: str, json_field: str) -> str:
+def parse_json_field(text: str, json_text: str, field: str, json_field: str) -> str:
     """Reads a field of the protocol that takes JSON in place of another field's plain text."""
     if text:
         raise InvalidRequest(f"{field}, {json_field}", "both are set; send one of them")

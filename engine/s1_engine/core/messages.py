@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from s1.v1 import decision_pb2 as pb
-from s1_engine.core.content import EMPTY_STRING, JsonText, parse_twin
+from s1_engine.core.content import EMPTY_STRING, JsonText, parse_json_field
 from s1_engine.core.errors import InvalidRequest
 from s1_engine.core.settings import Modality
 
@@ -41,11 +41,11 @@ class Question(NamedTuple):
     def of(cls, message: pb.Question, field: str) -> "Question":
         goal, type, options = message.goal, message.type or "choice", []
         if message.goal_json:
-            goal = parse_twin(goal, message.goal_json, f"{field}.goal", f"{field}.goal_json")
+            goal = parse_json_field(goal, message.goal_json, f"{field}.goal", f"{field}.goal_json")
         for index, o in enumerate(message.options):
             if o.label_json:
                 own = f"{field}.options[{index}].label"
-                label = parse_twin(o.label, o.label_json, own, f"{own}_json")
+                label = parse_json_field(o.label, o.label_json, own, f"{own}_json")
             else:
                 label = o.label or (o.id if type == "score" else "")
             options.append(Option(o.id, label, o.role, o.action, o.entity_id, o.element_id))
@@ -55,11 +55,11 @@ class Question(NamedTuple):
         return cls(message.id, goal, tuple(sorted([*options, *map(Option, absent)])), type, absent)
 
     def message(self) -> pb.Question:
-        message = pb.Question(id=self.id, type=self.type, **_twins("goal", self.goal))
+        message = pb.Question(id=self.id, type=self.type, **_text_or_json("goal", self.goal))
         for option in (option for option in self.options if option.id not in self.absent_sides):
             fields = option._asdict()
             label = fields.pop("label") or (EMPTY_STRING if self.type == "score" else "")
-            message.options.add(**fields, **_twins("label", label))
+            message.options.add(**fields, **_text_or_json("label", label))
         return message
 
     def texts(self) -> list[str]:
@@ -144,14 +144,14 @@ class Request:
         return [text for text in texts if isinstance(text, JsonText)]
 
 
-def _twins(name: str, text: str) -> dict[str, Any]:
+def _text_or_json(name: str, text: str) -> dict[str, Any]:
     return {f"{name}_json" if isinstance(text, JsonText) else name: text}
 
 
 def _state(message: pb.PredictRequest) -> str:
     if not message.state_json:
         return message.text
-    return parse_twin(message.text, message.state_json, "text", "state_json") or EMPTY_STRING
+    return parse_json_field(message.text, message.state_json, "text", "state_json") or EMPTY_STRING
 
 
 def _sparsity(message: pb.PredictRequest) -> Sparsity | None:

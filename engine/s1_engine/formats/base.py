@@ -95,9 +95,8 @@ class DecisionFormat(ABC):
 
     def check(self, request: Request, limits: pb.Limits) -> None:
         """Refuses what the attributes above allow, but the format cannot take."""
-        if (
-            request.is_json
-        ):  # Rendering a megabyte of items is slow, and each is at least one token.
+        # Rendering a megabyte of items would take seconds, and each is at least one token.
+        if request.is_json:
             token_limits.check_state(request, request.text.count(", "), limits, "at least ")
 
     @abstractmethod

@@ -75,10 +75,9 @@ def architecture_of(folder: Path) -> type[Architecture]:
     if config.get("transformers_weights"):  # Transformers would load that file, even a pickle.
         raise LoadError(f"{folder}: transformers_weights in config.json is not supported")
     # A class of the checkpoint's own may keep Llama's tensors, and change its attention.
-    for name in classes if isinstance(classes := config.get("architectures"), list) else ():
-        if str(name).removeprefix("FSDP") not in dir(
-            transformers
-        ):  # A trainer may add this prefix.
+    classes = config.get("architectures")
+    for name in map(str, classes) if isinstance(classes, list) else ():
+        if name.removeprefix("FSDP") not in dir(transformers):  # A trainer may add this prefix.
             raise LoadError(f"{folder}: its architecture {name} is its own code, which is not run")
     return ARCHITECTURES[model_type]
 
