@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from s1_kernels.gpu.common import IS_HOPPER, cdiv, dot, padded, silu
+from s1_kernels.gpu.common import IS_HOPPER, cdiv, padded, silu
 from s1_kernels.gpu.pdl import pdl_wait, prefetch
 from s1_kernels.gpu.rowwise import swiglu
 from s1_kernels.gpu.tiles import load_tile, tiles
@@ -27,7 +27,7 @@ class _Tiling(NamedTuple):
         return cdiv(num_rows, self.rows) * cdiv(num_columns, self.columns)
 
 
-_PINNED_FP32, _PINNED_HALF = _Tiling(64, 64, 32, 4, 2), _Tiling(128, 128, 64, 8, 3)
+_PINNED_FP32, _PINNED_HALF = _Tiling(64, 32, 64, 4, 3), _Tiling(128, 128, 64, 8, 3)
 # The other tiles are Hopper's. A matmul with few rows is bound by reading its weights, so it needs
 # programs on as many SMs as possible, each with many loads in flight. An SM's shared memory holds
 # one program with a narrow tile, or two with the shallow one.
@@ -65,7 +65,8 @@ def _linear(
     for start in range(0, num_in, BLOCK_K):
         a = load_tile(x, (0, first_row, start), (1, BLOCK_M, BLOCK_K))
         b = load_tile(weight, (0, first_column, start), (PARTS, BLOCK_N, BLOCK_K))
-        acc = dot(a, tl.trans(b), acc)
+        # For fp32, three passes on tensor cores are as exact as plain arithmetic, and far faster.
+        acc = tl.dot(a, tl.trans(b), acc, input_precision="tf32x3")
 
     rows = first_row + tl.arange(0, BLOCK_M)[:, None].to(tl.int64)
     columns = first_column + tl.arange(0, BLOCK_N)[None, :]
