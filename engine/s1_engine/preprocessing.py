@@ -63,7 +63,7 @@ class Preprocessor:
 
     async def build(self, request: Request) -> Job:
         format = self._frontend.format
-        is_light = sum(map(len, request.json_texts())) <= _LIGHT_CHARACTERS
+        is_light = sum(map(len, request.json_texts)) <= _LIGHT_CHARACTERS
         await self._call(is_light, format.check, request, self._frontend.limits)
         keys = [await self._image_key(request, image) for image in request.images]
         # Two requests must have this in common to share a state.

@@ -8,6 +8,7 @@ import copy
 import functools
 import math
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 from s1.v1 import decision_pb2 as pb
@@ -63,7 +64,7 @@ class Question(NamedTuple):
         return message
 
     def texts(self) -> list[str]:
-        return [self.id, self.goal, *(text for option in self.options for text in option)]
+        return [self.id, self.goal, *chain.from_iterable(self.options)]
 
 
 class Sparsity(NamedTuple):
@@ -137,6 +138,7 @@ class Request:
         """Returns what the state says besides its images."""
         return "" if self.is_only_mentions else self.text
 
+    @functools.cached_property
     def json_texts(self) -> list[JsonText]:
         """Lists the state, instructions and descriptions that are structured."""
         texts = [self.text, *(question.goal for question in self.questions)]

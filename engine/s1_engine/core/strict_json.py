@@ -27,7 +27,10 @@ def loads(text: str) -> Any:
         value = _DECODER.decode(text)
     except RecursionError:
         _too_deep()
-    if len(text) > _MAX_DEPTH and sum(1 for _ in levels(value)) > _MAX_DEPTH:
+    if (
+        text.count("[") + text.count("{") > _MAX_DEPTH
+        and sum(1 for _ in levels(value)) > _MAX_DEPTH
+    ):
         _too_deep()
     if "\\" in text and (half := _LONE_SURROGATE.search(text.replace("\\\\", "  "))):
         place = f"{half[0]} at character {half.start()}"

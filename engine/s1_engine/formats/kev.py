@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from s1_engine.core.content import content_of
+from s1_engine.core.content import JsonText, content_of
 from s1_engine.core.errors import LoadError
 from s1_engine.core.files import check_file
 from s1_engine.core.messages import QUESTION_TYPES, Question, Request
@@ -22,7 +22,7 @@ from s1_engine.inputs.parts import Control, Parts, Prompt
 _STATE, _QUESTION, _DECIDE = (Control(f"<|fim_{name}|>") for name in ("prefix", "middle", "suffix"))
 _OPTION, _OPTION_END = Control("<|box_start|>"), Control("<|box_end|>", is_read=True)
 _SIDES = ("no", "yes")
-_LIKE_A_CONTROL = re.compile(r"<\|(\w+)\|>", re.ASCII)
+_LIKE_A_CONTROL = re.compile(r"<\|\w+\|>", re.ASCII)
 
 
 class Kev(PointerFormat):
@@ -57,19 +57,23 @@ class Kev(PointerFormat):
         return path, {str(name): tensor for name, tensor in head.items()}
 
     def prompts(self, request: Request) -> list[Prompt]:
-        state = _STATE, _defuse(_render(content_of(request.text)))
+        state = _STATE, _defuse(_text(request.text))
         return [Prompt(state, (_segment(q),), len(_STATE.text)) for q in request.questions]
 
 
 def _segment(question: Question) -> Parts:
-    parts: list[str | Control] = [_QUESTION, _defuse(_render(content_of(question.goal)))]
+    parts: list[str | Control] = [_QUESTION, _defuse(_text(question.goal))]
     for index, option in enumerate(question.options):
-        text = _render(content_of(option.label))
+        text = _text(option.label)
         if question.type != "score":
             name = _SIDES[index] if question.type == "noul" else option.id
             text = f"{name}: {text}" if option.label else name
         parts += _OPTION, _defuse(text), _OPTION_END
     return (*parts, _DECIDE)
+
+
+def _text(content: str) -> str:
+    return _render(content_of(content)) if isinstance(content, JsonText) else content
 
 
 def _render(value: Any, pad: str = "") -> str:
@@ -89,7 +93,7 @@ def _render(value: Any, pad: str = "") -> str:
 
 def _defuse(text: str) -> str:
     """Our tokenizer does not need this, but Kev was trained on it."""
-    return _LIKE_A_CONTROL.sub("<\N{BROKEN BAR}\\1\N{BROKEN BAR}>", text)
+    return _LIKE_A_CONTROL.sub(lambda tag: tag[0].replace("|", "\N{BROKEN BAR}"), text)
 
 
 def _unpickle(path: Path) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class PointerFormat(DecisionFormat):
         """Deeply nested JSON grows a hundredfold when it is indented."""
         super().check(request, limits)
         size = 0
-        for text in request.json_texts():
+        for text in request.json_texts:
             for depth, level in enumerate(strict_json.levels(content_of(text)), 1):
                 size += depth * len(INDENT) * (len(level) + sum(map(len, level)))
         if size > (limit := limits.max_expanded_text_bytes):

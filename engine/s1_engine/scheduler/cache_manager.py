@@ -8,6 +8,7 @@ stream, so memory may be handed out again once its step has been launched.
 
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
+from itertools import chain
 from typing import NamedTuple
 
 from s1.v1 import decision_pb2 as pb
@@ -39,6 +40,9 @@ class CacheManager:
         self._spent_slots: list[int] = []  # The step being scheduled is the last to read these.
         self._cached: OrderedDict[Hashable, CacheEntry] = OrderedDict()  # The oldest is first.
         self._keys: dict[CacheEntry, Hashable] = {}
+        # These cached entries are unfinished, or too large to keep. A small model caches thousands
+        # of states, so no step may look at them all.
+        self._unfit: dict[CacheEntry, None] = {}
         self._awaited: Counter[Hashable] = Counter()  # It counts jobs by key, and holds no zeros.
         self._cached_bytes = 0  # It may pass the budget while a step is being scheduled.
         self.stats = pb.CacheInfo(max_mib=self._budget.max_bytes >> 20)
@@ -99,6 +103,11 @@ class CacheManager:
     def release(self, unfinished: Iterable[Segment]) -> None:
         """Ends the scheduling of a step. Only what `unfinished` continues from stays in use."""
         needed = {ancestor.entry for segment in unfinished for ancestor in segment.lineage()}
+        for entry in filter(self._keys.__contains__, self._in_use):
+            if entry.is_unfinished or self._budget.bytes_of(entry) > self._budget.max_bytes:
+                self._unfit[entry] = None
+            else:
+                self._unfit.pop(entry, None)
         for entry in self._in_use - needed:
             self.spare_pages += len(entry.pages)
             self.spare_slots += entry.slot != NO_SLOT
@@ -116,30 +125,35 @@ class CacheManager:
         """Takes an entry out of the prefix cache."""
         if entry in self._keys:
             del self._cached[self._keys.pop(entry)]
+            self._unfit.pop(entry, None)
             self._cached_bytes -= self._budget.bytes_of(entry)
             if entry not in self._in_use:
                 self._free(entry)
 
     def _trim(self) -> None:
         """Evicts down to the budget. Unfinished and oversized entries go first."""
-        max_bytes, bytes_of = self._budget.max_bytes, self._budget.bytes_of
-        spared, fitting = {self._cached.get(key) for key in self._awaited} | self._in_use, []
-        for entry in list(self._cached.values()):
-            if bytes_of(entry) <= max_bytes and not entry.is_unfinished:
-                fitting.append(entry)
-            elif entry not in spared:
-                self._evict(entry)
-        excess = sum(map(bytes_of, fitting)) - max_bytes
-        for entry in fitting:
-            if excess > 0 and entry not in spared:
+        bytes_of = self._budget.bytes_of
+        spared = {self._cached.get(key) for key in self._awaited} | self._in_use
+        for entry in self._unfit.keys() - spared:
+            self._evict(entry)
+        excess = self._cached_bytes - sum(map(bytes_of, self._unfit)) - self._budget.max_bytes
+        oldest = []
+        for entry in self._cached.values():
+            if excess <= 0:
+                break
+            if entry not in spared:
+                oldest.append(entry)
                 excess -= bytes_of(entry)
-                self._evict(entry)
+        for entry in oldest:
+            self._evict(entry)
 
     def _evict_one(self) -> None:
         """If all are awaited the most recent goes, since jobs come back in the same order."""
-        idle = [entry for entry in self._cached.values() if entry not in self._in_use]
-        unawaited = (entry for entry in idle if self._keys[entry] not in self._awaited)
-        self._evict(max(unawaited, key=lambda entry: entry.is_unfinished, default=idle[-1]))
+        unfinished = (entry for entry in self._unfit if entry.is_unfinished)
+        in_order = chain(unfinished, self._cached.values())
+        unawaited = (entry for entry in in_order if self._keys[entry] not in self._awaited)
+        candidates = chain(unawaited, reversed(self._cached.values()))
+        self._evict(next(entry for entry in candidates if entry not in self._in_use))
 
     def _evict(self, entry: CacheEntry) -> None:
         self.forget(entry)
