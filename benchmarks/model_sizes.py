@@ -80,10 +80,8 @@ def measure(settings: Settings, runs: int) -> list[str]:
     free, started = torch.cuda.mem_get_info()[0], time.perf_counter()
     with http_server(settings) as (address, http_address), Client(address) as client:
         start_up = time.perf_counter() - started
-        connection, sent = (
-            http.client.HTTPConnection(http_address),
-            bodies_to_time(WARM_UP_CALLS + runs),
-        )
+        connection = http.client.HTTPConnection(http_address)
+        sent = bodies_to_time(WARM_UP_CALLS + runs)
         times = ([ask(connection, data)[0] for data in sent[case]] for case in CASES)
         medians = [f"{statistics.median(own[WARM_UP_CALLS:]):.2f}" for own in times]
         answered = asyncio.run(under_load(http_address, cases.load_bodies()["ticket-6"]))

@@ -15,7 +15,7 @@ from s1_engine.scheduler.shapes import bucket
 from s1_server import cases
 from s1_server.cli import main
 from support import checkpoints
-from support.gpu_memory import memory_to_spare
+from support.gpu_memory import memory_to_spare, skip_under_24_gb
 from support.mixed import assert_served_alike
 from support.records import EVERYTHING, assert_numbered, of_kind, subscribed, through_decisions
 from support.samples import launches, logits, plant_fault, question, serve, tree
@@ -26,8 +26,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
-    if torch.cuda.get_device_properties(0).total_memory < 21 << 30:
-        pytest.skip("needs a 24 GB card")
+    skip_under_24_gb()
     root = tmp_path_factory.mktemp("4b")
     base, adapters = checkpoints.write(root, checkpoints.config_4b(), "cuda", torch.bfloat16, "5GB")
     gc.collect()

@@ -11,6 +11,7 @@ from s1_server import cases
 from s1_server.cli import main
 from support import chats, checkpoints, deciders, pointers
 from support.families import assert_same_however_served
+from support.gpu_memory import skip_under_24_gb
 from support.samples import png, question, tree
 
 pytestmark = pytest.mark.gpu
@@ -56,8 +57,7 @@ WRITERS = {
 
 @pytest.fixture(scope="module", params=WRITERS)
 def settings(request, tmp_path_factory):
-    if torch.cuda.get_device_properties(0).total_memory < 21 << 30:
-        pytest.skip("needs a 24 GB card")
+    skip_under_24_gb()
     WRITERS[request.param](folder := tmp_path_factory.mktemp("full-size"))
     gc.collect()
     yield Settings(model=str(folder), format=request.param.split("-")[0], device="cuda")

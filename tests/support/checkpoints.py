@@ -169,6 +169,11 @@ def copy(settings, root):
     return dataclasses.replace(settings, model=root / "base", adapter=root / "adapters")
 
 
+def copy_model(settings, root):
+    """The same for a checkpoint that is one folder."""
+    return dataclasses.replace(settings, model=shutil.copytree(settings.model, root / "copy"))
+
+
 def with_own_adapter(settings, name="multimodal"):
     """Puts one of a copy's adapters beside its weights, and gives settings that name none."""
     shutil.copytree(settings.adapter / name, settings.model, dirs_exist_ok=True)

@@ -3,7 +3,13 @@
 import contextlib
 import gc
 
+import pytest
 import torch
+
+
+def skip_under_24_gb():
+    if torch.cuda.get_device_properties(0).total_memory < 21 << 30:
+        pytest.skip("needs a 24 GB card")
 
 
 @contextlib.contextmanager

@@ -27,10 +27,8 @@ def loads(text: str) -> Any:
         value = _DECODER.decode(text)
     except RecursionError:
         _too_deep()
-    if (
-        text.count("[") + text.count("{") > _MAX_DEPTH
-        and sum(1 for _ in levels(value)) > _MAX_DEPTH
-    ):
+    num_brackets = text.count("[") + text.count("{")  # With few, there is no need to look.
+    if num_brackets > _MAX_DEPTH and sum(1 for _ in levels(value)) > _MAX_DEPTH:
         _too_deep()
     if "\\" in text and (half := _LONE_SURROGATE.search(text.replace("\\\\", "  "))):
         place = f"{half[0]} at character {half.start()}"

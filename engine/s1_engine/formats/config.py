@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from s1_engine.core.errors import LoadError
+from s1_engine.core.messages import QUESTION_TYPES
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,17 @@ class Config:
         if type(value) not in (int, float) or not above < value < math.inf:
             raise self.refusal(name, f"is not a {'finite' if above else 'positive'} number")
         return value
+
+    def temperatures(self, by_type: str) -> dict[str, float]:
+        """A type of question that the object `by_type` leaves out has the plain `temperature`."""
+        default, own = self.number("temperature", 1), self.nested(by_type, QUESTION_TYPES)
+        return {type: own.number(type, default) for type in QUESTION_TYPES}
+
+    def base(self, name: str) -> tuple[str, str | None]:
+        """Returns the model that this setting names, and its `base_revision`."""
+        if not (model := self.text(name)):
+            raise self.refusal(name, "names no model")
+        return model, self.text("base_revision")
 
     def nested(self, name: str, keys: tuple[str, ...]) -> "Config":
         found = {} if self.values.get(name) is None else self.values[name]

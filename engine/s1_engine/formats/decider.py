@@ -114,8 +114,7 @@ class Decider(DecisionFormat):
     def _labels(self) -> list[str]:
         letters = string.ascii_uppercase
         names = [*letters, *map("".join, itertools.product(letters, letters))]
-        encoded = self.tokenizer.encode([(name,) for name in names])
-        labels = [name for name, each in zip(names, encoded, strict=True) if len(each.ids) == 1]
+        labels = [name for name in names if len(self.tokenizer.ids(name)) == 1]
         if len(labels) < self.max_options:
             cause = f"only {len(labels)} of A to ZZ are one token"
             raise LoadError(f"the format needs {self.max_options} labels, and {cause}")
@@ -146,12 +145,8 @@ class Decider(DecisionFormat):
         for label, text in zip(self._labels, options, strict=False):
             lines += "\n(", label, f") {text}"
         if self._turn:
-            return (
-                question,
-                *(["".join(lines)] if is_inline else lines),
-                self._turn.closing,
-                _ANSWER,
-            )
+            listed = ["".join(lines)] if is_inline else lines
+            return question, *listed, self._turn.closing, _ANSWER
         parts = question, *lines, f"\n{_ANSWER}"
         return ("".join(parts),) if is_inline else parts
 

@@ -2,7 +2,6 @@
 
 import math
 
-from s1_engine.core.messages import QUESTION_TYPES
 from s1_engine.formats.config import Config
 
 CONFIG_FILE = "decider_config.json"
@@ -23,13 +22,11 @@ class DeciderConfig:
         self.neutralizes_none = bool(values.get("neutralize_none", True))
         self.takes_images = bool(values.get("images", config.path.with_name("vision").is_dir()))
 
-        default = config.number("temperature", 1)
-        by_type = config.nested("temperature_by_type", QUESTION_TYPES)
-        self._by_type = {type: by_type.number(type, default) for type in QUESTION_TYPES}
+        self._by_type = config.temperatures("temperature_by_type")
         self._by_options: list[float] = []
         if values.get(name := "temperature_by_options") is not None:
             line = config.nested(name, ("a", "b", "min"))
-            if by_type.values or not line.values.keys() >= {"a", "b"}:
+            if values.get("temperature_by_type") or not line.values.keys() >= {"a", "b"}:
                 cause = "needs both a and b, and does not go with temperature_by_type"
                 raise config.refusal(name, cause)
             self._by_options = [line.number(key, 0, above=-math.inf) for key in "ab"]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from s1_engine.core.content import JsonText, content_of
+from s1_engine.core.content import content_of
 from s1_engine.core.errors import LoadError
 from s1_engine.core.files import check_file
 from s1_engine.core.messages import QUESTION_TYPES, Question, Request
@@ -43,9 +43,7 @@ class Kev(PointerFormat):
             raise config.refusal("weights", "does not go with the adapter_config.json beside it")
         if self._is_adapter:
             config.one_of("weights_dtype", "fp32", "fp32")  # Others were trained to run unmerged.
-            if not (base := config.text("base")):
-                raise config.refusal("base", "names no model")
-            self.base_model = base, config.text("base_revision")
+            self.base_model = config.base("base")
 
     def adapter(self, modality: Modality) -> Path | None:
         return self._config.path.parent if self._is_adapter else self.folders.adapter
@@ -73,7 +71,7 @@ def _segment(question: Question) -> Parts:
 
 
 def _text(content: str) -> str:
-    return _render(content_of(content)) if isinstance(content, JsonText) else content
+    return _render(content_of(content))
 
 
 def _render(value: Any, pad: str = "") -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 from s1_engine.core.content import content_of
 from s1_engine.core.errors import LoadError
 from s1_engine.core.files import read_json, reading_tensors
-from s1_engine.core.messages import QUESTION_TYPES, Question, Request
+from s1_engine.core.messages import Question, Request
 from s1_engine.core.settings import Modality
 from s1_engine.formats.base import Folders
 from s1_engine.formats.config import Config
@@ -63,9 +63,7 @@ class Strands(PointerFormat):
         config.one_of("head_type", "slot", "pointer")
         self.pointer_dim = config.count("pointer_dim", 256)
         self.max_state_tokens = self.max_prompt_tokens = config.count("max_length", 3072)
-        default = config.number("temperature", 1)
-        by_kind = config.nested("temperature_by_kind", QUESTION_TYPES)
-        self.temperatures = {type: by_kind.number(type, default) for type in QUESTION_TYPES}
+        self.temperatures = config.temperatures("temperature_by_kind")
         self._has_adapter = bool(config.values.get("use_lora", True))
         self.base_model = _base(config)
 
@@ -107,9 +105,8 @@ def _render(text: str) -> str:
 
 
 def _base(config: Config) -> tuple[str, str | None]:
-    if not (name := config.text("base_model")):
-        raise config.refusal("base_model", "names no model")
-    revision, path = config.text("base_revision"), config.path.with_name("provenance.json")
+    name, revision = config.base("base_model")
+    path = config.path.with_name("provenance.json")
     if not revision and path.exists():
         provenance = Config(path, read_json(path))
         if provenance.text("base_model") == name:

@@ -25,9 +25,8 @@ _CLOCK = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 class ChatTurn(NamedTuple):
     opening: TemplateText
     closing: TemplateText  # It ends the user's turn, and begins the assistant's with thinking off.
-    stock_ids: tuple[
-        int, ...
-    ]  # Transformers gives the two these ids, with the tokens that it adds.
+    # Transformers gives the two these ids, with any tokens that only tokenizer_config.json lists.
+    stock_ids: tuple[int, ...]
 
     def check(self, tokenizer: PlainTokenizer) -> None:
         if tokenizer.ids(self.opening, self.closing) != self.stock_ids:

@@ -22,9 +22,8 @@ class Fetched(NamedTuple):
 def fetch(settings: Settings) -> Fetched:
     model, adapter, preset_format = sources(settings)
     folder = model.fetch(with_weights=False)
-    folders = Folders(
-        folder, adapter.fetch(with_weights=False) if adapter else _own_adapter(folder)
-    )
+    adapter_folder = adapter.fetch(with_weights=False) if adapter else _own_adapter(folder)
+    folders = Folders(folder, adapter_folder)
     name = settings.format or registry.recognise_format(folders, preset_format)
     registry.refuse_two_checkpoints(folders)
     format = registry.format_named(name)(folders)

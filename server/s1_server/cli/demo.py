@@ -2,7 +2,8 @@
 
 from typing import Annotated
 
-from s1_client import Client, Option, Question
+from s1_client import Client
+from s1_engine.core.messages import Option, Question
 from s1_engine.core.settings import Settings
 from s1_server import cases
 from s1_server.cli.flags import FROM_ENV
@@ -24,12 +25,12 @@ def run(*, device: Annotated[str | None, FROM_ENV] = None) -> None:
         device: cpu, cuda or cuda:N. By default, a GPU if there is one.
     """
     questions = [
-        Question(id=goal, goal=goal, options=[Option(id=label) for label in labels])
-        for goal, labels in _QUESTIONS.items()
+        Question(goal, goal, tuple(map(Option, labels))) for goal, labels in _QUESTIONS.items()
     ]
     settings = Settings(model="smolvlm", modality="image", device=device, cache_mib=0)
     with LocalServer(settings) as server, Client(server.address) as client:
-        response = client.predict(questions, image=_SCREENSHOT, capture={"kinds": ["logit_lens"]})
+        asked = map(Question.message, questions)
+        response = client.predict(asked, image=_SCREENSHOT, capture={"kinds": ["logit_lens"]})
         num_layers = len(client.server_info().layer_types)
     print(f"\nAbout {_SCREENSHOT}")
     print(f"Left to right, each option's probability after each of the {num_layers} layers:\n")

@@ -15,7 +15,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from s1.v1.decision_pb2 import Gap, GapReason, PredictResponse, Question
+from s1.v1.decision_pb2 import Gap, GapReason, PredictResponse
+from s1_engine.core.messages import Question
 
 # A terminal that closes may send this twice, so a repeat must not count as a second signal.
 HANGUP: signal.Signals | None = getattr(signal, "SIGHUP", None)  # Windows has none.
@@ -110,18 +111,7 @@ def option_labels(question: Question) -> dict[str, str]:
     """Maps the id of each of a question's possible answers to what a person would call it."""
     if question.type == "noul":
         return {"false": "no", "true": "yes"}
-    return {
-        option.id: option.label or _content(option.label_json) or option.id
-        for option in question.options
-    }
-
-
-def title_of(question: Question) -> str:
-    return question.goal or _content(question.goal_json) or question.id
-
-
-def _content(json_text: str) -> str:
-    return "" if json_text == '""' else json_text
+    return {option.id: option.label or option.id for option in question.options}
 
 
 def print_answers(questions: Sequence[Question], response: PredictResponse) -> None:
@@ -130,7 +120,7 @@ def print_answers(questions: Sequence[Question], response: PredictResponse) -> N
     for question, answer in zip(questions, response.answers, strict=True):
         by_layer = [r.logit_lens.probabilities for r in lenses if r.question_id == question.id]
         value = f"score {answer.score:.2f}, " if answer.HasField("score") else ""
-        title, labels = printable(title_of(question)), option_labels(question)
+        title, labels = printable(question.goal or question.id), option_labels(question)
         print(f"{title}  ({value}confidence {answer.confidence:.2f})")
         for id, label in labels.items():
             probability, mark = answer.probabilities[id], ">" if id == answer.choice else " "

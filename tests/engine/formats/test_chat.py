@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -21,7 +20,7 @@ from s1_engine.loading.checkpoint import Checkpoint
 from s1_server import cases
 from s1_server.cli import main
 from support import chats, deciders
-from support.checkpoints import edit_json, write_adapter
+from support.checkpoints import copy_model, edit_json, write_adapter
 from support.samples import SHARED, needs_shared, png, serve, tree
 from support.system_one import (
     COUNTS,
@@ -49,7 +48,7 @@ def unrounded(monkeypatch):
 
 @pytest.fixture
 def copied(chat, tmp_path):
-    return dataclasses.replace(chat, model=shutil.copytree(chat.model, tmp_path / "llama"))
+    return copy_model(chat, tmp_path)
 
 
 def as_stock(source, folder, name):

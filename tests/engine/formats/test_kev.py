@@ -7,7 +7,6 @@ the format, and the token ids that others have published hold the two in place.
 import dataclasses
 import json
 import os
-import shutil
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ from s1_engine.loading.checkpoint import Checkpoint
 from s1_server.cli import main
 from support import pointers
 from support.calls import refused
+from support.checkpoints import copy_model
 from support.samples import SHARED, logits, needs_shared, serve, tree
 from support.system_one import COUNTS, STATES, TICKET, TYPES, choice, messages, serving
 
@@ -110,7 +110,7 @@ def served(kev):
 
 @pytest.fixture
 def copied(kev, tmp_path):
-    return dataclasses.replace(kev, model=shutil.copytree(kev.model, tmp_path / "kev"))
+    return copy_model(kev, tmp_path)
 
 
 def edit_head(settings, **changes):

@@ -18,7 +18,7 @@ from s1_engine.loading.checkpoint import Checkpoint
 from s1_server import cases
 from support import chats, pointers
 from support.calls import refused
-from support.checkpoints import edit_json, edit_tensors
+from support.checkpoints import copy_model, edit_json, edit_tensors
 from support.samples import SHARED, logits, needs_shared, png, serve, tree
 from support.system_one import COUNTS, STATES, TICKET, TYPES, choice, messages, serving
 
@@ -60,7 +60,7 @@ def served(strands):
 
 @pytest.fixture
 def copied(strands, tmp_path):
-    return dataclasses.replace(strands, model=shutil.copytree(strands.model, tmp_path / "own"))
+    return copy_model(strands, tmp_path)
 
 
 def assert_as_the_maker_answers(sdk, maker, state, questions):

@@ -2,21 +2,20 @@
 
 import dataclasses
 import json
-import shutil
 
 import pytest
 
 from s1_engine import LoadError
 from s1_engine.loading.checkpoint import Checkpoint
 from support import chats
-from support.checkpoints import edit_json
+from support.checkpoints import copy_model, edit_json
 
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}
 
 
 @pytest.fixture
 def llama(chat, tmp_path):
-    return dataclasses.replace(chat, model=shutil.copytree(chat.model, tmp_path / "llama"))
+    return copy_model(chat, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from s1_engine import LoadError, Settings
 from s1_engine.runner import model_runner
 from support import chats
 from support.calls import refused
-from support.gpu_memory import memory_to_spare
+from support.gpu_memory import memory_to_spare, skip_under_24_gb
 from support.samples import logits, question, serve, serve_with_runner, tree
 
 ASKED = [question("Refund?", "no", "yes")]
@@ -59,6 +59,7 @@ def test_a_limit_that_was_set_is_never_lowered(chat, free):
 
 @pytest.mark.gpu
 def test_an_8b_starts_on_a_24_gb_card(tmp_path, caplog):
+    skip_under_24_gb()
     folder = chats.write_llama(tmp_path)
     LlamaConfig(**LLAMA_8B, max_position_embeddings=131_072).save_pretrained(folder)
     settings = Settings(model=folder, format="chat", random_weights=True, device="cuda")

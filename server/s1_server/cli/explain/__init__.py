@@ -15,14 +15,7 @@ from s1_server.cli.connection import ConnectionFlags
 from s1_server.cli.explain.explanation import CAVEAT, Explanation
 from s1_server.cli.flags import INT32
 from s1_server.cli.request import RequestFlags
-from s1_server.cli.terminal import (
-    CommandError,
-    describe_gap,
-    print_answers,
-    printable,
-    shortened,
-    title_of,
-)
+from s1_server.cli.terminal import CommandError, describe_gap, print_answers, printable, shortened
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".svg", ".pdf")
 
@@ -48,12 +41,12 @@ def run(
     paths = iter(_output_paths(output, len(request.questions), files))
     with connection.connect() as client:
         response, records = _predict_with_records(client, request, layer, flags.timeout)
-    print_answers(request.questions, response)
-    # The server has accepted the images' sizes, and this decodes them just as the server did.
     sent = Request.of(request)
+    print_answers(sent.questions, response)
+    # The server has accepted the images' sizes, and this decodes them just as the server did.
     pictures = [images.decode(image.data, sys.maxsize) for image in sent.images]
-    for question in request.questions:
-        print(f"\n{printable(title_of(question))}")
+    for question in sent.questions:
+        print(f"\n{printable(question.goal or question.id)}")
         for index in range(len(pictures) or 1):
             explanation, path = Explanation(response, question, records, index), next(paths)
             lines = [] if pictures else explanation.top_lines(sent.text, sent.is_json)

@@ -8,6 +8,7 @@ import numpy as np
 
 from s1.v1 import decision_pb2 as pb
 from s1_client import to_numpy
+from s1_engine.core.messages import Question
 from s1_server.cli.terminal import option_labels, shortened, sparse_warning
 
 CAVEAT = "Attention shows where the model looked. It does not prove why it answered."
@@ -27,7 +28,7 @@ class Explanation:
     def __init__(
         self,
         response: pb.PredictResponse,
-        question: pb.Question,
+        question: Question,
         records: list[pb.Record],
         image: int,
     ) -> None:

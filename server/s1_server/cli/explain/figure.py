@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 
 from s1_server.cli.explain.explanation import CAVEAT, TOP_LINES, Explanation, Line
-from s1_server.cli.terminal import shortened, title_of
+from s1_server.cli.terminal import shortened
 
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 _WIDTH_INCHES, _MAIN_INCHES, _STRIP_INCHES = 12, 6.2, 0.8
@@ -38,7 +38,7 @@ def draw(explanation: Explanation, screen: np.ndarray | list[Line], path: Path) 
             _draw_layers(strips, explanation.maps, screen)
         axes = main.subplot_mosaic([["screen", "bars"], ["screen", "lens"]], width_ratios=[2, 1])
         question = explanation.question
-        figure.suptitle(shortened(title_of(question), 110), weight="bold")
+        figure.suptitle(shortened(question.goal or question.id, 110), weight="bold")
         figure.supxlabel(f"{explanation.caption}\n{CAVEAT}", size="small", color="dimgray")
         if isinstance(screen, list):
             _draw_lines(axes["screen"], explanation, screen)

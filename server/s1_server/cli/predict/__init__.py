@@ -3,6 +3,7 @@
 from json import dumps
 from pathlib import Path
 
+from s1_engine.core.messages import Request
 from s1_server.cli.connection import ConnectionFlags
 from s1_server.cli.flags import PositiveInt
 from s1_server.cli.predict.batch import send_file
@@ -38,5 +39,5 @@ def run(
     if json:
         print(dumps(as_dict(response), indent=2))
     else:
-        print_answers(request.questions, response)
+        print_answers(Request.of(request).questions, response)
     return 0
