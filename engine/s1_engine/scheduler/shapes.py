@@ -1,7 +1,5 @@
 """The few padded shapes that steps run in, eagerly and in graphs alike."""
 
-import math
-
 from s1_kernels.tables import PAGE
 from s1_kernels.taps import READERS
 
@@ -14,15 +12,15 @@ MAX_STEP_ROWS = 8192
 MAX_SEGMENTS = READERS
 SEGMENTS_IN_A_PROMPT = 3  # Each can end in a partial page.
 _ROWS_PER_SEGMENT = 16  # A bucket's tables have room for one segment in this many rows.
-# Up to each number of rows, buckets are this far apart. Up to 128, a step's time hardly depends on
-# its rows. Each bucket is a graph to capture at start-up, and a large one takes longest.
-_STRIDES = (128, 64), (288, 32), (512, 64), (3072, 128), (math.inf, 256)
+# Each bucket is a graph to capture at start-up. Up to 128, a step's time hardly depends on its
+# rows. From 256 on it follows cuBLASLt's tiles, which fit 304 rows and waste much of 320.
+_SMALL_BUCKETS = 64, 128, 160, 192, 224, 256, 304, 384, 448, 512
 
 
 def bucket(rows: int) -> int:
-    """Rounds `rows` up: by less than a page when small, and by an eighth at most from 1,024 on."""
-    stride = next(stride for most, stride in _STRIDES if rows <= most)
-    return max(1, -(-rows // stride)) * stride
+    """Rounds `rows` up, by an eighth at most from 1,024 on."""
+    stride = 128 if rows <= 3072 else 256
+    return next((small for small in _SMALL_BUCKETS if rows <= small), -(-rows // stride) * stride)
 
 
 def buckets_through(rows: int) -> list[int]:
@@ -31,9 +29,9 @@ def buckets_through(rows: int) -> list[int]:
 
 
 def step_bucket(rows: int, segments: int) -> int:
-    """Skips the buckets of 320 and 448 rows, at which cuBLASLt is slower than at the next."""
+    """Skips the bucket of 448 rows, at which cuBLASLt is slower than at the next."""
     rows = bucket(max(rows, segments * _ROWS_PER_SEGMENT))
-    return rows + PAGE if rows in (320, 448) else rows
+    return rows + PAGE if rows == 448 else rows
 
 
 def max_segments(rows: int) -> int:

@@ -55,7 +55,7 @@ def test_one_layout_serves_any_lengths_and_screens(settings, mode):
     responses, graphs = replies(settings, requests, graph_mode=mode)
     assert len({tuple(run.layout for run in r.executions) for r in responses}) == 2
     assert {launch for response in responses for launch in launches(response)} == {mode}
-    assert graphs.captures == len(graphs.layouts) == 32  # All of them before SERVING.
+    assert graphs.captures == len(graphs.layouts) == 31  # All of them before SERVING.
     assert_equal_to_eager(settings, requests, responses)
 
 
