@@ -25,12 +25,15 @@ class CapturedProgram:
     def capture(self, program: Program, mode: GraphMode) -> None:
         """Captures with one dummy input, and checks with another. Overwrites the inputs."""
         # Running eagerly first also compiles and loads every kernel, which a capture cannot do.
+        _wipe_results(program)
         program.run_dummy(full=True)
         expected = [output.clone() for output in program.outputs]
         expected_traces = program.layer_traces.clone()
 
-        # This run replaces the results above, so a replay that skips work cannot pass on them.
-        program.run_dummy(full=False)
+        # Nothing of that run is left, so a replay that skips work cannot pass on it.
+        program.load_dummy(False)
+        program.stages[0].launch()
+        _wipe_results(program)
         self._capture_runs(program, mode)
 
         program.load_dummy(True)
@@ -56,3 +59,8 @@ class CapturedProgram:
                 self._graphs.append(self._capturer.capture(run))
                 run = self._graphs[-1].replay
             self._launches.append(run)
+
+
+def _wipe_results(program: Program) -> None:
+    for result in (*program.outputs, program.layer_traces):
+        result.zero_()
