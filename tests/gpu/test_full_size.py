@@ -74,7 +74,7 @@ def test_graphs_equal_eager_on_every_case(settings, requests, eager, mode):
 def test_a_question_alone_equals_it_among_others(settings, requests, eager):
     with serve(settings) as client:
         graphs = client.server_info().graphs
-        assert len(graphs.layouts) == graphs.captures == 88
+        assert len(graphs.layouts) == graphs.captures == 93
         assert assert_equal_to_eager(client, requests, eager) == {"whole"}
         for key, request in requests.items():
             alone = [logits(ask(client, request, [question]))[0] for question in request.questions]

@@ -220,8 +220,7 @@ class ModelRunner:
         """Yields every layout's program, largest first."""
         max_image_rows = self.vision.max_rows if self.vision else 0
         for rows in shapes.buckets_through(max(shapes.STEP_ROWS, max_image_rows)):
-            is_for_steps = rows == shapes.step_bucket(rows, 1) <= shapes.STEP_ROWS
-            for decoder in self.model.decoders.values() if is_for_steps else ():
+            for decoder in self.model.decoders.values() if rows <= shapes.STEP_ROWS else ():
                 yield self.passes.program(decoder, rows)
             if self.vision and rows <= max_image_rows:
                 yield self.vision.program(rows)

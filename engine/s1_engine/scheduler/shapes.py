@@ -13,8 +13,8 @@ MAX_SEGMENTS = READERS
 SEGMENTS_IN_A_PROMPT = 3  # Each can end in a partial page.
 _ROWS_PER_SEGMENT = 16  # A bucket's tables have room for one segment in this many rows.
 # Each bucket is a graph to capture at start-up. Up to 128, a step's time hardly depends on its
-# rows. From 256 on it follows cuBLASLt's tiles, which fit 304 rows and waste much of 320.
-_SMALL_BUCKETS = 64, 128, 160, 192, 224, 256, 304, 384, 448, 512
+# rows. From 256 on it follows cuBLASLt's tiles: 320 rows take longer than 384, and 448 than 512.
+_SMALL_BUCKETS = 64, 128, 160, 192, 224, 256, 288, 304, 384, 432, 512
 
 
 def bucket(rows: int) -> int:
@@ -25,13 +25,11 @@ def bucket(rows: int) -> int:
 
 def buckets_through(rows: int) -> list[int]:
     """Lists every bucket that up to `rows` rows can fall in, largest first."""
-    return sorted({bucket(n) for n in (*range(1, rows, PAGE // 2), rows)}, reverse=True)
+    return sorted({bucket(n) for n in (*range(1, rows, _ROWS_PER_SEGMENT), rows)}, reverse=True)
 
 
 def step_bucket(rows: int, segments: int) -> int:
-    """Skips the bucket of 448 rows, at which cuBLASLt is slower than at the next."""
-    rows = bucket(max(rows, segments * _ROWS_PER_SEGMENT))
-    return rows + PAGE if rows == 448 else rows
+    return bucket(max(rows, segments * _ROWS_PER_SEGMENT))
 
 
 def max_segments(rows: int) -> int:

@@ -55,7 +55,7 @@ def test_one_layout_serves_any_lengths_and_screens(settings, mode):
     responses, graphs = replies(settings, requests, graph_mode=mode)
     assert len({tuple(run.layout for run in r.executions) for r in responses}) == 2
     assert {launch for response in responses for launch in launches(response)} == {mode}
-    assert graphs.captures == len(graphs.layouts) == 31  # All of them before SERVING.
+    assert graphs.captures == len(graphs.layouts) == 36  # All of them before SERVING.
     assert_equal_to_eager(settings, requests, responses)
 
 
@@ -115,6 +115,14 @@ def test_a_kept_log_of_a_failed_gate_keeps_no_model(settings, is_in_graph, monke
         assert len(decoders) == 1
     assert "decoder/64 will run eagerly" in caplog.text
     assert not decoders
+
+
+@pytest.mark.parametrize("stage", ["embed", "run_layer", "read_out"])
+def test_the_gate_catches_a_graph_that_skips_a_stage(settings, is_in_graph, monkeypatch, stage):
+    sound = getattr(Decoder, stage)
+    monkeypatch.setattr(Decoder, stage, lambda *arguments: is_in_graph() or sound(*arguments))
+    responses, _ = replies(settings, [on_text(10)], modality="text", graph_max_tokens=128)
+    assert launches(responses[0]) == ["gate_failed"]
 
 
 @pytest.mark.parametrize(("operator", "pool"), [("causal_conv", 2), ("delta_rule", 6)])
