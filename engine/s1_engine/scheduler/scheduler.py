@@ -28,6 +28,7 @@ class ScheduledJob(NamedTuple):
     pieces: list[Piece]  # Rows that several jobs share belong to the first of them.
     # Maps each of its segments that this step reads to the identical segment that is computed.
     sources: dict[Segment, Segment]
+    work: float
     is_last: bool
 
 
@@ -133,7 +134,7 @@ class Scheduler:
             self._cache.trim()
         if not jobs:
             return None
-        work = {scheduled.job: sum(map(self._work_of, scheduled.pieces)) for scheduled in jobs}
+        work = {scheduled.job: scheduled.work for scheduled in jobs}
         (self._short if self._is_prefills_turn else self._last_queue.fair).charge(work)
         return Batch(builder.step, jobs, sum(work.values()))
 
@@ -172,9 +173,12 @@ class Scheduler:
         start, stop = so_far.num_scheduled, len(segment.tokens)
         return segment.work(start, stop, so_far.num_reused, self._budget.image_token_rows)
 
-    def _work_of(self, piece: Piece) -> float:
-        stop, num_reused = piece.start + piece.length, piece.segment.entry.num_reused
-        return piece.segment.work(piece.start, stop, num_reused, self._budget.image_token_rows)
+    def _work_of(self, pieces: list[Piece]) -> float:
+        token_rows = self._budget.image_token_rows
+        return sum(
+            segment.work(start, start + length, segment.entry.num_reused, token_rows)
+            for segment, start, length, *_ in pieces
+        )
 
     def _schedule_whole(
         self, builder: StepBuilder, short: dict[Job, float], max_work: Mapping[Job, float]
@@ -212,8 +216,9 @@ class Scheduler:
                 if sources.get(segment, segment) is segment:
                     is_whole = builder.place(segment, self._budget.job_rows)
                     assert is_whole
-            jobs.append(ScheduledJob(job, builder.step[num_before:], sources, is_last=True))
-            spare_work -= sum(map(self._work_of, jobs[-1].pieces))
+            pieces = builder.step[num_before:]
+            jobs.append(ScheduledJob(job, pieces, sources, self._work_of(pieces), is_last=True))
+            spare_work -= jobs[-1].work
         return jobs
 
     def _schedule_chunk(
@@ -232,7 +237,8 @@ class Scheduler:
                 assert builder.step, "the KV cache holds the longest prompt"
                 self._last_queue, queue.running = queue, job if queue.unfinished else None
                 sources = {piece.segment: piece.segment for piece in builder.step if piece.reads}
-                return [ScheduledJob(job, builder.step, sources, is_last=not queue.running)]
+                work = self._work_of(builder.step)
+                return [ScheduledJob(job, builder.step, sources, work, is_last=not queue.running)]
         return []
 
     def _can_both_finish(self, job: Job, other: Job | None) -> bool:

@@ -116,7 +116,7 @@ def test_no_page_or_slot_is_overwritten_while_it_is_needed(budget, slot_bytes, m
             continue
         memory.read(batch.step, weights)
         answered = {piece.segment for piece in batch.step if piece.ends_question}
-        for job, _, answers, is_last in batch.jobs:
+        for job, _, answers, _, is_last in batch.jobs:
             assert set(answers.values()) <= answered and answers.keys() <= unanswered[job]
             unanswered[job] -= answers.keys()
             assert is_last == (not unanswered[job])
