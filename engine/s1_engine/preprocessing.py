@@ -160,8 +160,9 @@ class Preprocessor:
     ) -> Job:
         limits, route = self._frontend.limits, self._frontend.routes[request.modality]
         for state in states.values():
-            image_tokens = sum(image.num_tokens for _, image in state.images)
-            token_limits.check_state(request, len(state.tokens) - image_tokens, limits)
+            uncounted = sum(image.num_tokens for _, image in state.images)
+            uncounted += self._frontend.format.question_tokens_in_state
+            token_limits.check_state(request, len(state.tokens) - uncounted, limits)
         parents = {s: Segment(s.tokens, route.preamble, s.images) for s in states.values()}
         children: dict[State, dict[Encoded, Segment]] = {state: {} for state in parents}
         by_question: list[list[Segment]] = [[] for _ in prompts]

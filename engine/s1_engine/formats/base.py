@@ -54,6 +54,7 @@ class DecisionFormat(ABC):
     max_images = 1
     max_options: int
     max_state_tokens = 0  # Unless 0, it bounds a state's tokens, without its images'.
+    question_tokens_in_state = 0  # That bound leaves out this many, which end every state.
     max_prompt_tokens: int | None = None  # The makers' limit, which `--max-prompt-tokens` lowers.
     max_step_reads = 64  # One step reads at most this many rows, and longer work takes more steps.
     # The makers' pixel budget replaces the image processor's, and `--max-pixels` only lowers it.

@@ -1,7 +1,7 @@
 """decider: the state first, and then each question in a prompt of its own, read by label.
 
 The chat layout puts the same words in a user's turn, and `Answer: (` in the assistant's.
-Its maker tokenizes the parts apart just as they are cut here, which is not how the whole would be.
+Its maker tokenizes the state and the question apart, which is not how the whole would be.
 """
 
 import functools
@@ -29,7 +29,7 @@ from s1_engine.inputs.parts import Control, ImageSlot, Parts, Prompt, TemplateTe
 from s1_engine.inputs.tokenizer import PlainTokenizer
 from s1_engine.scheduler.segments import Segment
 
-_CONTEXT, _ANSWER = "Context:\n", "Answer: ("
+_CONTEXT, _QUESTION, _ANSWER = "Context:\n", "\n\nQuestion:", "Answer: ("
 _IMAGE = Control("<|vision_start|>"), ImageSlot("<|image_pad|>"), Control("<|vision_end|>")
 _DEFAULT_QUESTION = "Which answer fits the context?"
 _SIDES = ("no", "yes")
@@ -65,6 +65,10 @@ class Decider(DecisionFormat):
     def bind(self, tokenizer: PlainTokenizer) -> None:
         """A stock model must be asked in the tokens that it would write itself."""
         super().bind(tokenizer)
+        # The state takes every question's first tokens, if the cut after them changes no id.
+        self._state_end = (_QUESTION,) if tokenizer.cuts_before_spaces else ()
+        self._question_start = "" if self._state_end else _QUESTION
+        self.question_tokens_in_state = len(tokenizer.ids(*self._state_end))
         if not self._turn:
             return
         self._turn.check(tokenizer)
@@ -86,7 +90,8 @@ class Decider(DecisionFormat):
     def prompts(self, request: Request) -> list[Prompt]:
         text, insertions = _state(request)
         # Its maker's server puts images before all else, even a chat template.
-        state = (*_IMAGE * len(request.images), *self._opening, text) if request.images else (text,)
+        images = (*_IMAGE * len(request.images), *self._opening) if request.images else ()
+        state = *images, text, *self._state_end
         return [
             Prompt(state, self._segments(question), len(_CONTEXT), insertions)
             for question in request.questions
@@ -139,7 +144,7 @@ class Decider(DecisionFormat):
         return (self._segment(asked, texts),)
 
     def _segment(self, asked: str, options: Sequence[str]) -> Parts:
-        question = f"\n\nQuestion: {asked}\nOptions:"
+        question = f"{self._question_start} {asked}\nOptions:"
         is_inline = len(options) <= _MAX_INLINE_OPTIONS
         lines: list[str] = []
         for label, text in zip(self._labels, options, strict=False):

@@ -44,6 +44,8 @@ class PlainTokenizer:
         self._plain.encode_special_tokens = True  # That is, as the characters that spell them.
         has_added_words = len(added) > len(self.control_ids)
         self._words = None if has_added_words else WordTokenizer.like(self._plain, definition)
+        # If so, cutting a text at a space after a visible ASCII character changes none of its ids.
+        self.cuts_before_spaces = self._words is not None
         self._passages = KnownPassages()
 
     def encode(
@@ -64,7 +66,7 @@ class PlainTokenizer:
             return ids | ids_by_text(self._plain, [t for t in texts if t not in ids], in_parallel)
 
         texts = {text for parts in segments for text in plain_texts(parts)}
-        may_cut = use_cache and self._words
+        may_cut = use_cache and self.cuts_before_spaces
         long = [text for text in texts if may_cut and len(text) > PASSAGE_CHARACTERS]
         ids = encode(texts.difference(long))
         for text in long:

@@ -181,6 +181,16 @@ def test_every_question_shares_the_state_and_the_cache_keys_on_content(sdk, clie
     assert ask(png(64, 64, 8), TYPES) == (0, cold)
 
 
+def test_the_word_that_opens_every_question_is_computed_once(client, maker):
+    one, two = (
+        client.predict(messages(asked), text=TICKET, skip_cache=True).usage
+        for asked in ({"a": choice(2)}, {"a": choice(2), "b": choice(3)})
+    )
+    shared = maker.m.tok.encode(f"Context:\n{TICKET}") + maker.m.tok.encode("\n\nQuestion:")
+    assert one.computed_tokens == one.prompt_tokens
+    assert two.computed_tokens == two.prompt_tokens - len(shared)
+
+
 def test_a_long_state_is_refused_and_never_cut(decider, maker):
     limit, num_fixed = 32_768, len(maker.m.tok.encode("Context:\n"))
     with serve(decider, max_request_tokens=1000) as client:  # Computing it would take minutes.
