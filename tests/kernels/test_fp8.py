@@ -105,3 +105,15 @@ def test_every_tile_gives_the_same_bits(columns, is_gated):
     pinned = gpu.fp8_linear(x, weight, is_gated, HALF, True)
     for rows in range(64, 4097, 32):
         assert torch.equal(gpu.fp8_linear(x[:rows], weight, is_gated, HALF, False), pinned[:rows])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [384, 2560, 9216])
+def test_long_sums_are_as_exact_as_the_librarys_fast_ones(width):
+    """Each row of `x` is also a row of the weight, and Hopper loses most on such a sum."""
+    x, weight = (twins.quantize(rows_of_any_size(n, width) / 100) for n in (70, 144))
+    exact = F.linear(*(each.values.double() * each.scales[:, None] for each in (x, weight)))
+    operands = x.values, weight.values.T, x.scales[:, None], weight.scales[None]
+    library = torch._scaled_mm(*operands, out_dtype=HALF, use_fast_accum=True)
+    ours = gpu.fp8_linear(x, weight, False, HALF, False)
+    assert (ours - exact).norm() <= 1.1 * (library - exact).norm()
