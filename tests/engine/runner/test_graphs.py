@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from s1_engine.models.decoder import Decoder
+from s1_engine.models.vision import VisionTower
 from s1_kernels import ops
 from support.samples import QUESTIONS, launches, logits, plant_fault, png, question, serve, tree
 from support.taped import TapedCapturer
@@ -123,6 +124,35 @@ def test_the_gate_catches_a_graph_that_skips_a_stage(settings, is_in_graph, monk
     monkeypatch.setattr(Decoder, stage, lambda *arguments: is_in_graph() or sound(*arguments))
     responses, _ = replies(settings, [on_text(10)], modality="text", graph_max_tokens=128)
     assert launches(responses[0]) == ["gate_failed"]
+
+
+def test_the_gate_catches_a_graph_that_keeps_stale_positions(settings, is_in_graph, monkeypatch):
+    sound = Decoder.embed
+
+    def faulty(decoder, step):
+        if is_in_graph():
+            step = dataclasses.replace(step, cos_sin=step.cos_sin.clone())
+        sound(decoder, step)
+
+    monkeypatch.setattr(Decoder, "embed", faulty)
+    responses, _ = replies(settings, [on_text(10)], modality="text", graph_max_tokens=128)
+    assert launches(responses[0]) == ["gate_failed"]
+
+
+def test_one_eager_run_catches_a_tower_that_writes_nothing(settings, is_in_graph, monkeypatch):
+    sound, eager_rows = VisionTower.run, []
+
+    def faulty(tower, image, features, variances):
+        if is_in_graph():
+            features = features.clone()
+        else:
+            eager_rows.append(len(features))
+        sound(tower, image, features, variances)
+
+    monkeypatch.setattr(VisionTower, "run", faulty)
+    _, graphs = replies(settings, [], graph_max_tokens=128)
+    assert graphs.gate_failures == 2
+    assert (eager_rows.count(64), eager_rows.count(128)) == (1, 1)
 
 
 @pytest.mark.parametrize(("operator", "pool"), [("causal_conv", 2), ("delta_rule", 6)])

@@ -30,9 +30,10 @@ class CapturedProgram:
         expected = [output.clone() for output in program.outputs]
         expected_traces = program.layer_traces.clone()
 
-        # Nothing of that run is left, so a replay that skips work cannot pass on it.
+        # A replay that skips work must not pass on what that run left between stages or after them.
         program.load_dummy(False)
-        program.stages[0].launch()
+        if len(program.stages) > 1:
+            program.stages[0].launch()
         _wipe_results(program)
         self._capture_runs(program, mode)
 

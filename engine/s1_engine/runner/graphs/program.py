@@ -29,7 +29,7 @@ class Stage(NamedTuple):
 @dataclass(frozen=True)
 class Program:
     layout: Layout
-    stages: list[Stage]  # The first overwrites every buffer that they hand on.
+    stages: list[Stage]  # The first overwrites all that the second reads.
     # Overwrites the inputs with made-up ones that use the scratch cache. True fills every row.
     load_dummy: Callable[[bool], None]
     outputs: list[Tensor]
