@@ -103,7 +103,7 @@ def test_hoppers_tiles(hopper, rows, columns, is_gated):
 def test_every_tile_gives_the_same_bits(columns, is_gated):
     x, weight = (gpu.quantize(rows_of_any_size(n, 2560) / 100) for n in (4096, columns))
     pinned = gpu.fp8_linear(x, weight, is_gated, HALF, True)
-    for rows in range(64, 4097, 32):
+    for rows in range(64, 4097, 16):
         assert torch.equal(gpu.fp8_linear(x[:rows], weight, is_gated, HALF, False), pinned[:rows])
 
 
