@@ -41,6 +41,9 @@ _SCANS_AT_ONCE = 8
 # Up to this many scans finish sooner in one serial launch than with a launch for each wave.
 _MAX_SERIAL_SCANS = 4
 _HALF_STAGES = 3 if IS_HOPPER else 2
+# The second wave is mostly questions, of a chunk or two. They gain nothing from a deep pipeline,
+# and with this many stages two programs share an SM on Hopper, and hide each other's first loads.
+_SECOND_WAVE_STAGES = 2
 _DOUBLINGS = tl.constexpr(PAGE.value.bit_length() - 1)
 
 
@@ -242,13 +245,13 @@ def delta_rule(
     num_waves, num_scans, _ = tables.scans.shape
     is_serial = num_scans <= _MAX_SERIAL_SCANS
     at_once = 1 if is_serial else min(num_scans, _SCANS_AT_ONCE)
-    for waves in tables.scans.split(num_waves if is_serial else 1):
+    for wave, scans in enumerate(tables.scans.split(num_waves if is_serial else 1)):
         _scan_chunks[cdiv(value_dim, block_v), heads, at_once](
             *(*inputs, values, *squares, log_decays, states, outputs),
-            *(tables.chunks, waves, num_scans, len(waves), scale),
+            *(tables.chunks, scans, num_scans, len(scans), scale),
             *(heads, group, key_dim, value_dim, padded(key_dim), block_v),
             num_warps=warps,
-            num_stages=stages,
+            num_stages=min(stages, _SECOND_WAVE_STAGES) if wave else stages,
             launch_pdl=IS_HOPPER,
         )
     return out
