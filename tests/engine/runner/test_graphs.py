@@ -152,7 +152,8 @@ def test_one_eager_run_catches_a_tower_that_writes_nothing(settings, is_in_graph
     monkeypatch.setattr(VisionTower, "run", faulty)
     _, graphs = replies(settings, [], graph_max_tokens=128)
     assert graphs.gate_failures == 2
-    assert (eager_rows.count(64), eager_rows.count(128)) == (1, 1)
+    cross_checks = settings.device == "cuda"  # A GPU also holds the smallest against the twins.
+    assert (eager_rows.count(64), eager_rows.count(128)) == (1 + cross_checks, 1)
 
 
 @pytest.mark.parametrize(("operator", "pool"), [("causal_conv", 2), ("delta_rule", 6)])
