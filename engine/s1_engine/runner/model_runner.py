@@ -157,7 +157,7 @@ class ModelRunner:
 
     def only_replays(self, batch: Batch) -> bool:
         """Says whether `run` would do little but replay a graph or two, for a batch of one job."""
-        step, [(job, *_)], _ = batch
+        step, [(job, *_)] = batch.step, batch.jobs
         with_images = (piece for piece in step if piece.segment.images)
         images = [span.image for piece in with_images for span in image_spans(piece)]
         if job.sparsity or len(images) > 1 or not self._observer.is_brief(job):

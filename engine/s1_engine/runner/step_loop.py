@@ -2,7 +2,7 @@
 
 The engine thread schedules the next step when the running one is nearly done: early enough to keep
 the device busy, and late enough to take in what has arrived meanwhile. If launches still come late,
-the next is scheduled as soon as the last has begun.
+the next is scheduled as soon as the last has begun, unless that is a chunk of a long prefill.
 
 A job that finds the engine idle would spend much of its time waking threads. So the event loop
 schedules that job's first step, and launches it too if replaying a graph or two finishes the job.
@@ -174,7 +174,8 @@ class StepLoop:
         self._collector.submit(step, launched)
         if launched.was_late and not self._was_idle and (self._outputs or has_refused):
             self._priority.turn_on()
-        if self._priority.is_on:
+        # Scheduling a step ahead of a chunk would make a short job wait for the next chunk too.
+        if self._priority.is_on and not step.batch.is_chunk:
             self._was_idle, self._work_ahead = False, step.batch.work
             self._runner.wait_until_begun()
         else:

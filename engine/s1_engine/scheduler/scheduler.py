@@ -46,6 +46,7 @@ class Batch(NamedTuple):
     step: Step
     jobs: list[ScheduledJob]
     work: float
+    is_chunk: bool  # It is part of a job that fits in no step.
 
 
 @dataclass(eq=False)
@@ -136,7 +137,7 @@ class Scheduler:
             return None
         work = {scheduled.job: scheduled.work for scheduled in jobs}
         (self._short if self._is_prefills_turn else self._last_queue.fair).charge(work)
-        return Batch(builder.step, jobs, sum(work.values()))
+        return Batch(builder.step, jobs, sum(work.values()), is_chunk=not self._is_prefills_turn)
 
     def abort(self, failed: Batch) -> list[Job]:
         """Undoes a batch that could not be launched, and returns the jobs that are lost with it."""

@@ -1,6 +1,7 @@
 """Requests share steps, and nothing else: not answers, failures or records."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from s1_client import to_numpy
 from s1_engine.runner import step_loop
 from s1_engine.runner.model_runner import ModelRunner
+from s1_engine.runner.priority import LaunchPriority
 from s1_engine.runner.step_loop import StepLoop
 from s1_engine.scheduler import shapes
 from s1_engine.scheduler.scheduler import Scheduler, StepBudget
@@ -78,6 +80,23 @@ def test_a_long_tree_lets_short_requests_through(client):
             send(ONE, text=TREE, request_id="text")
             send(ONE, image=png(90, 70), request_id="image")
         assert steps_of(stream, 3) == [["long"], ["image"], ["long"], ["text"]]
+
+
+def test_priority_does_not_put_a_second_chunk_before_a_short_request(client, monkeypatch):
+    monkeypatch.setattr(LaunchPriority, "is_on", True)
+    is_running, release = blocked(monkeypatch, ModelRunner, "wait_until_nearly_done")
+    with subscribed(client) as stream, ThreadPoolExecutor() as senders:
+        try:
+            senders.submit(client.predict, ONE, text=tree(LONG), request_id="long")
+            assert is_running.wait(PATIENCE), "the next chunk was scheduled without a wait"
+            tasks, post = [], StepLoop.post
+            monkeypatch.setattr(StepLoop, "post", lambda *a: post(*a) or tasks.append(a))
+            senders.submit(client.predict, ONE, text=TREE, request_id="short")
+            until(lambda: tasks)
+        finally:
+            release.set()
+        steps = of_kind(through_decisions(stream, 2), "step")
+    assert [step.request_id for step in steps] == ["long", "short", "long"]
 
 
 def test_an_image_that_spans_steps_is_seen_once_with_others_between(tiny, monkeypatch):
