@@ -241,8 +241,12 @@ def test_killing_a_replica_under_load_loses_no_request_and_shows_as_a_gap(fronte
     originals = set(client.server_info().replicas)
     with subscribed(client, "decision") as stream, ThreadPoolExecutor(8) as pool:
         workers = [pool.submit(load, worker) for worker in range(8)]
+        records = []
         try:
             until(lambda: len(answered) > 40)
+            # Those answers are about a few states, which one replica may own by chance.
+            while {record.replica for record in records} != originals:
+                records.append(next(stream))
             victim = replica_processes(frontend)[0]
             victim.suspend()  # So that it surely dies with requests in flight.
             until(lambda: Scrape(frontend.http_url, token=TOKEN)("s1_queue_requests") == 8)
@@ -254,7 +258,7 @@ def test_killing_a_replica_under_load_loses_no_request_and_shows_as_a_gap(fronte
             worker.result()
         [lost] = originals - set(client.server_info().replicas)
         unseen = {response.request_id for response in answered if response.replica != lost}
-        records = []
+        unseen -= {record.request_id for record in records if record.replica != lost}
         while unseen or not of_kind(records, "gap"):
             records.append(record := next(stream))
             unseen -= {record.request_id} if record.replica != lost else set()
