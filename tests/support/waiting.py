@@ -38,6 +38,13 @@ def blocked(monkeypatch, owner, name):
     return entered, release
 
 
+def posted_tasks(monkeypatch):
+    """Gives a list that grows by one as each task is posted to the engine thread."""
+    tasks, post = [], StepLoop.post
+    monkeypatch.setattr(StepLoop, "post", lambda *a: post(*a) or tasks.append(a))
+    return tasks
+
+
 @contextlib.contextmanager
 def held_engine(client):
     """Gives a function that sends a request, waits until it is queued, and returns its future.

@@ -25,7 +25,7 @@ from support.calls import refused
 from support.records import EVERYTHING, subscribed, through_decisions
 from support.samples import QUESTIONS, TREE, launches, logits, png, serve, tree
 from support.taped import TapedCapturer
-from support.waiting import PATIENCE, a_while, blocked, held_engine, until
+from support.waiting import PATIENCE, a_while, blocked, held_engine, posted_tasks, until
 
 ONE = QUESTIONS[:1]
 EVENT_LOOP, THREADS = ["s1-server", "s1-server"], ["s1-engine_0", "s1-collector_0"]
@@ -192,8 +192,7 @@ def test_a_question_about_a_cached_screen_is_a_lone_replay(settings, device):
 
 def test_calls_that_arrive_meanwhile_share_the_next_step(settings, device, monkeypatch):
     entered, release = blocked(monkeypatch, ModelRunner, "wait_until_nearly_done")
-    posts, post = [], StepLoop.post
-    monkeypatch.setattr(StepLoop, "post", lambda *a: post(*a) or posts.append(a))
+    posts = posted_tasks(monkeypatch)
     texts = [tree(digits) for digits in (10, 11, 12)]
     with ThreadPoolExecutor() as pool, serve(settings) as client:
         device.free.clear()

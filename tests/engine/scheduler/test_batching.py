@@ -11,13 +11,12 @@ from s1_client import to_numpy
 from s1_engine.runner import step_loop
 from s1_engine.runner.model_runner import ModelRunner
 from s1_engine.runner.priority import LaunchPriority
-from s1_engine.runner.step_loop import StepLoop
 from s1_engine.scheduler import shapes
 from s1_engine.scheduler.scheduler import Scheduler, StepBudget
 from support.mixed import assert_served_alike
 from support.records import assert_numbered, kind, of_kind, subscribed, through_decisions
 from support.samples import QUESTIONS, TREE, launches, logits, png, serve, tree
-from support.waiting import PATIENCE, blocked, held_engine, until
+from support.waiting import PATIENCE, blocked, held_engine, posted_tasks, until
 
 ONE = QUESTIONS[:1]
 LONG = shapes.STEP_ROWS + 100
@@ -89,8 +88,7 @@ def test_priority_does_not_put_a_second_chunk_before_a_short_request(client, mon
         try:
             senders.submit(client.predict, ONE, text=tree(LONG), request_id="long")
             assert is_running.wait(PATIENCE), "the next chunk was scheduled without a wait"
-            tasks, post = [], StepLoop.post
-            monkeypatch.setattr(StepLoop, "post", lambda *a: post(*a) or tasks.append(a))
+            tasks = posted_tasks(monkeypatch)
             senders.submit(client.predict, ONE, text=TREE, request_id="short")
             until(lambda: tasks)
         finally:
@@ -129,8 +127,7 @@ def test_an_expired_request_leaves_the_queue_and_harms_none_that_share_its_work(
 
 
 def test_an_expired_long_request_ends_with_its_step(client, monkeypatch):
-    tasks, post = [], StepLoop.post
-    monkeypatch.setattr(StepLoop, "post", lambda *a: post(*a) or tasks.append(a))
+    tasks = posted_tasks(monkeypatch)
     entered, release = blocked(monkeypatch, ModelRunner, "run")
     with subscribed(client) as stream:
         try:

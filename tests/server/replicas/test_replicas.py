@@ -257,11 +257,12 @@ def test_killing_a_replica_under_load_loses_no_request_and_shows_as_a_gap(fronte
         for worker in workers:
             worker.result()
         [lost] = originals - set(client.server_info().replicas)
-        unseen = {response.request_id for response in answered if response.replica != lost}
-        unseen -= {record.request_id for record in records if record.replica != lost}
-        while unseen or not of_kind(records, "gap"):
-            records.append(record := next(stream))
-            unseen -= {record.request_id} if record.replica != lost else set()
+
+        def surviving(messages):
+            return {each.request_id for each in messages if each.replica != lost}
+
+        while surviving(answered) - surviving(records) or not of_kind(records, "gap"):
+            records.append(next(stream))
     assert_numbered(records)
     for gap in of_kind(records, "gap"):
         assert (gap.replica, gap.gap.reasons) == (lost, [GapReason.GAP_REASON_REPLICA_LOST])
