@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from s1.v1 import decision_pb2 as pb
+from s1_engine.core.errors import StepFailed
 from s1_engine.core.messages import Request
 from s1_engine.core.settings import Settings
 from s1_engine.core.validation import check_request, check_text_size
@@ -47,28 +48,33 @@ class Engine:
         self._step_loop: StepLoop | None = None
         self._telemetry = Telemetry(settings)
 
-    async def predict(self, request: Request) -> pb.PredictResponse:
+    async def predict(self, sent: Request) -> pb.PredictResponse:
         assert self._step_loop
         arrived = time.perf_counter()
         with self._telemetry.idle_gate.request(), contextlib.ExitStack() as stack:
-            request, wanted = self._accept(request)
+            request, wanted = self._accept(sent)
             self._step_loop.make_way()
             job = await self._preprocessor.build(request)
             job.caller, job.timeout, job.arrived = request.caller, request.timeout, arrived
             capture = stack.enter_context(self._telemetry.capture(wanted)) if wanted else None
             job.subscribers = self._subscribers(request, job, capture)
             prepared = time.perf_counter()
-            with self._step_loop.run(job) as output:
-                response = self._unanswered(request, job)  # The device is at work meanwhile.
-                await output.done
+            try:
+                with self._step_loop.run(job) as output:
+                    response = self._unanswered(request, job)  # The device is at work meanwhile.
+                    await output.done
+                self._answer(response, request, job, output)
+            except (StepFailed, FloatingPointError):
+                if job.subscribers:  # An audit needs the input that the model failed on.
+                    job.subscribers.announce(sent, None, output.last_step)
+                raise
 
-            self._answer(response, request, job, output)
             response.timing.prepare_ms = 1000 * (prepared - arrived)
             response.timing.queue_ms = 1000 * (output.started - prepared)
             response.timing.model_ms = 1000 * (output.finished - output.started)
             response.timing.total_ms = 1000 * (time.perf_counter() - arrived)
             if job.subscribers:
-                job.subscribers.announce(response, output.last_step)
+                job.subscribers.announce(sent, response, output.last_step)
             if capture:
                 await capture.collect(response.records.add)
             return response
@@ -77,7 +83,7 @@ class Engine:
         """Checks the request's fields for every transport and format, and fills in the defaults."""
         frontend, shape, wanted = self._model.frontend, self._model.shape, None
         if request.capture:
-            wanted = selections.resolve(request.capture, shape.layer_types, self.settings.telemetry)
+            wanted = selections.resolve(request.capture, shape.layer_types, self.settings)
         check_request(request, frontend.limits, frontend.routes.keys())
         # A stray image is often past the limit on text too, but its sender needs to hear of this.
         stray_images.check(request, frontend.limits.max_text_bytes)
@@ -101,7 +107,8 @@ class Engine:
             subscribers.append(capture)
         if not subscribers:
             return None
-        watching = RequestSubscribers(request, job, subscribers, self._model.frontend.format.logits)
+        readout, fingerprint = self._model.frontend.logits, self._model.fingerprint
+        watching = RequestSubscribers(request, job, subscribers, readout, fingerprint)
         if not request.images and watching.wanting(pb.RECORD_KIND_ATTENTION_MAP):
             watching.characters = self._workers.submit(self._preprocessor.characters, request)
         return watching
@@ -131,9 +138,10 @@ class Engine:
     ) -> None:
         response.executions.extend(output.executions)
         response.usage.computed_tokens = output.computed_tokens
+        frontend = self._model.frontend
         for question, own in zip(request.questions, job.by_question, strict=True):
-            outputs = [output.head_outputs[segment] for segment in own]
-            write_answer(response.answers.add(), self._model.frontend.format, question, outputs)
+            logits = frontend.logits(question, [output.head_outputs[segment] for segment in own])
+            write_answer(response.answers.add(), frontend.format, question, logits)
 
     async def info(self) -> pb.GetServerInfoResponse:
         return self._model.info(self._telemetry.info())

@@ -119,7 +119,7 @@ class Service:
         self.availability.check()
         message = parse(await _read(call))
         self.availability.check()  # The server may have begun to stop during the read.
-        wanted = selections.resolve(message, self.model.layer_types, self.settings.telemetry)
+        wanted = selections.resolve(message, self.model.layer_types, self.settings)
         if (count := self.num_subscribers) >= (limit := self.settings.max_subscribers):
             cause = f"there are {count} subscribers; the limit is {limit} (max_subscribers)"
             raise Overloaded(cause)

@@ -24,8 +24,8 @@ if "serve" in sys.orig_argv:
         kept.append((os.open(os.devnull, os.O_RDONLY), b"x" * (8 << 20)))
         threading.Thread(target=threading.Event().wait, daemon=True).start()
     RequestSubscribers.announce = leaky
-    engine.write_answer = lambda answer, format, question, outputs: write(
-        answer, format, question, [outputs[0] + [0.01 * random.random(), *[0] * 25]]
+    engine.write_answer = lambda answer, format, question, logits: write(
+        answer, format, question, logits + [0.01 * random.random(), *[0] * 25][: len(logits)]
     )
 """
 # These depend on how fast the machine is, or on a longer run.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import grpc
 
-from s1.v1.decision_pb2 import Record, StreamRecordsResponse, Tensor
+from s1.v1.decision_pb2 import RECORD_KIND_REQUEST, Record, StreamRecordsResponse, Tensor
 
 if TYPE_CHECKING:
     import numpy as np
@@ -52,6 +52,8 @@ def _whole_records(message: StreamRecordsResponse, parts: list[bytes]) -> Iterat
                 continue
             tensor.data, tensor.offset = b"".join(parts), 0
             parts.clear()
+            if record.kind == RECORD_KIND_REQUEST:  # One that is too large for a message comes so.
+                record.request.ParseFromString(tensor.data)
         yield record
 
 

@@ -52,6 +52,7 @@ class RequestFields(TypedDict, total=False):
     page_scorer: int | str | None  # The short names are "mean_key" and "quest".
     dense_questions: bool | None  # None leaves it to the server, whose default is true.
     skip_cache: bool
+    tags: Mapping[str, str] | None
 
 
 def build_request(questions: Questions, given: RequestFields) -> PredictRequest:

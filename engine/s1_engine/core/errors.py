@@ -57,7 +57,7 @@ class Unavailable(CallError):
 
 
 class TelemetryOff(CallError):
-    """The call wants records from a server that takes none."""
+    """The call wants records that the server was not started to take."""
 
 
 class TelemetryFailed(CallError):

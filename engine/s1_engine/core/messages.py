@@ -7,7 +7,8 @@ anew each time. Answers, records and counts are made as those messages in the fi
 import copy
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -97,6 +98,7 @@ class Request:
     capture: pb.Capture | None = None
     sparsity: Sparsity | None = None
     skip_cache: bool = False
+    tags: Mapping[str, str] = field(default_factory=dict)
     tenant: str = ""  # Tenants share no cached work.
     caller: str = ""  # Callers share the engine equally.
     timeout: float = math.inf  # The caller waits this many seconds from when an engine gets it.
@@ -115,7 +117,25 @@ class Request:
             copy.deepcopy(message.capture) if message.HasField("capture") else None,
             _sparsity(message),
             message.skip_cache,
+            dict(message.tags),
         )
+
+    def message(self) -> pb.PredictRequest:
+        """Returns a message that `of` reads as this request."""
+        message = pb.PredictRequest(
+            request_id=self.id,
+            questions=[question.message() for question in self.questions],
+            app=self.app,
+            task_family=self.task_family,
+            capture=self.capture,
+            skip_cache=self.skip_cache,
+            tags=self.tags,
+            **(self.sparsity._asdict() if self.sparsity else {}),
+        )
+        setattr(message, self.text_field, self.text)
+        for data, size, reference, *_ in self.images:
+            message.images.add(data=data, rgb_size=size and size._asdict(), reference=reference)
+        return message
 
     @property
     def modality(self) -> Modality:

@@ -93,6 +93,8 @@ class GraphBounds:
 class Settings(GraphBounds, Limits, ModelSettings):
     """Everything that configures an engine. A bad value raises `LoadError`."""
 
+    calibration: str | Path | None = None
+    """A file of temperatures that `s1 eval --save-calibration` has fitted for these weights."""
     graph: bool = True
     """Use CUDA graphs on a GPU."""
     graph_mode: GraphMode = "whole"
@@ -101,6 +103,8 @@ class Settings(GraphBounds, Limits, ModelSettings):
     """Device memory for caching screens between requests. 0 caches none."""
     telemetry: bool = True
     """Serve StreamRecords and requests' captures."""
+    record_inputs: bool = False
+    """Let watchers ask for every request's state, images, questions and options."""
     telemetry_ring_mib: int = 256
     """Device memory for records on their way to the host."""
     telemetry_queue_mib: int = 256
@@ -109,6 +113,8 @@ class Settings(GraphBounds, Limits, ModelSettings):
     def __post_init__(self) -> None:
         for setting in fields(self):
             _check(setting, getattr(self, setting.name))
+        if self.record_inputs and not self.telemetry:
+            raise LoadError("record_inputs needs telemetry, which is off")
 
 
 def _check(setting: Field[Any], value: object) -> None:

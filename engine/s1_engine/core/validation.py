@@ -1,6 +1,6 @@
 """The checks on a request that hold in every format, and need neither decoding nor tokenizing."""
 
-from collections.abc import Collection, Sequence, Sized
+from collections.abc import Collection, Mapping, Sequence, Sized
 from typing import Any
 
 from s1.v1 import decision_pb2 as pb
@@ -17,6 +17,7 @@ from s1_engine.core.settings import Modality
 
 MAX_LEVELS = 10  # This is the System One API's limit, and no model was trained on more.
 MAX_ID_BYTES = 256  # Each record of a request repeats its id and a question's.
+MAX_TAGS = 16  # It repeats these too.
 UNKNOWN_TYPE = 'must be "choice", "noul" or "score"'
 
 
@@ -34,6 +35,7 @@ def check_request(request: Request, limits: pb.Limits, modalities: Collection[Mo
     if request.sparsity:
         _check_sparsity(request.sparsity, limits.min_page_budget)
     _check_id_size("request_id", request.id)
+    check_tags(request.tags)
     _check_ids("questions", request.questions)
     for index, question in enumerate(request.questions):
         _check_question(f"questions[{index}]", question)
@@ -64,6 +66,15 @@ def check_image_count(count: int, limits: pb.Limits, field: str = "images") -> N
         raise InvalidRequest(field, "this server was started for text only, and takes no images")
     if count > limits.max_images:
         raise OverLimit(field, f"the state has {count} images", "max_images", limits.max_images)
+
+
+def check_tags(tags: Mapping[str, str]) -> None:
+    if len(tags) > MAX_TAGS:
+        raise OverLimit("tags", f"has {len(tags)} entries", "max_tags", MAX_TAGS)
+    for name, value in tags.items():
+        if not name or max(len(name.encode()), len(value.encode())) > MAX_ID_BYTES:
+            cause = f"a name must have 1 to {MAX_ID_BYTES} bytes, and a value up to {MAX_ID_BYTES}"
+            raise InvalidRequest("tags", cause)
 
 
 def _check_question(field: str, question: Question) -> None:

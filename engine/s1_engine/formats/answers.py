@@ -1,4 +1,4 @@
-"""Turns the head's outputs for one question into its answer."""
+"""Turns one question's logits into its answer."""
 
 import math
 from collections.abc import Sequence
@@ -35,10 +35,10 @@ def score_confidence(probabilities: Sequence[float]) -> float:
 
 
 def write_answer(
-    answer: pb.Answer, format: "DecisionFormat", question: Question, outputs: Sequence[np.ndarray]
+    answer: pb.Answer, format: "DecisionFormat", question: Question, readout: np.ndarray
 ) -> None:
     """Fills a blank answer where it lies in the response, since copying a map is slow."""
-    values = format.logits(question, outputs).tolist()
+    values = readout.tolist()
     if not all(map(math.isfinite, values)):
         raise FloatingPointError("the model gave non-finite logits")
     answer.question_id, answer.type = question.id, question.type

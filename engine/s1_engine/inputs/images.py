@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import logging
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 
@@ -12,6 +13,7 @@ from PIL import Image
 from PIL.ExifTags import Base as Tag
 from PIL.ImageFile import ImageFile
 
+from s1_engine.core import messages
 from s1_engine.core.errors import InvalidRequest, OverLimit
 from s1_engine.core.messages import Size
 from s1_engine.inputs import pillow, png
@@ -51,6 +53,11 @@ def decode(
         return pillow.read_pixels(_open(data, file_type, max_pixels), data)
 
 
+def accepted_pixels(sent: messages.Image) -> np.ndarray:
+    """Gives a client the pixels that a server saw in an image that it has accepted."""
+    return np.asarray(decode(sent.data, sys.maxsize, sent.rgb_size))
+
+
 def check_header(data: bytes, max_pixels: int, rgb_size: Size | None = None) -> None:
     """Refuses an image whose type or size `decode` would refuse, without decoding it."""
     if rgb_size:
@@ -64,8 +71,14 @@ def check_header(data: bytes, max_pixels: int, rgb_size: Size | None = None) -> 
             _open(data, file_type, max_pixels)
 
 
+def type_of(start: bytes) -> str | None:
+    """Returns a name such as "PNG", if the bytes begin as an image that is read here."""
+    matches = (name for name, (sign, _) in pillow.READERS.items() if re.match(sign, start, re.S))
+    return next(matches, None)
+
+
 def looks_like_image(start: bytes) -> bool:
-    return any(re.match(signature, start, re.DOTALL) for signature, _ in pillow.READERS.values())
+    return bool(type_of(start))
 
 
 def silence_libraries() -> None:
@@ -90,9 +103,8 @@ def _bare_pixels(data: bytes, size: Size, max_pixels: int) -> np.ndarray:
 
 
 def _identify(data: bytes) -> str:
-    for file_type, (signature, _) in pillow.READERS.items():
-        if re.match(signature, data, re.DOTALL):
-            return file_type
+    if file_type := type_of(data):
+        return file_type
     if _BASE64.match(data):
         raise InvalidRequest("image", "holds base64 text; send the file's own bytes")
     if _PATH.fullmatch(data[:8192]):

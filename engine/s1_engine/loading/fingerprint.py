@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -38,12 +38,20 @@ def fingerprinting(
         facts = _settings(checkpoint, device, dtype) | {n: d.result() for n, d in digests.items()}
         if quantization := checkpoint.settings.quantize:
             facts["quantization"] = quantization
-        return blake3(json.dumps(facts, sort_keys=True).encode()).hexdigest(_NUM_BYTES)
+        return _digest(facts)
 
     try:
         yield fingerprint
     finally:
         threads.shutdown(cancel_futures=True)
+
+
+def calibrated(fingerprint: str, temperatures: Mapping[str, float]) -> str:
+    return _digest({"base": fingerprint, "temperatures": dict(temperatures)})
+
+
+def _digest(facts: dict[str, Any]) -> str:
+    return blake3(json.dumps(facts, sort_keys=True).encode()).hexdigest(_NUM_BYTES)
 
 
 def _settings(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:

@@ -3,16 +3,21 @@
 import dataclasses
 import logging
 import time
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import LoadError
+from s1_engine.core.messages import Question
 from s1_engine.core.settings import Limits, Modality, Settings
+from s1_engine.loading.calibration import read_calibration
 from s1_engine.loading.checkpoint import Checkpoint
 from s1_engine.loading.device import pick_device
-from s1_engine.loading.fingerprint import fingerprinting
+from s1_engine.loading.fingerprint import calibrated, fingerprinting
 from s1_engine.loading.memory import require_host_room
 from s1_engine.loading.model import load_weights, weight_bytes, weights_names
 from s1_engine.observing.ring_observer import RingObserver
@@ -45,6 +50,7 @@ class Frontend:
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, device_type: str) -> None:
         self.format = format = checkpoint.format
+        self.temperatures: dict[str, float] = {}  # A calibration's are here, by question type.
         self.vision = checkpoint.vision
         self.resizer = Resizer(self.vision) if self.vision else None
         self.routes: dict[Modality, Route] = {}
@@ -71,9 +77,14 @@ class Frontend:
         }
         self.limits = pb.Limits(max_pixels=checkpoint.max_pixels, **limits)
 
+    def logits(self, question: Question, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        """Answers and lenses are both read through this."""
+        return self.format.logits(question, outputs) / self.temperatures.get(question.type, 1)
+
 
 class LoadedModel:
     def __init__(self, settings: Settings, telemetry: Telemetry) -> None:
+        calibration = read_calibration(Path(settings.calibration)) if settings.calibration else None
         self._device, dtype = pick_device(settings)
         device_name = "CPU"
         if self._device.type == "cuda":
@@ -89,6 +100,8 @@ class LoadedModel:
         with fingerprinting(checkpoint, self._device, dtype) as fingerprint:
             decoders, tower = load_weights(checkpoint, self._device, dtype, is_fp8)
             self.fingerprint = fingerprint()
+        if calibration:
+            self._calibrate(calibration, f"{settings.calibration}")
         loaded, first = time.perf_counter(), next(iter(decoders.values()))
         self.shape = first.shape
         model = Model(
@@ -123,12 +136,22 @@ class LoadedModel:
             device_name=device_name,
             dtype=self.shape.dtype,
             quantization=settings.quantize,
+            calibration=calibration,
             layer_types=self.shape.layer_types,
             hidden_size=self.shape.width,
             limits=frontend.limits,
             pinned_products=self.runner.pinned_matmuls,
             warm_up_seconds=time.perf_counter() - loaded,
         )
+
+    def _calibrate(self, calibration: pb.Calibration, file: str) -> None:
+        if calibration.base_fingerprint != self.fingerprint:
+            raise LoadError(
+                f"{file} was fitted for other weights or settings: its fingerprint is "
+                f"{calibration.base_fingerprint}, and this model's is {self.fingerprint}"
+            )
+        self.frontend.temperatures = dict(calibration.temperatures)
+        self.fingerprint = calibrated(self.fingerprint, calibration.temperatures)
 
     def info(self, telemetry: pb.TelemetryInfo) -> pb.GetServerInfoResponse:
         """Any thread may call this, since protobuf holds the GIL while it copies a message."""

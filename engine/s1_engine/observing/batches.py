@@ -3,6 +3,7 @@
 A batch is queued as its step is launched, so that order and losses are settled by then.
 """
 
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -14,11 +15,14 @@ import numpy as np
 from s1.enums import short_name
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.faults import log_fault
-from s1_engine.core.messages import ModelShape, Question
+from s1_engine.core.messages import ModelShape, Question, Request
 
 logger = logging.getLogger(__name__)
 
-# The decision format turns the head's outputs into a question's logits with this.
+# gRPC's clients end a stream at a message of 4 MiB, and a request or its decision could be larger.
+MAX_RECORD_BYTES = 3 << 20
+
+# This turns the head's outputs into a question's logits, as for its answer.
 Readout = Callable[[Question, Sequence[np.ndarray]], np.ndarray]
 # This appends a blank record to a message. Filling it in place spares a copy of each tensor.
 AddRecord = Callable[[], pb.Record]
@@ -85,6 +89,28 @@ class DecisionBatch(RecordBatch):
         yield record
 
 
+@dataclass(eq=False)
+class RequestBatch(RecordBatch):
+    """Shares the request's images and texts, and copies them only when read."""
+
+    request: Request
+
+    def write(self, sequence: int, add: AddRecord, max_data_bytes: int) -> Iterator[pb.Record]:
+        def begin() -> pb.Record:
+            (record := add()).CopyFrom(self.record)
+            record.sequence = sequence
+            return record
+
+        data = self.request.message().SerializeToString()
+        if len(data) <= MAX_RECORD_BYTES:
+            (record := begin()).request.ParseFromString(data)
+            yield record
+            return
+        for record in _split_tensor(np.frombuffer(data, np.uint8), max_data_bytes, begin):
+            record.tensor.dtype, record.tensor.shape[:] = "uint8", [len(data)]
+            yield record
+
+
 class GapBatch(RecordBatch):
     """Stands for batches that a subscriber missed one after another."""
 
@@ -92,6 +118,7 @@ class GapBatch(RecordBatch):
         step, time = first.record.step, first.record.unix_micros
         gap = pb.Gap(first_step=step, last_step=step)
         record = pb.Record(kind=pb.RECORD_KIND_GAP, step=step, unix_micros=time, gap=gap)
+        record.fingerprint = first.record.fingerprint
         super().__init__(record, 0, is_ready=True)
         self.extend(first, reason)
 
@@ -194,8 +221,14 @@ class LayerBatch(RecordBatch):
         self, data: np.ndarray, max_bytes: int, begin: _Begin
     ) -> Iterator[pb.Record]:
         for index, layer in enumerate(data):
-            for offset in range(0, len(layer), max_bytes):
-                tensor = (record := begin(index)).tensor
-                tensor.data = layer[offset : offset + max_bytes].tobytes()
-                tensor.offset, tensor.total_bytes = offset, len(layer)
-                yield record
+            yield from _split_tensor(layer, max_bytes, functools.partial(begin, index))
+
+
+def _split_tensor(
+    data: np.ndarray, max_bytes: int, begin: Callable[[], pb.Record]
+) -> Iterator[pb.Record]:
+    for offset in range(0, len(data), max_bytes):
+        tensor = (record := begin()).tensor
+        tensor.data = data[offset : offset + max_bytes].tobytes()
+        tensor.offset, tensor.total_bytes = offset, len(data)
+        yield record

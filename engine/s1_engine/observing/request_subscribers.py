@@ -1,6 +1,7 @@
 """Who watches one request, and which rows of a step belong to which of its questions."""
 
 import functools
+import sys
 import time
 from collections import defaultdict
 from concurrent.futures import Future
@@ -10,7 +11,7 @@ import numpy as np
 
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.messages import Request
-from s1_engine.observing.batches import DecisionBatch, Readout, Span
+from s1_engine.observing.batches import DecisionBatch, Readout, RecordBatch, RequestBatch, Span
 from s1_engine.observing.subscribers import Subscriber
 from s1_engine.scheduler.segments import Job, Piece, Segment
 
@@ -37,9 +38,15 @@ def map_regions(state: Segment) -> list[tuple[range, tuple[int, ...]]]:
 
 class RequestSubscribers:
     def __init__(
-        self, request: Request, job: Job, subscribers: list[Subscriber], readout: Readout
+        self,
+        request: Request,
+        job: Job,
+        subscribers: list[Subscriber],
+        readout: Readout,
+        fingerprint: str,
     ) -> None:
         self.request, self.subscribers, self.readout = request, subscribers, readout
+        self._common = pb.Record(request_id=request.id, tags=request.tags, fingerprint=fingerprint)
         self.needs_ring = any(each.selection.needs_ring for each in subscribers)
         self.needs_taps = any(each.selection.needs_taps for each in subscribers)
         self.has_capture = any(each.is_lossless for each in subscribers)
@@ -52,8 +59,9 @@ class RequestSubscribers:
         return [each for each in self.subscribers if kind in each.selection.layers_by_kind]
 
     def blank_record(self, kind: pb.RecordKind, stamp: Stamp) -> pb.Record:
-        step, unix_micros = stamp
-        return pb.Record(kind=kind, step=step, unix_micros=unix_micros, request_id=self.request.id)
+        record = pb.Record(kind=kind, step=stamp.step, unix_micros=stamp.unix_micros)
+        record.MergeFrom(self._common)
+        return record
 
     def kept_bytes(self, kind: pb.RecordKind) -> int:
         """Estimates what a queued batch keeps of the request. A lens keeps whole questions."""
@@ -94,19 +102,25 @@ class RequestSubscribers:
                 spans += (Span(id, tokens, places, shape, None, n, image) for id, n in owners)
         return spans
 
-    def announce(self, response: pb.PredictResponse, step: int) -> None:
-        if subscribers := self.wanting(pb.RECORD_KIND_DECISION):
-            record = self.blank_record(pb.RECORD_KIND_DECISION, Stamp.now(step))
-            batch = DecisionBatch(
-                record, self._id_bytes, response.SerializeToString(), is_ready=True
-            )
-            for subscriber in subscribers:
-                if subscriber.admits(batch):
-                    subscriber.add(batch)
+    def announce(self, sent: Request, response: pb.PredictResponse | None, step: int) -> None:
+        """Posts a request's last records. Callers may reuse an id, so their stamp pairs them."""
+        stamp = Stamp.now(step)
+        if self.wanting(kind := pb.RECORD_KIND_REQUEST):
+            contents = sent.text, sent.app, sent.task_family, *(each.data for each in sent.images)
+            nbytes = self._id_bytes + self._question_bytes + sum(map(sys.getsizeof, contents))
+            self._post(RequestBatch(self.blank_record(kind, stamp), nbytes, sent, is_ready=True))
+        if response and self.wanting(kind := pb.RECORD_KIND_DECISION):
+            record, data = self.blank_record(kind, stamp), response.SerializeToString()
+            self._post(DecisionBatch(record, self._id_bytes, data, is_ready=True))
+
+    def _post(self, batch: RecordBatch) -> None:
+        for subscriber in self.wanting(batch.record.kind):
+            if subscriber.admits(batch):
+                subscriber.add(batch)
 
     @functools.cached_property
     def _id_bytes(self) -> int:
-        ids = [self.request.id]
+        ids = [self.request.id, *self.request.tags, *self.request.tags.values()]
         for question in self.request.questions:
             ids += question.id, *(option.id for option in question.options)
         return len("".join(ids).encode()) + _BYTES_PER_STRING * len(ids)

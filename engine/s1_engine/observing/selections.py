@@ -7,14 +7,17 @@ from typing import NamedTuple
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import InvalidRequest, OverLimit, TelemetryOff
 from s1_engine.core.messages import ModelShape, Question, Request
+from s1_engine.core.settings import Settings
 from s1_engine.scheduler.segments import Job, Segment
 from s1_engine.scheduler.shapes import MAX_SEGMENTS, STEP_ROWS
 from s1_kernels.tables import PAGE
 
 _DEFAULT_KINDS = frozenset({pb.RECORD_KIND_STEP, pb.RECORD_KIND_DECISION})
+_NOT_OF_A_STEP = frozenset({pb.RECORD_KIND_REQUEST, pb.RECORD_KIND_DECISION, pb.RECORD_KIND_GAP})
 _BY_ROW = frozenset({pb.RECORD_KIND_HIDDEN_STATE, pb.RECORD_KIND_LAYER_STATS})
-# These bound what a record, and an option's entry in it, take on the wire beside their ids.
-_RECORD_BYTES = 120
+# These bound what a record, a tag and an option's entry take on the wire beside their texts.
+_RECORD_BYTES = 160
+_TAG_BYTES = 10
 _OPTION_BYTES = 24
 _EXECUTION_BYTES = 20
 
@@ -29,8 +32,7 @@ class Selection(NamedTuple):
 
     @property
     def needs_ring(self) -> bool:
-        """A decision is made of the response, and every other record is taken from a step."""
-        return not self.layers_by_kind.keys() <= {pb.RECORD_KIND_DECISION, pb.RECORD_KIND_GAP}
+        return not self.layers_by_kind.keys() <= _NOT_OF_A_STEP
 
     @property
     def needs_taps(self) -> bool:
@@ -46,14 +48,19 @@ class Selection(NamedTuple):
 
 
 def resolve(
-    wanted: pb.Capture | pb.StreamRecordsRequest, layer_types: Sequence[int], is_enabled: bool
+    wanted: pb.Capture | pb.StreamRecordsRequest, layer_types: Sequence[int], settings: Settings
 ) -> Selection:
-    if not is_enabled:
+    if not settings.telemetry:
         raise TelemetryOff("this server was started with --no-telemetry")
     prefix = "capture." if isinstance(wanted, pb.Capture) else ""
     kinds, layers = frozenset(wanted.kinds) or _DEFAULT_KINDS, frozenset(wanted.layers)
     if unknown := kinds - set(pb.RecordKind.values()[1:]):
         raise InvalidRequest(f"{prefix}kinds", f"{min(unknown)} is not a kind of record")
+    if pb.RECORD_KIND_REQUEST in kinds:
+        if isinstance(wanted, pb.Capture):
+            raise InvalidRequest("capture.kinds", "request is a kind for streams only")
+        if not settings.record_inputs:
+            raise TelemetryOff("this server was started without --record-inputs")
     if wanted.rows not in pb.Rows.values():
         raise InvalidRequest(f"{prefix}rows", f"{wanted.rows} is not a choice of rows")
     all_layers = frozenset(range(len(layer_types)))
@@ -93,6 +100,7 @@ def check_capture_fits(
 
 def most_response_bytes(selection: Selection, request: Request, job: Job, shape: ModelShape) -> int:
     record = _RECORD_BYTES + len(request.id.encode())
+    record += sum(_TAG_BYTES + len((name + tag).encode()) for name, tag in request.tags.items())
     answers = 8 * record  # A response holds these once: the model's name, usage and timing.
     in_one_layer: Counter[pb.RecordKind] = Counter()
     # A token has a value in an attention map, and in a text two offsets as varints.

@@ -11,7 +11,7 @@ from s1.enums import short_name
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.errors import TelemetryFailed
 from s1_engine.core.faults import log_fault, summary
-from s1_engine.observing.batches import AddRecord, GapBatch, RecordBatch
+from s1_engine.observing.batches import MAX_RECORD_BYTES, AddRecord, GapBatch, RecordBatch
 from s1_engine.observing.idle_gate import IdleGate
 from s1_engine.observing.selections import Selection
 
@@ -23,8 +23,6 @@ _MESSAGE_RECORDS = 192
 _MESSAGE_BYTES = 512 << 10
 _RECORDS_AT_ONCE = 8  # Encoding pauses within this many records of a step's end.
 _BACKLOG_BATCHES = 32  # A subscriber with this many waiting is several requests behind.
-# gRPC's clients end a stream at a message of 4 MiB, and one caller's decision could be larger.
-_RECORD_BYTES = 3 << 20
 _totals_lock = threading.Lock()
 
 
@@ -64,7 +62,7 @@ class Subscriber:
         """Returns whether to add a batch, and notes it as missed if there is no room."""
         if self._max_bytes is None:
             return self._is_open
-        if batch.unsplit_bytes > _RECORD_BYTES:
+        if batch.unsplit_bytes > MAX_RECORD_BYTES:
             self.miss(batch, pb.GAP_REASON_TOO_LARGE)
         elif self.queued_bytes + batch.nbytes > self._max_bytes:
             self.miss(batch, pb.GAP_REASON_QUEUE_FULL)

@@ -21,6 +21,7 @@ class Telemetry:
         self.idle_gate = IdleGate()
         self.totals = pb.TelemetryInfo(
             enabled=settings.telemetry,
+            record_inputs=settings.record_inputs,
             ring_mib=settings.telemetry_ring_mib,
             queue_mib=settings.telemetry_queue_mib,
             records=dict.fromkeys(by_short_name(pb.RecordKind), 0),

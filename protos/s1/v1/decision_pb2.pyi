@@ -43,6 +43,7 @@ class RecordKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     RECORD_KIND_LOGIT_LENS: _ClassVar[RecordKind]
     RECORD_KIND_GAP: _ClassVar[RecordKind]
     RECORD_KIND_ATTENTION_MAP: _ClassVar[RecordKind]
+    RECORD_KIND_REQUEST: _ClassVar[RecordKind]
 
 class Rows(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -91,6 +92,7 @@ RECORD_KIND_LAYER_STATS: RecordKind
 RECORD_KIND_LOGIT_LENS: RecordKind
 RECORD_KIND_GAP: RecordKind
 RECORD_KIND_ATTENTION_MAP: RecordKind
+RECORD_KIND_REQUEST: RecordKind
 ROWS_UNSPECIFIED: Rows
 ROWS_ANSWER: Rows
 ROWS_QUESTION: Rows
@@ -107,7 +109,14 @@ GAP_REASON_DISCONNECTED: GapReason
 GAP_REASON_TOO_LARGE: GapReason
 
 class PredictRequest(_message.Message):
-    __slots__ = ("request_id", "image", "text", "questions", "app", "task_family", "skip_cache", "capture", "page_budget", "page_scorer", "dense_questions", "rgb_size", "images", "state_json")
+    __slots__ = ("request_id", "image", "text", "questions", "app", "task_family", "skip_cache", "capture", "page_budget", "page_scorer", "dense_questions", "rgb_size", "images", "state_json", "tags")
+    class TagsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +131,7 @@ class PredictRequest(_message.Message):
     RGB_SIZE_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     STATE_JSON_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     image: bytes
     text: str
@@ -136,7 +146,8 @@ class PredictRequest(_message.Message):
     rgb_size: ImageSize
     images: _containers.RepeatedCompositeFieldContainer[Image]
     state_json: str
-    def __init__(self, request_id: _Optional[str] = ..., image: _Optional[bytes] = ..., text: _Optional[str] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., app: _Optional[str] = ..., task_family: _Optional[str] = ..., skip_cache: _Optional[bool] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., page_budget: _Optional[int] = ..., page_scorer: _Optional[_Union[PageScorer, str]] = ..., dense_questions: _Optional[bool] = ..., rgb_size: _Optional[_Union[ImageSize, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., state_json: _Optional[str] = ...) -> None: ...
+    tags: _containers.ScalarMap[str, str]
+    def __init__(self, request_id: _Optional[str] = ..., image: _Optional[bytes] = ..., text: _Optional[str] = ..., questions: _Optional[_Iterable[_Union[Question, _Mapping]]] = ..., app: _Optional[str] = ..., task_family: _Optional[str] = ..., skip_cache: _Optional[bool] = ..., capture: _Optional[_Union[Capture, _Mapping]] = ..., page_budget: _Optional[int] = ..., page_scorer: _Optional[_Union[PageScorer, str]] = ..., dense_questions: _Optional[bool] = ..., rgb_size: _Optional[_Union[ImageSize, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., state_json: _Optional[str] = ..., tags: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Image(_message.Message):
     __slots__ = ("data", "rgb_size", "reference")
@@ -322,7 +333,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("models", "random_weights", "device", "device_name", "dtype", "limits", "graphs", "pinned_products", "layer_types", "hidden_size", "telemetry", "cache", "warm_up_seconds", "queue", "device_memory_bytes", "replicas", "format", "model_names", "steps", "fingerprint", "quantization")
+    __slots__ = ("models", "random_weights", "device", "device_name", "dtype", "limits", "graphs", "pinned_products", "layer_types", "hidden_size", "telemetry", "cache", "warm_up_seconds", "queue", "device_memory_bytes", "replicas", "format", "model_names", "steps", "fingerprint", "quantization", "calibration")
     class ModelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -358,6 +369,7 @@ class GetServerInfoResponse(_message.Message):
     STEPS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    CALIBRATION_FIELD_NUMBER: _ClassVar[int]
     models: _containers.ScalarMap[str, str]
     random_weights: bool
     device: str
@@ -379,7 +391,23 @@ class GetServerInfoResponse(_message.Message):
     steps: StepInfo
     fingerprint: str
     quantization: str
-    def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ..., layer_types: _Optional[_Iterable[_Union[LayerType, str]]] = ..., hidden_size: _Optional[int] = ..., telemetry: _Optional[_Union[TelemetryInfo, _Mapping]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., warm_up_seconds: _Optional[float] = ..., queue: _Optional[_Union[QueueInfo, _Mapping]] = ..., device_memory_bytes: _Optional[int] = ..., replicas: _Optional[_Mapping[str, GetServerInfoResponse]] = ..., format: _Optional[str] = ..., model_names: _Optional[_Iterable[str]] = ..., steps: _Optional[_Union[StepInfo, _Mapping]] = ..., fingerprint: _Optional[str] = ..., quantization: _Optional[str] = ...) -> None: ...
+    calibration: Calibration
+    def __init__(self, models: _Optional[_Mapping[str, str]] = ..., random_weights: _Optional[bool] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., dtype: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., graphs: _Optional[_Union[GraphInfo, _Mapping]] = ..., pinned_products: _Optional[_Iterable[str]] = ..., layer_types: _Optional[_Iterable[_Union[LayerType, str]]] = ..., hidden_size: _Optional[int] = ..., telemetry: _Optional[_Union[TelemetryInfo, _Mapping]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., warm_up_seconds: _Optional[float] = ..., queue: _Optional[_Union[QueueInfo, _Mapping]] = ..., device_memory_bytes: _Optional[int] = ..., replicas: _Optional[_Mapping[str, GetServerInfoResponse]] = ..., format: _Optional[str] = ..., model_names: _Optional[_Iterable[str]] = ..., steps: _Optional[_Union[StepInfo, _Mapping]] = ..., fingerprint: _Optional[str] = ..., quantization: _Optional[str] = ..., calibration: _Optional[_Union[Calibration, _Mapping]] = ...) -> None: ...
+
+class Calibration(_message.Message):
+    __slots__ = ("base_fingerprint", "temperatures")
+    class TemperaturesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    BASE_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURES_FIELD_NUMBER: _ClassVar[int]
+    base_fingerprint: str
+    temperatures: _containers.ScalarMap[str, float]
+    def __init__(self, base_fingerprint: _Optional[str] = ..., temperatures: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class StepInfo(_message.Message):
     __slots__ = ("rows", "by_rows")
@@ -530,7 +558,14 @@ class StreamRecordsResponse(_message.Message):
     def __init__(self, records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("sequence", "step", "kind", "request_id", "question_id", "layer", "token_start", "token_end", "unix_micros", "tensor", "step_report", "decision", "layer_stats", "logit_lens", "gap", "char_starts", "char_ends", "replica", "prompt_index", "image_index")
+    __slots__ = ("sequence", "step", "kind", "request_id", "question_id", "layer", "token_start", "token_end", "unix_micros", "tensor", "step_report", "decision", "layer_stats", "logit_lens", "gap", "request", "char_starts", "char_ends", "replica", "prompt_index", "image_index", "fingerprint", "tags")
+    class TagsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -546,11 +581,14 @@ class Record(_message.Message):
     LAYER_STATS_FIELD_NUMBER: _ClassVar[int]
     LOGIT_LENS_FIELD_NUMBER: _ClassVar[int]
     GAP_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
     CHAR_STARTS_FIELD_NUMBER: _ClassVar[int]
     CHAR_ENDS_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     PROMPT_INDEX_FIELD_NUMBER: _ClassVar[int]
     IMAGE_INDEX_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     step: int
     kind: RecordKind
@@ -566,12 +604,15 @@ class Record(_message.Message):
     layer_stats: LayerStats
     logit_lens: LogitLens
     gap: Gap
+    request: PredictRequest
     char_starts: _containers.RepeatedScalarFieldContainer[int]
     char_ends: _containers.RepeatedScalarFieldContainer[int]
     replica: str
     prompt_index: int
     image_index: int
-    def __init__(self, sequence: _Optional[int] = ..., step: _Optional[int] = ..., kind: _Optional[_Union[RecordKind, str]] = ..., request_id: _Optional[str] = ..., question_id: _Optional[str] = ..., layer: _Optional[int] = ..., token_start: _Optional[int] = ..., token_end: _Optional[int] = ..., unix_micros: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., step_report: _Optional[_Union[StepReport, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., layer_stats: _Optional[_Union[LayerStats, _Mapping]] = ..., logit_lens: _Optional[_Union[LogitLens, _Mapping]] = ..., gap: _Optional[_Union[Gap, _Mapping]] = ..., char_starts: _Optional[_Iterable[int]] = ..., char_ends: _Optional[_Iterable[int]] = ..., replica: _Optional[str] = ..., prompt_index: _Optional[int] = ..., image_index: _Optional[int] = ...) -> None: ...
+    fingerprint: str
+    tags: _containers.ScalarMap[str, str]
+    def __init__(self, sequence: _Optional[int] = ..., step: _Optional[int] = ..., kind: _Optional[_Union[RecordKind, str]] = ..., request_id: _Optional[str] = ..., question_id: _Optional[str] = ..., layer: _Optional[int] = ..., token_start: _Optional[int] = ..., token_end: _Optional[int] = ..., unix_micros: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., step_report: _Optional[_Union[StepReport, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., layer_stats: _Optional[_Union[LayerStats, _Mapping]] = ..., logit_lens: _Optional[_Union[LogitLens, _Mapping]] = ..., gap: _Optional[_Union[Gap, _Mapping]] = ..., request: _Optional[_Union[PredictRequest, _Mapping]] = ..., char_starts: _Optional[_Iterable[int]] = ..., char_ends: _Optional[_Iterable[int]] = ..., replica: _Optional[str] = ..., prompt_index: _Optional[int] = ..., image_index: _Optional[int] = ..., fingerprint: _Optional[str] = ..., tags: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data", "offset", "total_bytes")
@@ -668,7 +709,7 @@ class Gap(_message.Message):
     def __init__(self, missed: _Optional[int] = ..., missed_by_kind: _Optional[_Mapping[str, int]] = ..., first_step: _Optional[int] = ..., last_step: _Optional[int] = ..., reasons: _Optional[_Iterable[_Union[GapReason, str]]] = ...) -> None: ...
 
 class TelemetryInfo(_message.Message):
-    __slots__ = ("enabled", "ring_mib", "queue_mib", "subscribers", "ring_bytes", "captured_bytes", "queued_bytes", "records", "missed_records")
+    __slots__ = ("enabled", "ring_mib", "queue_mib", "subscribers", "ring_bytes", "captured_bytes", "queued_bytes", "records", "missed_records", "record_inputs")
     class RecordsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -692,6 +733,7 @@ class TelemetryInfo(_message.Message):
     QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     MISSED_RECORDS_FIELD_NUMBER: _ClassVar[int]
+    RECORD_INPUTS_FIELD_NUMBER: _ClassVar[int]
     enabled: bool
     ring_mib: int
     queue_mib: int
@@ -701,4 +743,5 @@ class TelemetryInfo(_message.Message):
     queued_bytes: int
     records: _containers.ScalarMap[str, int]
     missed_records: _containers.ScalarMap[str, int]
-    def __init__(self, enabled: _Optional[bool] = ..., ring_mib: _Optional[int] = ..., queue_mib: _Optional[int] = ..., subscribers: _Optional[int] = ..., ring_bytes: _Optional[int] = ..., captured_bytes: _Optional[int] = ..., queued_bytes: _Optional[int] = ..., records: _Optional[_Mapping[str, int]] = ..., missed_records: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    record_inputs: bool
+    def __init__(self, enabled: _Optional[bool] = ..., ring_mib: _Optional[int] = ..., queue_mib: _Optional[int] = ..., subscribers: _Optional[int] = ..., ring_bytes: _Optional[int] = ..., captured_bytes: _Optional[int] = ..., queued_bytes: _Optional[int] = ..., records: _Optional[_Mapping[str, int]] = ..., missed_records: _Optional[_Mapping[str, int]] = ..., record_inputs: _Optional[bool] = ...) -> None: ...

@@ -86,7 +86,8 @@ class DecisionServiceServicer:
 
         INVALID_ARGUMENT: an unknown kind, layer or choice of rows, the attention map of a DeltaNet
         layer, or a rate out of range. RESOURCE_EXHAUSTED: there are too many subscribers.
-        FAILED_PRECONDITION: telemetry is off. INTERNAL: telemetry failed; subscribing again may work.
+        FAILED_PRECONDITION: telemetry is off, or REQUEST is asked of a server without --record-inputs.
+        INTERNAL: telemetry failed; subscribing again may work.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -9,7 +9,16 @@ import grpc
 
 from s1_engine.core.errors import LoadError
 from s1_server.cli import flags
-from s1_server.cli.terminal import CommandError, UsageError, describe_error, printable, report
+from s1_server.cli.terminal import (
+    CommandError,
+    UsageError,
+    describe_error,
+    discard,
+    printable,
+    report,
+)
+
+_SIGPIPE_STATUS = 141
 
 
 class _EscapingFormatter(logging.Formatter):
@@ -32,6 +41,9 @@ def run_command(function: Callable[..., int | None], argv: Sequence[str]) -> int
     except UsageError as error:
         report(f"{name}: {error}")
         sys.exit(2)
+    except BrokenPipeError:  # A reader such as `head` has exited.
+        discard(sys.stdout)
+        return _SIGPIPE_STATUS
     except (LoadError, CommandError, OSError) as error:
         message = str(error)
     except grpc.RpcError as error:

@@ -3,7 +3,7 @@
 import codecs
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import webencodings
@@ -12,8 +12,28 @@ from s1_client.credentials import TOKEN, TOKEN_RULE
 from s1_server.cli.terminal import CommandError
 
 # Undecodable bytes become a lone surrogate, which no valid bytes do, and so spoil only their line.
-_UNDECODABLE = "\udcff"
-codecs.register_error(__name__, lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+UNDECODABLE = "\udcff"
+codecs.register_error(__name__, lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+
+
+def is_regular(path: Path) -> bool:
+    """A pipe or standard input has no folder of its own, and cannot be read twice."""
+    return path.is_file() and path.parent not in (Path("/dev"), Path("/dev/fd"))
+
+
+def folder_of(path: Path) -> Path:
+    """Returns where the relative paths in a file start."""
+    return path.parent if is_regular(path) else Path()
+
+
+def check_output(flag: str, path: Path, inputs: Iterable[Path | None]) -> None:
+    """Refuses, before any work is done, a file that could not or should not be written."""
+    if not path.parent.is_dir():
+        raise CommandError(f"{flag} {path}: there is no folder {path.parent}")
+    if path.is_dir():
+        raise CommandError(f"{path} is a folder; choose another {flag}")
+    if path.exists() and any(map(path.samefile, filter(None, inputs))):
+        raise CommandError(f"{path} is the input itself; choose another {flag}")
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -36,7 +56,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 def check_decoded(line: str, number: int, source: object) -> str:
     """Returns the line if it is text, and otherwise raises an error that names `source`."""
-    if _UNDECODABLE in line:
+    if UNDECODABLE in line:
         raise CommandError(f"{source} is not UTF-8 or UTF-16 text, in line {number}")
     if "\0" in line:
         raise CommandError(f"{source} holds NUL bytes; if it is UTF-16, it needs a byte-order mark")

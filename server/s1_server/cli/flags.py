@@ -1,9 +1,10 @@
 """Makes flags from a function's parameters and docstring, with Cyclopts.
 
 A parameter that is a dataclass gives one flag for each field. Every integer flag is a whole number,
-and every float flag is positive.
+and every float flag is positive, unless it is a `Fraction`.
 """
 
+import contextlib
 import functools
 import math
 import re
@@ -106,5 +107,13 @@ def _is_positive(text: str) -> bool:
         return False
 
 
+def _convert_fraction(_: Any, tokens: Sequence[Token]) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (value := float(tokens[-1].value)) <= 1:
+            return value
+    raise UsageError(f"argument {tokens[-1].keyword}: {tokens[-1].value!r} is not from 0 to 1")
+
+
+Fraction = Annotated[float, Parameter(converter=_convert_fraction)]
 PositiveInt = Annotated[int, Parameter(converter=functools.partial(_convert, minimum=1))]
 INT32 = Parameter(validator=validators.Number(lt=2**31))  # The protocol can carry no more.

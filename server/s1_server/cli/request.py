@@ -1,4 +1,4 @@
-"""Builds a request from the flags that `s1 predict` and `s1 explain` share, or from JSON."""
+"""Builds a request from the flags that the client commands share, or from JSON."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,13 +18,40 @@ from s1_server.cli.files import read_text
 from s1_server.cli.flags import INT32, flag_name
 from s1_server.cli.terminal import CommandError, UsageError
 
-TEXT_FLAGS = ("text", "text_file", "state_file")
-QUESTION_FLAGS = ("option", "questions")
+_TEXT_FLAGS = ("text", "text_file", "state_file")
+_QUESTION_FLAGS = ("option", "questions")
 
 
 @Parameter(name="*", group="Request")
 @dataclass(frozen=True, kw_only=True)
-class RequestFlags:
+class CommonFlags:
+    """These hold for every request that a command sends."""
+
+    app: str = ""
+    """The application on the screen."""
+    task_family: str = ""
+    """The kind of task."""
+    page_budget: Annotated[int | None, INT32] = None
+    """Use sparse attention, which is approximate, over this many pages of 64 tokens."""
+    page_scorer: Annotated[str | None, Parameter(choices=by_short_name(PageScorer))] = None
+    """How sparse attention chooses pages. By default, mean_key."""
+    dense_questions: Annotated[bool | None, Parameter(negative_bool="no-")] = None
+    """Hold only the state to the page budget. It is on by default, and far more accurate."""
+    skip_cache: bool = False
+    """Neither read nor write the server's cache of screens."""
+    timeout: float | None = None
+    """The call's deadline in seconds."""
+
+    def common_fields(self) -> dict[str, Any]:
+        """Returns the request's fields other than its state and questions."""
+        names = ("app", "task_family", "skip_cache", "page_budget", "dense_questions")
+        scorer = number_of(PageScorer, self.page_scorer or 0)
+        return {name: getattr(self, name) for name in names} | {"page_scorer": scorer}
+
+
+@Parameter(name="*", group="Request")
+@dataclass(frozen=True, kw_only=True)
+class RequestFlags(CommonFlags):
     image: list[Path] | None = None
     """An image of the state, such as a screenshot. It may be repeated."""
     text: str | None = None
@@ -41,44 +68,28 @@ class RequestFlags:
     """An option, or a score's level from the lowest up. Repeat it for each."""
     questions: Path | None = None
     """A JSON file: a list of the protocol's questions, or the HTTP API's object of them."""
-    app: str = ""
-    """The application on the screen."""
-    task_family: str = ""
-    """The kind of task."""
-    page_budget: Annotated[int | None, INT32] = None
-    """Use sparse attention, which is approximate, over this many pages of 64 tokens."""
-    page_scorer: Annotated[str | None, Parameter(choices=by_short_name(PageScorer))] = None
-    """How sparse attention chooses pages. By default, mean_key."""
-    dense_questions: Annotated[bool | None, Parameter(negative_bool="no-")] = None
-    """Hold only the state to the page budget. It is on by default, and far more accurate."""
-    skip_cache: bool = False
-    """Neither read nor write the server's cache of screens."""
-    timeout: float | None = None
-    """The call's deadline in seconds."""
 
     def given(self, *names: str) -> list[str]:
         """Returns the flags, among the named ones, that were on the command line."""
         return [flag_name(name) for name in names if getattr(self, name) is not None]
 
-    def common_fields(self) -> dict[str, Any]:
-        """Returns the request's fields other than its state and questions."""
-        names = ("app", "task_family", "skip_cache", "page_budget", "dense_questions")
-        scorer = number_of(PageScorer, self.page_scorer or 0)
-        return {name: getattr(self, name) for name in names} | {"page_scorer": scorer}
+    def check_beside_file(self) -> None:
+        if given := self.given("image", *_TEXT_FLAGS, *_QUESTION_FLAGS, "goal", "type"):
+            raise UsageError(f"argument {given[0]}: not allowed with argument --requests")
 
     def build(self) -> PredictRequest:
-        for names in (TEXT_FLAGS, QUESTION_FLAGS):
+        for names in (_TEXT_FLAGS, _QUESTION_FLAGS):
             if len(given := self.given(*names)) > 1:
                 raise UsageError(f"argument {given[1]}: not allowed with argument {given[0]}")
-        self._require_one("image", *TEXT_FLAGS)
+        self._require_one("image", *_TEXT_FLAGS)
         if self.type != "noul":
-            self._require_one(*QUESTION_FLAGS)
+            self._require_one(*_QUESTION_FLAGS)
         if self.questions and (self.goal or self.type):
             flag = "--goal" if self.goal else "--type"
             raise CommandError(f"{flag} goes with --option; each question of a file has its own")
         request = PredictRequest(text=self.text, **self.common_fields())
         if self.questions:
-            request.questions.extend(_read_questions(self.questions))
+            request.questions.extend(read_questions(self.questions))
         else:
             options = [Option(id=label) for label in self.option or ()]
             request.questions.add(id="question", goal=self.goal, options=options, type=self.type)
@@ -96,12 +107,16 @@ class RequestFlags:
 
 def add_images(request: PredictRequest, paths: Sequence[Path]) -> None:
     for path in paths:
-        if not (data := path.read_bytes()):
-            raise CommandError(f"{path} is empty")
         if len(paths) == 1 and not request.image:
-            request.image = data
+            request.image = read_image(path)
         else:
-            request.images.add(data=data)
+            request.images.add(data=read_image(path))
+
+
+def read_image(path: Path) -> bytes:
+    if not (data := path.read_bytes()):
+        raise CommandError(f"{path} is empty")
+    return data
 
 
 def read_state_text(path: Path) -> str:
@@ -133,7 +148,7 @@ def request_from_json(fields: dict[str, Any]) -> PredictRequest:
     _check_objects(fields.get("images", []), "images", "data")
     for index, question in enumerate(questions):
         _check_objects(question.get("options") or [], f"questions[{index}].options")
-    for name in ("capture", "rgb_size"):
+    for name in ("capture", "rgb_size", "tags"):
         if not isinstance(fields.get(name, {}), dict):
             raise ValueError(f"{name} must be a JSON object")
     try:
@@ -157,7 +172,7 @@ def _read_json(path: Path) -> Any:
         raise CommandError(f"{path} is not JSON: {error}{hint}") from None
 
 
-def _read_questions(path: Path) -> list[Question]:
+def read_questions(path: Path) -> list[Question]:
     try:
         return list(request_from_json({"questions": _read_json(path)}).questions)
     except ValueError as error:

@@ -181,6 +181,7 @@ def _description(info: pb.GetServerInfoResponse) -> str:
     models = printable(" and ".join(sorted(set(info.models.values()))))
     how = f"in the {info.format} format, on {device} in {info.dtype}"
     how += f", quantized to {info.quantization}" * bool(info.quantization)
+    how += ", calibrated" * info.HasField("calibration")
     return f"{models}, {how}; fingerprint {info.fingerprint}"
 
 

@@ -21,6 +21,7 @@ from s1_server.cli.flags import INT32, PositiveInt
 from s1_server.cli.terminal import HANGUP, STOP_SIGNALS, CommandError, describe_error, report
 
 _KINDS = [name for name in by_short_name(pb.RecordKind) if name != "gap"]
+_NOT_BY_LAYER = {"step", "decision", "request"}
 _READ_AHEAD = 16  # Handing over one record at a time would wake a thread for each.
 _IDLE_SECONDS = 0.5  # A stream that is idle for this long has no record in flight.
 _TICK_SECONDS = 0.05
@@ -56,7 +57,7 @@ def subscribe(client: Client, flags: SubscriptionFlags) -> Iterator[Iterator[pb.
     When a stream ends, it subscribes again. Once that wait is over, however it ends, there is a gap
     whose time is the last moment up to which the old stream is known to be complete.
     """
-    if (flags.layer or flags.rows != "answer") and set(flags.kind) <= {"step", "decision"}:
+    if (flags.layer or flags.rows != "answer") and _NOT_BY_LAYER.issuperset(flags.kind):
         raise CommandError("--layer and --rows need a --kind that is about layers")
     subscription = _Subscription(client, flags)
     with contextlib.ExitStack() as handlers:

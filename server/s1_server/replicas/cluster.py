@@ -127,11 +127,10 @@ class Cluster:
             graceful_shutdown_timeout_s=1,
             logging_config=_QUIET,
         )
-        model, adapter = _absolute(settings.model), settings.adapter and _absolute(settings.adapter)
+        paths = {name: getattr(settings, name) for name in ("model", "adapter", "calibration")}
+        absolute: dict[str, Any] = {name: path and _absolute(path) for name, path in paths.items()}
         device = "cuda" if gpus else "cpu"
-        application = deployment.bind(
-            dataclasses.replace(settings, model=model, adapter=adapter, device=device)
-        )
+        application = deployment.bind(dataclasses.replace(settings, **absolute, device=device))
         if _is_unused():
             serve.start(proxy_location="Disabled", logging_config=_QUIET)
         self._is_deployed = True
@@ -181,8 +180,8 @@ class Cluster:
 
 
 def _absolute(source: str | Path) -> str | Path:
-    """Resolves a folder, since a replica has another working directory. A hub id is kept."""
-    return Path(source).resolve() if Path(source).is_dir() else source
+    """Resolves a path, since a replica has another working directory. A hub id is kept."""
+    return Path(source).resolve() if Path(source).exists() else source
 
 
 def _is_unused() -> bool:

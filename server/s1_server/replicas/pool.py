@@ -32,7 +32,7 @@ _ATTEMPTS = 2  # The request itself may be what crashes replicas, so it is resen
 _RETRY_SECONDS = 1.0
 _INFO_SECONDS = 2  # A replica that takes longer to report is left out of the totals.
 # These fields of a server's info are the same in every replica, and are not summed.
-_NOT_COUNTS = re.compile(r"max_.*|min_uses|mode|layouts|enabled|ring_mib|queue_mib|subscribers")
+_NOT_COUNTS = re.compile(r"max_.*|.*_mib|min_uses|mode|layouts|enabled|record_inputs|subscribers")
 _ALL_DOWN = "every replica is down; Ray is starting others"
 
 

@@ -18,7 +18,8 @@ def read(*logits, format=Cua, type="choice", elements=""):
     options = tuple(Option(f"o{index}", element_id=own.strip()) for index, own in pairs)
     outputs = np.array([[*logits, 1e9]])  # The last letter is not in use.
     question = Question("q", "", options, type)
-    write_answer(answer := Answer(), format(Folders(Path(), None)), question, [outputs])
+    own = format(Folders(Path(), None))
+    write_answer(answer := Answer(), own, question, own.logits(question, [outputs]))
     return answer
 
 

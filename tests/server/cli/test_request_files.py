@@ -215,8 +215,8 @@ def test_a_restart_is_announced_once_and_loses_no_line(tiny):
 def test_a_server_that_stays_away_ends_the_batch_at_a_line_that_it_names(
     predict, address, gate, monkeypatch, fault, flags
 ):
-    monkeypatch.setattr("s1_server.cli.predict.sender.MAX_OUTAGE_SECONDS", 0.5)
-    monkeypatch.setattr("s1_server.cli.predict.sender.PROBE_SECONDS", 0.1)
+    monkeypatch.setattr("s1_server.cli.batch.sender.MAX_OUTAGE_SECONDS", 0.5)
+    monkeypatch.setattr("s1_server.cli.batch.sender.PROBE_SECONDS", 0.1)
     lines = ["[]", *named("held", *map(str, range(100)))]
     with Link(address) as link:
         with behind(gate, predict, lines, f"--address={link.address}", *flags) as run:
@@ -365,7 +365,10 @@ def test_a_file_that_is_empty_or_missing_is_refused_in_one_line(predict, path):
         ("predict --option=a", "one of the arguments --image --text --text-file --state-file is"),
         ("predict --text=x", "one of the arguments --option --questions is required"),
         ("explain --text=x", "one of the arguments --option --questions is required"),
-        ("explain --text=x --option=a --requests=r", "Unknown option: --requests"),
+        (
+            "explain --text=x --option=a --requests=r",
+            "--text: not allowed with argument --requests",
+        ),
     ],
 )
 def test_misuse_exits_2(address, capsys, arguments, cause):

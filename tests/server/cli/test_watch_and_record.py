@@ -140,7 +140,7 @@ def test_format_version_1_keeps_its_columns(client, address, tmp_path):
         by_type.setdefault(str(field.type).partition("<")[0], []).append(field.name)
     assert {name: " ".join(columns) for name, columns in by_type.items()} == {
         "string": "run kind request_id question_id dtype layer_type layout mode eager_reason model "
-        "page_scorer replica fingerprint quantization",
+        "page_scorer replica fingerprint quantization request",
         "int64": "sequence step non_finite prompt_tokens computed_tokens "
         "missed first_step last_step input_tokens",
         "int32": "layer token_start token_end rows page_budget exact_page_budget "
@@ -150,7 +150,7 @@ def test_format_version_1_keeps_its_columns(client, address, tmp_path):
         "timestamp[us, tz=UTC]": "time end_time",
         "list": "shape values request_ids vision_layouts answers reasons char_starts char_ends "
         "answer_types nouls scores elements",
-        "map": "probabilities missed_by_kind",
+        "map": "probabilities missed_by_kind tags",
     }
 
 

@@ -18,16 +18,17 @@ import psutil
 import pytest
 from google.rpc.error_details_pb2 import BadRequest, RetryInfo
 
-from s1.v1.decision_pb2 import StreamRecordsRequest
+from s1.v1.decision_pb2 import Calibration, StreamRecordsRequest
 from s1.v1.decision_pb2_grpc import DecisionServiceStub
 from s1_client import Client, GapReason, to_numpy
+from s1_engine.loading.calibration import write_calibration
 from s1_engine.scheduler.shapes import STEP_ROWS
 from s1_server import LocalServer
 from support.calls import NOT_SERVING, SERVING, detail, health, refused
 from support.http_calls import Scrape, ask, body, fetch
 from support.processes import launched, running
 from support.records import of_kind, subscribed, through_decisions, through_sequence
-from support.samples import QUESTIONS, TREE, launches, logits, noise, png, tree
+from support.samples import QUESTIONS, TREE, launches, logits, noise, png, serve, tree
 from support.waiting import PATIENCE, until
 
 pytestmark = [
@@ -40,8 +41,13 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1", "S1_PREDICT_TOKENS": TOKEN, "S1_WATCH_TOK
 
 
 @pytest.fixture(scope="module")
-def settings(tiny):
-    return dataclasses.replace(tiny, cache_mib=64, telemetry_queue_mib=8, max_subscribers=2)
+def settings(tiny, tmp_path_factory):
+    with serve(tiny) as client:
+        base, path = client.server_info().fingerprint, tmp_path_factory.mktemp("fit") / "a.json"
+    write_calibration(path, Calibration(base_fingerprint=base, temperatures={"choice": 2}))
+    limits = {"cache_mib": 64, "telemetry_queue_mib": 8, "max_subscribers": 2}
+    relative = os.path.relpath(path)  # A replica has another working directory.
+    return dataclasses.replace(tiny, record_inputs=True, calibration=relative, **limits)
 
 
 @pytest.fixture(scope="module")
@@ -184,6 +190,17 @@ def ends_at_a_part(message):
     """Or a replica would find no place to cut its stream, and hold all of it."""
     assert not any(record.tensor.offset for record in message.records[:-1])
     return message
+
+
+def test_a_large_request_is_recorded_whole_with_its_tags_and_calibration(client, single):
+    pixels, info = np.asarray(noise(1200, 1000)), client.server_info()
+    with subscribed(client, ["request", "decision"]) as stream:
+        client.predict(ONE, image=pixels, tags={"episode": "7"})
+        asked, decision = through_decisions(stream)
+    assert asked.request.images[0].data == pixels.tobytes() and asked.replica == decision.replica
+    assert (asked.sequence, decision.sequence, decision.tags) == (1, 2, {"episode": "7"})
+    assert asked.fingerprint == single.server_info().fingerprint
+    assert info.telemetry.record_inputs and info.calibration.temperatures == {"choice": 2}
 
 
 def test_split_tensors_stay_whole_and_a_slow_subscriber_is_told_what_it_missed(frontend, client):

@@ -1,5 +1,6 @@
 """`s1 record` stores telemetry records."""
 
+import dataclasses
 from pathlib import Path
 
 from s1_server.cli.connection import ConnectionFlags
@@ -25,6 +26,8 @@ def run(
         file_seconds: Finish a file this long after its first record.
         file_mib: Finish a file once it holds this much, before compression.
     """
+    if "request" in flags.kind:  # Without its decision, a request could not be replayed.
+        flags = dataclasses.replace(flags, kind=(*flags.kind, "decision"))
     with connection.connect() as client, subscribe(client, flags) as records:
         writer = RollingWriter(folder, file_mib << 20, file_seconds)
         missed = num_uncounted_gaps = 0

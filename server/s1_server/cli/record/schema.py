@@ -14,7 +14,7 @@ from s1.enums import short_name
 from s1.v1 import decision_pb2 as pb
 from s1_client import to_numpy
 
-_FORMAT_VERSION = 1
+VERSION_KEY, FORMAT_VERSION = b"s1.format_version", b"1"
 _BY_OPTION = pa.map_(pa.string(), pa.float64())
 _ANSWER = pa.struct(
     {
@@ -102,20 +102,29 @@ SCHEMA = pa.schema(
         "scores": pa.list_(pa.float64()),
         "elements": pa.list_(_ELEMENT),
         "input_tokens": pa.int64(),
+        # every kind
         "fingerprint": pa.string(),
         # gap, for a disconnection, which began at `time`
         "end_time": pa.timestamp("us", "UTC"),
         # decision, if it is approximate
         "quantization": pa.string(),
+        # every kind that has a request_id
+        "tags": pa.map_(pa.string(), pa.string()),
+        # request, as a line of a file of requests, whose paths start at the recording's folder
+        "request": pa.string(),
     },
-    metadata={"s1.format_version": str(_FORMAT_VERSION)},
+    metadata={VERSION_KEY: FORMAT_VERSION},
 )
 
 
 def to_row(record: pb.Record, run: str) -> dict[str, Any]:
+    """The writer adds `end_time` and `request`, which are not of the record alone."""
     row = _fields(record, "sequence", "step") | _body_columns(record)
     row |= {"run": run, "time": record.unix_micros, "kind": short_name(pb.RecordKind, record.kind)}
-    row |= {"request_id": record.request_id or None, "replica": record.replica or None}
+    row |= {name: getattr(record, name) or None for name in ("request_id", "replica")}
+    # A server of an earlier release gives the fingerprint in decisions alone.
+    row["fingerprint"] = record.fingerprint or record.decision.fingerprint or None
+    row["tags"] = _map_entries(record.tags) or None
     if record.HasField("layer"):
         row |= _fields(record, "question_id", "layer", "token_start", "token_end", "prompt_index")
         row["image_index"] = _optional(record, "image_index")
@@ -154,8 +163,7 @@ def _body_columns(record: pb.Record) -> dict[str, Any]:
             decision = record.decision
             return (
                 _answer_columns(decision.answers)
-                | _fields(decision, "model", "fingerprint")
-                | {"quantization": decision.quantization or None}
+                | {"model": decision.model, "quantization": decision.quantization or None}
                 | _fields(decision.usage, "prompt_tokens", "computed_tokens", "input_tokens")
                 | _fields(decision.timing, "prepare_ms", "queue_ms", "model_ms", "total_ms")
             )
@@ -189,5 +197,5 @@ def _fields(message: object, *names: str) -> dict[str, Any]:
     return {name: getattr(message, name) for name in names}
 
 
-def _map_entries(mapping: Mapping[str, float]) -> list[tuple[str, float]]:
+def _map_entries(mapping: Mapping[str, Any]) -> list[tuple[str, Any]]:
     return sorted(mapping.items())

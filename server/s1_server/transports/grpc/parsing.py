@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from s1.v1.decision_pb2 import Image, Limits, PredictRequest, StreamRecordsRequest
 from s1_engine.core.errors import InvalidRequest, OverLimit
 from s1_engine.core.messages import Request
-from s1_engine.core.validation import check_counts, check_image_count
+from s1_engine.core.validation import check_counts, check_image_count, check_tags
 
 _FRAMING_BYTES = 48  # This bounds the tags and lengths of one question or option.
 _OTHER_BYTES = 1 << 16  # This allows for the fields that are not text, such as a list of layers.
@@ -44,6 +44,7 @@ def predict_request(data: bytes, limits: Limits) -> Request:
     # The engine counts too, but copying the 700,000 entries that fit would take over a second.
     check_counts(message.questions, limits)
     check_image_count(len(message.images), limits)
+    check_tags(message.tags)
     if len(data) > limits.max_text_bytes:  # Too much JSON would take long to parse.
         _check_json_size(message, limits)
     return Request.of(message)

@@ -16,7 +16,7 @@ from s1_server.transports.http import bodies
 from s1_server.transports.http.images import take_images
 
 _CACHE_KEYS = ("skip_cache", "x_skip_cache")
-_READ_KEYS = ("model", "state", "questions", "assets", *_CACHE_KEYS)
+_READ_KEYS = ("model", "state", "questions", "assets", "x_tags", *_CACHE_KEYS)
 _IMAGE_KEYS = ("image", "images", "image_url", "files")  # An image here may be just an address.
 _IMAGE_ADDRESS = re.compile(f'://|{FILE_SUFFIX}"', re.IGNORECASE)
 _MAX_IGNORED_KEYS = 4096  # Searching all that a body can hold would take seconds.
@@ -27,6 +27,7 @@ _FIELDS = {
     "image": "state",
     "goal": "instructions",
     "options": "criteria",
+    "tags": "x_tags",
 }
 _GRPC_FIELDS = ("app", "task_family", "request_id")
 
@@ -61,6 +62,7 @@ class SystemOneCall:
             as_text("" if state is None else state, "state") or EMPTY_STRING,
             id=self._request_id,
             skip_cache=_skips_cache(body),
+            tags=_tags(body.get("x_tags")),
         )
 
     def to_body(self, request: Request, response: pb.PredictResponse) -> dict[str, Any]:
@@ -135,6 +137,14 @@ def _check_model(name: object, model: pb.GetServerInfoResponse) -> None:
     if not (isinstance(name, str) and (name.startswith("jev-") or name in model.model_names)):
         cause = f'must be "{model.model_names[0]}", which this server has loaded, or "jev-latest"'
         raise InvalidRequest("model", cause)
+
+
+def _tags(tags: object) -> dict[str, str]:
+    if tags is None:
+        return {}
+    if not (isinstance(tags, dict) and all(isinstance(value, str) for value in tags.values())):
+        raise InvalidRequest("tags", 'must be an object of strings, such as {"episode": "7"}')
+    return tags
 
 
 def _skips_cache(body: dict[str, Any]) -> bool:

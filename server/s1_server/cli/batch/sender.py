@@ -1,16 +1,17 @@
 """Sends a batch's requests, and outlasts a restart of the server or a full queue."""
 
 import math
+import sys
 import threading
 import time
-from collections.abc import Callable
 
 import grpc
+from tqdm import tqdm
 
 from s1_client import Client, PredictRequest, PredictResponse
 from s1_client.retries import named_delay
 from s1_server.cli.connection import PROBE_SECONDS, RETRY_SECONDS
-from s1_server.cli.terminal import describe_error
+from s1_server.cli.terminal import describe_error, report
 
 MAX_OUTAGE_SECONDS = 120
 
@@ -22,11 +23,9 @@ class ServerGone(Exception):
 class Sender:
     """Is shared by the batch's threads, so that they see one outage and announce it once."""
 
-    def __init__(
-        self, client: Client, timeout: float | None, announce: Callable[[str], None]
-    ) -> None:
-        client.server_info()  # Only a server that was there is worth waiting for.
-        self._client, self._timeout, self._announce = client, timeout, announce
+    def __init__(self, client: Client, timeout: float | None) -> None:
+        self.server_info = client.server_info()  # Only a server that was there is waited for.
+        self._client, self._timeout = client, timeout
         self._lock = threading.Lock()
         # These are times at which calls were sent, since a stopping server still answers old ones.
         self._last_accepted, self._away_since = time.monotonic(), -math.inf
@@ -67,6 +66,7 @@ class Sender:
         with self._lock:
             if self._away_since < self._last_accepted < sent_at:
                 self._away_since = sent_at
-                self._announce(f"Waiting up to {MAX_OUTAGE_SECONDS} s for the server ({cause})")
+                with tqdm.external_write_mode(sys.stderr):
+                    report(f"Waiting up to {MAX_OUTAGE_SECONDS} s for the server ({cause})")
             elif self._last_accepted < self._away_since < sent_at - MAX_OUTAGE_SECONDS:
                 raise ServerGone(f"the server has been away for {MAX_OUTAGE_SECONDS} s ({cause})")
