@@ -2,16 +2,20 @@
 
 import contextlib
 import json
+import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from s1_client import Client
 from s1_engine import Settings
 from s1_server import LocalServer
 from support.programs import needs_programs
@@ -124,6 +128,43 @@ def test_the_readmes_explain_command_draws_the_readmes_picture(tmp_path):
         for path in (tmp_path / "new.png", ROOT / "docs/explanation.png")
     )
     assert np.abs(new - committed).max() < 30  # Coarsely, since text and margins vary by release.
+
+
+@pytest.mark.slow
+def test_the_guide_to_trust_works_as_typed(tmp_path, monkeypatch):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("S1_DEVICE", "cpu")
+    page, printed = (ROOT / "docs/trust.md").read_text(), ""
+    typed = "".join(blocks("sh", "docs/trust.md")).replace("\\\n", "").splitlines()
+    with contextlib.ExitStack() as running:
+
+        def start(*command):
+            process = running.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            running.callback(process.kill)
+            return process
+
+        for command in map(shlex.split, typed):
+            if command[1] == "serve":
+                running.close()
+                address = start(*command, "--port=0").stdout.readline().split()[-1].decode()
+                client = running.enter_context(Client(address))
+            elif command[1] == "record":
+                recorder = start(*command, f"--address={address}", "--count=6")
+                until(lambda client=client: client.server_info().telemetry.subscribers)
+            else:
+                assert command[1] != "replay" or recorder.wait(PATIENCE) == 0
+                printed += subprocess.check_output([*command, f"--address={address}"], text=True)
+
+    def without_numbers(text):
+        return re.sub(r"[\d.]+", "", text)
+
+    for line in re.findall(r"^    (.*\w.*)", page, re.M):
+        assert without_numbers(line) in without_numbers(printed)
+    own, probe = map(float, re.findall(r"is right for (\d+\.\d)%", printed))
+    assert probe > own + 15 and "0 of 3 answers changed" in printed
+    assert "<img" in Path("report.html").read_text() and Image.open("bad.png").width > 500
 
 
 def test_the_kernels_page(capsys):

@@ -13,12 +13,12 @@ from support.evaluations import ASKED, command, example, write_lines
 from support.http_calls import ask, screenshot
 from support.samples import png
 
-STATES = ['Charged twice, "again"; help', "Où est\nma carte?", "007", "NA"]
+STATES = ['Charged twice, "again"; help', "Où est\nma\xa0carte?", "007", "NA"]
 CLEAN = """\
 state,team,refund,anger
 "Charged twice, ""again""; help",billing,yes,2
 "Où est
-ma carte?",sales,no,0
+ma\xa0carte?",sales,no,0
 007,tech,no,1
 NA,billing,yes,0
 """
@@ -88,7 +88,10 @@ def test_a_table_gives_the_result_of_the_same_lines(evaluate, sent, how):
 
 def test_lines_may_be_the_protocols_requests_or_take_their_questions_from_a_file(evaluate):
     expected = evaluate(LINES, None).json
-    assert evaluate([line | {"questions": None} for line in LINES]).json == expected
+    assert (
+        evaluate([line | {"questions": None, "id": 7, "notes": "Odd"} for line in LINES]).json
+        == expected
+    )
     levels = [{"id": str(n), "label": text} for n, text in enumerate(ASKED["anger"]["criteria"])]
     listed = [{"id": "anger", "type": "score", "options": levels}]
     lines = [
@@ -154,7 +157,9 @@ def test_a_bad_row_is_reported_by_number_and_loses_no_other(evaluate):
 def test_a_bad_line_is_reported_by_number_and_loses_no_other(evaluate):
     bad = {
         "labels must be a JSON object": LINES[0] | {"labels": ["billing"]},
-        'give "labels"': {"state": "Hi", "questions": ASKED, "label": "tech"},
+        "under 'shot' would be lost": LINES[0] | {"shot": "a.PNG"},
+        "under 'file' would be lost": LINES[0] | {"file": screenshot(png(8, 8))},
+        "perhaps to 'labels'": {"state": "Hi", "questions": ASKED, "label": "tech"},
         "for 'taem', and no such question": example("Hi", taem="tech"),
         "must be a string, a number": example("Hi", team=["tech"]),
         "is a noul, and earlier a choice": example("Hi", {"team": ASKED["refund"]}, team=True),

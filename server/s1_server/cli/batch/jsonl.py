@@ -22,6 +22,7 @@ _NAMES = {field.json_name: field.name for field in PredictRequest.DESCRIPTOR.fie
 _NAMES |= {"imageFile": "image_file", "imageFiles": "image_files", "textFile": "text_file"}
 _NAMES |= {"x_tags": "tags", "x_skip_cache": "skip_cache"}
 _NOT_SENT = ("model", "labels")  # The server has one model, and labels are for `s1 eval`.
+KEYS = frozenset({*_NAMES.values(), *_NOT_SENT, "state", "assets"})
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\r\n-]*[=\r\n]*")
 _JSONL_HINT = "each request must be one JSON object on one line, as `jq -c` writes it"
 

@@ -1,7 +1,9 @@
 """Asks the server about one labelled example."""
 
+import difflib
 import functools
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +13,15 @@ import numpy as np
 
 from s1.v1 import decision_pb2 as pb
 from s1_engine.core.messages import Question, Request
+from s1_engine.inputs.images import FILE_SUFFIX
+from s1_engine.inputs.stray_images import holds_image
 from s1_server.cli.batch import jsonl
 from s1_server.cli.batch.sender import Sender
 from s1_server.cli.eval import labels, table
 
 Source = jsonl.Line | table.Row
+
+_IMAGE_NAME = re.compile(f"{FILE_SUFFIX}['\"]", re.IGNORECASE)
 
 
 class Reordered(NamedTuple):
@@ -53,14 +59,12 @@ class Asker:
 
     def ask(self, source: Source) -> Answered | None:
         """Returns None for an example without a label, which is not sent."""
-        fields = source.fields()
+        fields = _without_notes(source.fields())
         if not isinstance(given := fields.get("labels", {}), dict):
             raise ValueError('labels must be a JSON object, such as {"team": "billing"}')
         given = {
             name: label for name, label in given.items() if label is not None and str(label).strip()
         }
-        if "label" in fields:
-            raise ValueError('it has the key "label"; give "labels", by question name')
         if not given:
             return None
         message = jsonl.to_request(fields, self.defaults, self.folder)
@@ -98,6 +102,16 @@ class Asker:
             has_changed = answer.choice != first.ids[first.choice]
             reordered = Reordered(has_changed, answer.choice == own.options[first.choice].id)
             outcomes[question] = first._replace(reordered=reordered)
+
+
+def _without_notes(fields: dict[str, Any]) -> dict[str, Any]:
+    """Data sets have keys of their own, such as an id. A typo or an image must not pass for one."""
+    for key in (key for key in fields if key not in jsonl.KEYS):
+        for known in difflib.get_close_matches(key, jsonl.KEYS, 1, cutoff=0.8):
+            raise ValueError(f"it has the key {key!r}; rename it, perhaps to {known!r}")
+        if holds_image(value := fields[key]) or _IMAGE_NAME.search(repr(value)):
+            raise ValueError(f"the image under {key!r} would be lost; put its path in image_file")
+    return {key: value for key, value in fields.items() if key in jsonl.KEYS}
 
 
 def _outcome(row: int, question: Question, label: int, answer: pb.Answer) -> Outcome:
