@@ -19,7 +19,9 @@ from sklearn.preprocessing import StandardScaler
 from s1_client import Client, Option, Question, to_numpy
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("examples", type=Path, help="a CSV file whose first column is the state")
+parser.add_argument(
+    "examples", type=Path, help="a CSV file with a state or text column, and labels"
+)
 parser.add_argument("questions", type=Path, help="as for s1 eval; the first must be a choice")
 parser.add_argument("text", help="a new state, to try the probe on")
 parser.add_argument("--layer", type=int, help="by default, the one at three quarters of the depth")
@@ -31,7 +33,9 @@ options = [Option(id=id, label=label) for id, label in asked["criteria"].items()
 question = Question(id=name, goal=asked.get("instructions"), options=options)
 with flags.examples.open(encoding="utf-8-sig", newline="") as file:
     rows = list(csv.DictReader(file))
-states, labels = [next(iter(row.values())) for row in rows], [row[name] for row in rows]
+states, labels = [row.get("state") or row["text"] for row in rows], [row[name] for row in rows]
+if unknown := set(labels) - asked["criteria"].keys():
+    parser.error(f"the label {min(unknown)!r} is not an option's name")
 
 with Client(flags.address) as client, ThreadPoolExecutor(8) as pool:
     layer = 3 * len(client.server_info().layer_types) // 4 if flags.layer is None else flags.layer

@@ -3,7 +3,7 @@
 import codecs
 import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import webencodings
@@ -26,7 +26,7 @@ def folder_of(path: Path) -> Path:
     return path.parent if is_regular(path) else Path()
 
 
-def check_output(flag: str, path: Path, inputs: Iterable[Path | None]) -> None:
+def check_output(flag: str, path: Path, *inputs: Path | None) -> None:
     """Refuses, before any work is done, a file that could not or should not be written."""
     if not path.parent.is_dir():
         raise CommandError(f"{flag} {path}: there is no folder {path.parent}")
@@ -36,15 +36,15 @@ def check_output(flag: str, path: Path, inputs: Iterable[Path | None]) -> None:
         raise CommandError(f"{path} is the input itself; choose another {flag}")
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
     """Yields each line as it arrives, without its ending. Pass each to `check_decoded`.
 
-    The file is UTF-8 unless a byte-order mark says UTF-16. As with `str.split`, a final line ending
-    is followed by an empty line.
+    A byte-order mark outranks the encoding. As with `str.split`, a final line ending is
+    followed by an empty line.
     """
     newlines, pending = io.IncrementalNewlineDecoder(None, translate=True), ""
     with path.open("rb") as file:
-        chunks, _ = webencodings.iter_decode(iter(file.read1, b""), "utf-8", errors=__name__)
+        chunks, _ = webencodings.iter_decode(iter(file.read1, b""), encoding, errors=__name__)
         for chunk in chunks:
             first, *others = newlines.decode(chunk).split("\n")
             pending += first

@@ -102,7 +102,8 @@ def test_every_metric_equals_scikit_learns(evaluate, labelled):
         commonest = sorted(matrix[matrix > 0], reverse=True)[:5]
         assert [each["rows"] for each in ours["confusions"]] == commonest
         for each in ours["confusions"]:
-            cell = IDS[name].index(each["label"]), IDS[name].index(each["answer"])
+            names = ASKED[name]["criteria"] if name == "anger" else IDS[name]
+            cell = names.index(each["label"]), names.index(each["answer"])
             assert matrix[cell] == each["rows"]
 
         precisions, _, thresholds = metrics.precision_recall_curve(is_right, confidences)
@@ -113,6 +114,7 @@ def test_every_metric_equals_scikit_learns(evaluate, labelled):
             assert own["threshold"] == pytest.approx(threshold, abs=1e-5)
             assert own["precision"] == pytest.approx(precisions[reaching[0]])
             assert own["coverage"] == (confidences >= threshold).mean()
+            assert own["coverage"] == (confidences >= own["short_threshold"]).mean()
             automated.append(own["coverage"])
     assert any(0 < coverage < 1 for coverage in automated)
 
@@ -220,7 +222,7 @@ def test_a_sound_model_gets_no_warning_and_no_temperature(evaluate, monkeypatch,
     assert (own["accuracy"], own["position_bias"], own["automation"]["coverage"]) == (1, None, 1)
     assert own["shuffle"] == {"rows": 24, "changed": 0, "same_position": 0}
     assert ended.json["calibration"] == {"choice": None}
-    assert ended.status == 1 and "no temperature could be fitted" in ended.error
+    assert ended.status == 1 and "no temperature was found" in ended.error
     assert not path.exists()
 
 

@@ -39,8 +39,8 @@ def server(decider):
 def evaluate(server, tmp_path, capsys):
     """Takes a table's text or bytes, or a list of lines."""
 
-    def run(content, questions=ASKED, name="examples.csv"):
-        flags = [f"--address={server.address}", "--json", "--concurrency=1"]
+    def run(content, questions=ASKED, name="examples.csv", flags=()):
+        flags = [*flags, f"--address={server.address}", "--json", "--concurrency=1"]
         if questions:
             flags.append(f"--questions={write_lines(tmp_path / 'questions.json', [questions])}")
         if isinstance(content, list):
@@ -89,7 +89,9 @@ def test_a_table_gives_the_result_of_the_same_lines(evaluate, sent, how):
 def test_lines_may_be_the_protocols_requests_or_take_their_questions_from_a_file(evaluate):
     expected = evaluate(LINES, None).json
     assert (
-        evaluate([line | {"questions": None, "id": 7, "notes": "Odd"} for line in LINES]).json
+        evaluate(
+            [line | {"questions": None, "question_id": 7, "tags": ["a"]} for line in LINES]
+        ).json
         == expected
     )
     levels = [{"id": str(n), "label": text} for n, text in enumerate(ASKED["anger"]["criteria"])]
@@ -122,6 +124,8 @@ def test_an_image_column_holds_paths_from_the_files_folder(evaluate, sent, tmp_p
     (tmp_path / "shots/é 1.png").write_bytes(image := png(64, 48))
     rows = ["image,state,team", "shots/é 1.png,,tech", " shots/é 1.png ,Look,tech", ",Hi,tech"]
     rows += "gone.png,,tech", ",shots/é 1.png,tech"
+    lost = evaluate("state,shot,team\nLook,shots/é 1.png,tech", {"team": ASKED["team"]})
+    assert "row 2: its 'shot' is an image's path" in lost.error
     ended = evaluate("\n".join(rows), {"team": ASKED["team"]})
     asked = [([each.data for each in request.images], request.text) for request in sent]
     assert asked == [([image], ""), ([image], "Look"), ([], "Hi")]
@@ -159,7 +163,7 @@ def test_a_bad_line_is_reported_by_number_and_loses_no_other(evaluate):
         "labels must be a JSON object": LINES[0] | {"labels": ["billing"]},
         "under 'shot' would be lost": LINES[0] | {"shot": "a.PNG"},
         "under 'file' would be lost": LINES[0] | {"file": screenshot(png(8, 8))},
-        "perhaps to 'labels'": {"state": "Hi", "questions": ASKED, "label": "tech"},
+        'give "labels"': {"state": "Hi", "questions": ASKED, "label": "tech"},
         "for 'taem', and no such question": example("Hi", taem="tech"),
         "must be a string, a number": example("Hi", team=["tech"]),
         "is a noul, and earlier a choice": example("Hi", {"team": ASKED["refund"]}, team=True),
@@ -187,6 +191,9 @@ def test_what_is_not_labelled_is_left_out_and_said(evaluate, sent):
         (["1 star", "2 stars", "3 stars"], "1", "0"),
         (["0", "50", "100"], "50.0", "1"),
         (["0-10 min", "10-30 min", "30+ min"], "2", "2"),
+        (["3 stars", "2 stars", "1 star"], "1", "2"),
+        (["Poor (1)", "OK (3)", "Great (5)"], "1", "0"),
+        (["P1", "P2", "P3"], "1", "0"),
         (["1 star", "2 stars", "3 stars"], "0", None),
         (["0", "50", "100"], "1", None),
     ],
@@ -194,9 +201,31 @@ def test_what_is_not_labelled_is_left_out_and_said(evaluate, sent):
 def test_levels_that_are_numbered_go_by_their_own_numbers(evaluate, levels, label, level):
     ended = evaluate(f"state,q\nHi,{label}", {"q": {"type": "score", "criteria": levels}})
     if level:
-        assert ended.json["questions"]["q"]["majority_label"] == level
+        assert ended.json["questions"]["q"]["majority_label"] == levels[int(level)]
     else:
         assert ended.status == 1 and f"its number from {levels[0].split()[0]} to" in ended.error
+
+
+def test_labels_that_count_from_1_are_not_read_a_level_off(evaluate):
+    ended = evaluate("state,anger\na,1\nb,2\nc,3\nd,1", {"anger": ASKED["anger"]})
+    assert (ended.status, ended.out) == (1, "") and "'anger' seem to count from 1" in ended.error
+
+
+def test_a_legacy_encoding_is_read_once_it_is_named(evaluate, sent):
+    assert evaluate(CLEAN.encode("cp1252"), flags=["--encoding=windows-1252"]).status == 0
+    assert [request.text for request in sent] == STATES
+
+
+def test_in_a_tsv_a_stray_quote_is_a_character(evaluate, sent):
+    texts = ['"Charged twice', "Late", 'It is 27"', '"Free" shipping', '"Open']
+    lines = ["state\tteam", *(f"{text}\ttech" for text in texts)]
+    assert evaluate("\n".join(lines), {"team": ASKED["team"]}).status == 0
+    assert [request.text for request in sent] == texts
+
+
+def test_a_comma_does_not_cut_a_state_short_in_a_padded_table(evaluate, sent):
+    ended = evaluate("team,state,,\ntech,Hello, you\ntech,Hi,,note", {"team": ASKED["team"]})
+    assert "row 2: its state runs on" in ended.error and [each.text for each in sent] == ["Hi"]
 
 
 def test_a_label_that_fits_two_options_is_not_guessed(evaluate):

@@ -133,7 +133,7 @@ def test_a_sparse_answer_is_called_approximate(explain, tmp_path):
     ("flag", "message"),
     [
         ("--layer=3", "layer 3 is a DeltaNet layer"),
-        ("--output=screen.png", "is the input itself"),
+        ("--output=screen.png", "is the screenshot itself"),
         ("--output=out.txt", "must end in one of .png"),
         ("--output=missing/out.png", "there is no folder missing"),
         ("--page-scorer=quest", "page_budget is not"),

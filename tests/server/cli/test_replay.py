@@ -176,11 +176,27 @@ def test_what_it_writes_is_for_predict_explain_and_eval(episode, replay, tmp_pat
     assert {each.name for each in tmp_path.glob("*.png")} == {"a-line1.png", "a-line3.png"}
 
 
-def test_a_replay_is_not_recorded_as_part_of_the_episode(episode, replay):
-    with subscribed(episode.client, ["decision"]) as stream:
-        assert replay("--request-id=tree").status == 0
-        record = next(stream)
-    assert record.request_id != "tree" and record.tags == {"replay_of": "tree"}
+def test_a_replay_that_is_recorded_is_not_taken_for_the_episode(episode, replay, tmp_path):
+    folder = shutil.copytree(episode.folder, tmp_path / "audit")
+    with s1("record", episode.address, folder, "--kind=request", "--count=14") as process:
+        assert replay(folder=folder).status == process.wait(PATIENCE) == 0
+    for flags, count in (([], 7), (["--request-id=tree"], 1), (["--tag=replay_of=tree"], 1)):
+        assert replay("--json", *flags, folder=folder).json["requests"] == count
+
+
+def test_explain_does_not_draw_over_a_recorded_screenshot(episode, replay, tmp_path, capsys):
+    [stored] = shutil.copytree(episode.folder, tmp_path / "audit").glob("_images/*.png")
+    line = {"image_file": str(stored), "questions": [{"id": "q", "options": [{"id": "a"}]}]}
+    flags = f"--requests={write_lines(tmp_path / 'a', [line])}", f"--address={episode.address}"
+    ended = command(capsys, "explain", *flags, f"--output={stored}")
+    assert "is the screenshot itself" in ended.error and stored.read_bytes() == SCREEN
+
+
+def test_a_write_that_fails_leaves_no_file(episode, replay, tmp_path):
+    folder = shutil.copytree(episode.folder, tmp_path / "audit")
+    (folder / "last.parquet").write_bytes(b"PAR1")
+    assert replay(f"--write={tmp_path}/a", folder=folder).status == 1
+    assert not (tmp_path / "a").exists()
 
 
 def test_a_missing_image_fails_its_requests_alone(episode, replay, tmp_path):

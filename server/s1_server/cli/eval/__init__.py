@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from json import dumps
 from pathlib import Path
 
+import webencodings
+
 from s1.v1 import decision_pb2 as pb
 from s1_engine.loading.calibration import write_calibration
 from s1_server.cli import batch, terminal
@@ -15,6 +17,7 @@ from s1_server.cli.batch.sender import Sender
 from s1_server.cli.connection import ConnectionFlags
 from s1_server.cli.eval import table, wording
 from s1_server.cli.eval.asking import Asker, Source
+from s1_server.cli.eval.labels import LabelReader
 from s1_server.cli.eval.report import write_report
 from s1_server.cli.eval.results import Evaluation, Results
 from s1_server.cli.eval.worst import WorstMistakes
@@ -29,6 +32,7 @@ def run(
     /,
     *,
     questions: Path | None = None,
+    encoding: str = "utf-8",
     precision: Fraction = 0.95,
     shuffle: bool = False,
     json: bool = False,
@@ -44,6 +48,8 @@ def run(
         file: JSON Lines of requests, each with "labels" by question name; or a CSV or TSV with a
             state or image column, and a column of labels for each question.
         questions: A JSON file with the System One API's object of questions. A table needs it.
+        encoding: The file's, unless it has a byte-order mark. Excel's plain CSV is often
+            windows-1252.
         precision: Find the threshold on confidence above which this share of answers is right.
         shuffle: Ask each choice again with its options reordered, and count the changed answers.
         json: Print every figure as JSON.
@@ -53,14 +59,18 @@ def run(
     """
     for flag, path in (("--report", report), ("--save-calibration", save_calibration)):
         if path:
-            check_output(flag, path, (file, questions))
+            check_output(flag, path, file, questions)
+    if report and save_calibration and report.resolve() == save_calibration.resolve():
+        raise UsageError("--report and --save-calibration name the same file")
+    if not webencodings.lookup(encoding):
+        raise UsageError(f"argument --encoding: {encoding!r} is not known; try windows-1252")
     asked = read_questions(questions) if questions else []
-    started, worst = time.monotonic(), WorstMistakes()
-    total = batch.count_for_bar(_read(file, asked)[1]) if is_regular(file) else None
-    noun, examples = _read(file, asked)
+    started, labels, worst = time.monotonic(), LabelReader(), WorstMistakes()
+    total = batch.count_for_bar(_read(file, encoding, asked)[1]) if is_regular(file) else None
+    noun, examples = _read(file, encoding, asked)
     with connection.connect() as client:
         sender = Sender(client, flags.timeout)
-        asker = Asker(sender, folder_of(file), flags.common_fields(), asked, shuffle)
+        asker = Asker(sender, folder_of(file), flags.common_fields(), asked, shuffle, labels)
         results = Results(sender.server_info)
         with batch.in_order(asker.ask, examples, concurrency, total) as asked_in_order:
             for source, result in asked_in_order:
@@ -69,22 +79,23 @@ def run(
 
     for line in wording.left_out(results.failed, results.unlabelled, noun):
         terminal.report(line)
+    labels.check_scales()
     if not results.num_answered:
         raise CommandError(f"{file} has no labelled example that could be answered")
     evaluation = results.evaluation(precision)
-    if report:
-        write_report(report, file, noun, evaluation, results.outcomes, worst)
     print(dumps(dataclasses.asdict(evaluation), indent=2) if json else _as_text(evaluation))
     counts = f"{results.num_answered} answered and {len(results.failed)} failed"
     terminal.report(f"{counts} in {time.monotonic() - started:.1f} s")
+    if report:
+        write_report(report, file, noun, evaluation, results.outcomes, worst)
     if save_calibration:
         _save_calibration(save_calibration, evaluation, sender.server_info)
     return 1 if results.failed else 0
 
 
-def _read(file: Path, questions: list[pb.Question]) -> tuple[str, Iterator[Source]]:
+def _read(file: Path, encoding: str, questions: list[pb.Question]) -> tuple[str, Iterator[Source]]:
     """Returns what the file's examples are numbered by, and the examples. It may be a pipe."""
-    lines, ahead = itertools.tee(read_lines(file))
+    lines, ahead = itertools.tee(read_lines(file, encoding))
     if not (first := next(filter(None, map(str.strip, ahead)), "")):
         raise CommandError(f"{file} is empty")
     if first.startswith("{") or file.suffix.lower() in (".jsonl", ".ndjson", ".json"):
@@ -110,11 +121,12 @@ def _as_text(evaluation: Evaluation) -> str:
 
 def _save_calibration(path: Path, evaluation: Evaluation, server: pb.GetServerInfoResponse) -> None:
     """A calibrated server's temperatures stay, for the types that have no new one."""
-    fits = {type: fit for type, fit in evaluation.calibration.items() if fit}
-    if not fits:
-        raise CommandError(f"no temperature could be fitted, so {path} was not written")
     calibration = pb.Calibration(base_fingerprint=server.fingerprint)
     calibration.MergeFrom(server.calibration)
-    calibration.temperatures.update({type: f.temperature for type, f in fits.items() if f.helps})
+    for type, fit in evaluation.calibration.items():
+        if fit and fit.helps:
+            calibration.temperatures[type] = fit.temperature
+    if not calibration.temperatures:
+        raise CommandError(f"no temperature was found that helps, so {path} was not written")
     write_calibration(path, calibration)
     terminal.report(f"Wrote {path}. Serve with it, and evaluate again: it moves the thresholds.")

@@ -1,6 +1,5 @@
 """Asks the server about one labelled example."""
 
-import difflib
 import functools
 import random
 import re
@@ -17,7 +16,8 @@ from s1_engine.inputs.images import FILE_SUFFIX
 from s1_engine.inputs.stray_images import holds_image
 from s1_server.cli.batch import jsonl
 from s1_server.cli.batch.sender import Sender
-from s1_server.cli.eval import labels, table
+from s1_server.cli.eval import table
+from s1_server.cli.eval.labels import LabelReader
 
 Source = jsonl.Line | table.Row
 
@@ -35,8 +35,8 @@ class Outcome(NamedTuple):
     """One answer beside its label. This is all that is kept of an example."""
 
     row: int
-    ids: tuple[str, ...]
-    label: int  # This and the choice are indices of `ids`.
+    names: tuple[str, ...]  # These are the options' ids, or a score's levels.
+    label: int  # This and the choice are indices of `names`.
     choice: int
     logits: np.ndarray
     confidence: float
@@ -56,6 +56,7 @@ class Asker:
     defaults: dict[str, Any]
     questions: Sequence[pb.Question]  # These are for the examples that have none of their own.
     shuffles: bool
+    labels: LabelReader
 
     def ask(self, source: Source) -> Answered | None:
         """Returns None for an example without a label, which is not sent."""
@@ -75,7 +76,8 @@ class Asker:
             raise ValueError("it has no questions; add them, or give --questions")
         if unknown := given.keys() - {question.id for question in request.questions}:
             raise ValueError(f"it has a label for {min(unknown)!r}, and no such question")
-        truths = {q: labels.index_of(given[q.id], q) for q in request.questions if q.id in given}
+        labelled = (question for question in request.questions if question.id in given)
+        truths = {each: self.labels.index_of(given[each.id], each) for each in labelled}
         response = self.sender.send(message)
         outcomes = {
             question: _outcome(source.number, question, truths[question], answer)
@@ -99,30 +101,31 @@ class Asker:
         answers = self.sender.send(message).answers
         for question, own, answer in zip(choices, moved, answers, strict=True):
             first = outcomes[question]
-            has_changed = answer.choice != first.ids[first.choice]
+            has_changed = answer.choice != first.names[first.choice]
             reordered = Reordered(has_changed, answer.choice == own.options[first.choice].id)
             outcomes[question] = first._replace(reordered=reordered)
 
 
 def _without_notes(fields: dict[str, Any]) -> dict[str, Any]:
-    """Data sets have keys of their own, such as an id. A typo or an image must not pass for one."""
-    for key in (key for key in fields if key not in jsonl.KEYS):
-        for known in difflib.get_close_matches(key, jsonl.KEYS, 1, cutoff=0.8):
-            raise ValueError(f"it has the key {key!r}; rename it, perhaps to {known!r}")
-        if holds_image(value := fields[key]) or _IMAGE_NAME.search(repr(value)):
+    """Data sets have keys of their own, such as an id. An image must not be lost as one of them."""
+    known = jsonl.KEYS - {"tags"} if isinstance(fields.get("tags"), list) else jsonl.KEYS
+    for key, value in fields.items():
+        if key not in known and (holds_image(value) or _IMAGE_NAME.search(repr(value))):
             raise ValueError(f"the image under {key!r} would be lost; put its path in image_file")
-    return {key: value for key, value in fields.items() if key in jsonl.KEYS}
+    if "label" in fields and "labels" not in fields:
+        raise ValueError('it has the key "label"; give "labels", by question name')
+    return {key: value for key, value in fields.items() if key in known}
 
 
 def _outcome(row: int, question: Question, label: int, answer: pb.Answer) -> Outcome:
-    ids, by_id = _ids(question), answer.logits
-    logits = np.array([by_id[id] for id in ids])
-    return Outcome(row, ids, label, ids.index(answer.choice), logits, answer.confidence)
+    ids, by_id = [option.id for option in question.options], answer.logits
+    logits, choice = np.array([by_id[id] for id in ids]), ids.index(answer.choice)
+    return Outcome(row, _names(question), label, choice, logits, answer.confidence)
 
 
 @functools.lru_cache(maxsize=256)  # The outcomes of a question that is repeated share one tuple.
-def _ids(question: Question) -> tuple[str, ...]:
-    return tuple(option.id for option in question.options)
+def _names(question: Question) -> tuple[str, ...]:
+    return tuple((question.type == "score" and o.label) or o.id for o in question.options)
 
 
 def _with_every_option_moved(question: Question, draws: random.Random) -> Question:

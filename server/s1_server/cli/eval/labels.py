@@ -1,18 +1,20 @@
 """Finds the option that a label names, however a person or a spreadsheet has written it."""
 
 import functools
-import itertools
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
 
 from s1_engine.core.messages import Question
-from s1_server.cli.terminal import shortened
+from s1_engine.core.validation import MAX_LEVELS
+from s1_server.cli.terminal import CommandError, shortened
 
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?")
 _NOUL_SPELLINGS = ("false", "true"), ("no", "yes"), ("n", "y"), ("0", "1")
 _SHOWN_OPTIONS = 8
+
+_Key = str | float
 
 
 def fold(text: str) -> str:
@@ -20,52 +22,68 @@ def fold(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
-def index_of(label: object, question: Question) -> int:
-    if not isinstance(label, str | int | float):
-        raise ValueError(f"the label of {question.id!r} must be a string, a number, true or false")
-    text = label if isinstance(label, str) else json.dumps(label)
-    ids = [option.id for option in question.options]
-    for exact in (text, text.strip()):
-        if question.type == "choice" and exact in ids:
-            return ids.index(exact)
-    key = _key(text)
-    for names in _folded_names(question):
-        if (count := names.count(key)) == 1:
-            return names.index(key)
-        if count:
-            raise ValueError(f"the label {text!r} fits {count} options of {question.id!r}")
-    cause = f"is no answer to {question.id!r}, which takes {_described(question)}"
-    raise ValueError(f"the label {shortened(text, 60)!r} {cause}")
+class LabelReader:
+    """Reads one file's labels, on any thread."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Question, set[float]] = defaultdict(set)  # These are scores' labels.
+
+    def index_of(self, label: object, question: Question) -> int:
+        name, ids = question.id, [option.id for option in question.options]
+        if not isinstance(label, str | int | float):
+            raise ValueError(f"the label of {name!r} must be a string, a number, true or false")
+        if not ids:
+            raise ValueError(f"the question {name!r} has no options")
+        text = label if isinstance(label, str) else json.dumps(label)
+        for exact in (text, text.strip()):
+            if question.type == "choice" and exact in ids:
+                return ids.index(exact)
+        if isinstance(key := _key(text), float) and question.type == "score":
+            self._numbers[question].add(key)
+        for keys in _namings(question):
+            if (count := keys.count(key)) == 1:
+                return keys.index(key)
+            if count:
+                raise ValueError(f"the label {text!r} fits {count} options of {name!r}")
+        cause = f"is no answer to {name!r}, which takes {_described(question)}"
+        raise ValueError(f"the label {shortened(text, 60)!r} {cause}")
+
+    def check_scales(self) -> None:
+        """Of labels that count from the wrong end, only one value fails. The rest are misread."""
+        for question, seen in self._numbers.items():
+            for first in (0, 1):
+                other = range(first, first + len(question.options))
+                if seen.issubset(other) and not seen.issubset(_level_numbers(question)):
+                    raise CommandError(
+                        f"the labels of {question.id!r} seem to count from {first}, "
+                        f"and it takes {_described(question)}"
+                    )
 
 
 @functools.lru_cache(maxsize=256)  # Most files ask the same questions in every row.
-def _folded_names(question: Question) -> list[list[str | float]]:
-    return [list(map(_key, names)) for names in _names(question)]
-
-
-def _names(question: Question) -> Iterator[Sequence[str]]:
-    """Yields each way to name all the options. An earlier one outranks a later."""
-    ids, texts = [o.id for o in question.options], [o.label for o in question.options]
+def _namings(question: Question) -> list[list[_Key]]:
+    """Lists each way to name all the options. An earlier one outranks a later."""
     if question.type == "noul":
-        yield from _NOUL_SPELLINGS
-    elif question.type == "choice":
-        yield from (ids, texts)
-    elif numbers := _own_numbers(texts) or _own_numbers(ids):
-        yield from (texts, numbers, ["" if _NUMBER.fullmatch(id) else id for id in ids])
-    else:
-        yield from (texts, ids, [str(level) for level in range(len(ids))])
+        return [list(map(_key, sides)) for sides in _NOUL_SPELLINGS]
+    ids = [_key(option.id) for option in question.options]
+    texts = [_key(option.label) for option in question.options]
+    if question.type == "choice":
+        return [ids, texts]
+    return [texts, [*_level_numbers(question)], [id if isinstance(id, str) else "" for id in ids]]
 
 
-def _own_numbers(levels: list[str]) -> list[str]:
-    """Levels such as "1 star" to "5 stars" go by those numbers, and not by their index from 0."""
-    starts = [_NUMBER.match(level.strip()) for level in levels]
-    numbers = [start[0] for start in starts if start]
-    is_run = all(float(b) - float(a) == 1 for a, b in itertools.pairwise(numbers))
-    are_bare = numbers == [level.strip() for level in levels]
-    return numbers if len(numbers) == len(levels) and (is_run or are_bare) else []
+def _level_numbers(question: Question) -> list[float]:
+    """Levels such as "1 star" or "P1" go by those numbers, and others by their index from 0."""
+    for names in ([o.label for o in question.options], [o.id for o in question.options]):
+        if len(bare := [key for key in map(_key, names) if isinstance(key, float)]) == len(names):
+            return bare
+        ranks = [float(found[0]) for name in names if (found := re.search(r"\d+", name))]
+        if len(set(ranks)) == len(names) and max(ranks) <= MAX_LEVELS:
+            return ranks
+    return list(range(len(question.options)))
 
 
-def _key(text: str) -> str | float:
+def _key(text: str) -> _Key:
     """A spreadsheet may rewrite 2 as 2.0, or 007 as 7."""
     return float(folded) if _NUMBER.fullmatch(folded := fold(text)) else folded
 
@@ -73,9 +91,9 @@ def _key(text: str) -> str | float:
 def _described(question: Question) -> str:
     if question.type == "noul":
         return "yes or no, true or false, or 1 or 0"
-    texts, ids = [o.label for o in question.options], [o.id for o in question.options]
     if question.type == "score":
-        numbers = _own_numbers(texts) or _own_numbers(ids) or ["0", str(len(ids) - 1)]
-        return f"a level's text, or its number from {numbers[0]} to {numbers[-1]}"
-    listed = ", ".join(shortened(id, 40) for id in ids[:_SHOWN_OPTIONS])
-    return listed + f" and {len(ids) - _SHOWN_OPTIONS} more" * (len(ids) > _SHOWN_OPTIONS)
+        numbers = _level_numbers(question)
+        return f"a level's text, or its number from {numbers[0]:g} to {numbers[-1]:g}"
+    more = len(question.options) - _SHOWN_OPTIONS
+    listed = ", ".join(shortened(option.id, 40) for option in question.options[:_SHOWN_OPTIONS])
+    return listed + f" and {more} more" * (more > 0)

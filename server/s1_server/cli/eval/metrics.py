@@ -1,5 +1,6 @@
 """Measures one question's answers against their labels. The fields' names are those of `--json`."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class Confusion:
 @dataclass(frozen=True)
 class Automation:
     threshold: float  # Act on the answers whose confidence is at least this.
+    short_threshold: float  # This has fewer digits, and selects the same rows.
     coverage: float
     precision: float
     precision_interval: tuple[float, float]
@@ -81,7 +83,7 @@ class QuestionMetrics(Losses):
 def measure(type: str, outcomes: Sequence[Outcome], precision: float) -> QuestionMetrics:
     logits, labels = as_arrays(outcomes)
     probabilities = softmax(logits, axis=1)
-    truths, answers = [o.ids[o.label] for o in outcomes], [o.ids[o.choice] for o in outcomes]
+    truths, answers = [o.names[o.label] for o in outcomes], [o.names[o.choice] for o in outcomes]
     [(majority, majority_rows)] = Counter(truths).most_common(1)
     mistakes = Counter(pair for pair in zip(truths, answers, strict=True) if pair[0] != pair[1])
     expected = probabilities @ np.arange(logits.shape[1])
@@ -108,7 +110,7 @@ def as_arrays(outcomes: Sequence[Outcome]) -> tuple[np.ndarray, np.ndarray]:
     Rows may differ in their options, so a class is a position. One that a row lacks has probability
     0, which adds nothing to any loss.
     """
-    logits = np.full((len(outcomes), max(2, *(len(o.ids) for o in outcomes))), -np.inf)
+    logits = np.full((len(outcomes), max(2, *(len(o.names) for o in outcomes))), -np.inf)
     for row, outcome in zip(logits, outcomes, strict=True):
         row[: len(outcome.logits)] = outcome.logits
     return logits, np.array([outcome.label for outcome in outcomes])
@@ -144,15 +146,20 @@ def coverage_curve(outcomes: Sequence[Outcome]) -> tuple[np.ndarray, np.ndarray,
 
 def _automation(outcomes: Sequence[Outcome], precision: float) -> Automation | None:
     """Finds the lowest threshold whose answers are right often enough."""
-    for threshold, rows, right in zip(*(a.tolist() for a in coverage_curve(outcomes)), strict=True):
+    curve, below = (each.tolist() for each in coverage_curve(outcomes)), -math.inf
+    for threshold, rows, right in zip(*curve, strict=True):
         if right / rows >= precision:
-            return Automation(threshold, rows / len(outcomes), right / rows, _interval(right, rows))
+            floors = (math.floor(threshold * 10**n) / 10**n for n in range(3, 18))
+            short = next((each for each in floors if below < each <= threshold), threshold)
+            coverage, interval = rows / len(outcomes), _interval(right, rows)
+            return Automation(threshold, short, coverage, right / rows, interval)
+        below = threshold
     return None
 
 
 def _position_bias(outcomes: Sequence[Outcome]) -> PositionBias | None:
     """Tests the most over-chosen position, with McNemar's exact test and Bonferroni's bound."""
-    sizes, choices, labels = np.array([(len(o.ids), o.choice, o.label) for o in outcomes]).T
+    sizes, choices, labels = np.array([(len(o.names), o.choice, o.label) for o in outcomes]).T
     places = {-1: sizes - 1} | {position: position for position in range(sizes.max())}
     position = max(places, key=lambda p: (choices == places[p]).sum() - (labels == places[p]).sum())
     is_chosen, is_label = choices == places[position], labels == places[position]

@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,15 +18,16 @@ _DELIMITERS = ",;\t|"
 _HEADER_LINES = 50  # A title and notes may stand above the header.
 _STATE_COLUMNS = {"text": ("state", "text"), "image_file": ("image", "image_file")}
 _IMAGE_PATH = re.compile(rf"[^\n\0]{{1,200}}{FILE_SUFFIX}", re.IGNORECASE)
+_QUOTE_IT = "a text with a separator or a line break needs quotes around it"
 _SAVE_AS = "save the file as CSV UTF-8"
 
 Cells = list[str] | csv.Error
 
 
 class Columns(NamedTuple):
+    header: list[str]
     state: dict[str, int]  # A key is the field of a file of requests that the column fills.
     labels: dict[str, int]  # A key is a question's name.
-    count_all: int
     folder: Path
 
 
@@ -42,25 +42,35 @@ class Row(NamedTuple):
 
     def fields(self) -> dict[str, Any]:
         """Returns the row as the fields of a line in a file of requests."""
-        cells, (state_columns, label_columns, width, folder) = self.cells, self.columns
+        cells, (header, state_columns, label_columns, _) = self.cells, self.columns
         if isinstance(cells, csv.Error):
-            raise ValueError(f"its quotes do not pair up ({cells}); in a quoted cell, double each")
+            rule = "a quoted cell ends at its closing quote, and any quote inside is doubled"
+            raise ValueError(f"its quotes do not pair up; {rule}")
         filled = {index: cell for index, cell in enumerate(cells) if cell.strip()}
         state = {key: filled[index] for key, index in state_columns.items() if index in filled}
         labels = {name: filled[index] for name, index in label_columns.items() if index in filled}
-        if max(filled) >= width or (len(cells) < width and not labels):
-            cause = "a text with a separator or a line break needs quotes around it"
-            raise ValueError(f"it has {len(cells)} cells, and the header has {width}; {cause}")
+        if max(filled) >= len(header) or (len(cells) < len(header) and not labels):
+            counts = f"it has {len(cells)} cells, and the header has {len(header)}"
+            raise ValueError(f"{counts}; {_QUOTE_IT}")
+        if "text" in state and (n := state_columns["text"] + 1) in filled and not header[n].strip():
+            raise ValueError(f"its state runs on into a column without a name; {_QUOTE_IT}")
         if any(UNDECODABLE in cell for cell in (*state.values(), *labels.values())):
-            raise ValueError(f"it is not UTF-8 or UTF-16 text; {_SAVE_AS}")
+            raise ValueError(f"it is not UTF-8; {_SAVE_AS}, or give --encoding windows-1252 or so")
         if labels and not state:
             raise ValueError("its state is empty")
-        text = state.get("text", "").strip()
         if "image_file" in state:
             state["image_file"] = state["image_file"].strip()
-        elif _IMAGE_PATH.fullmatch(text) and os.path.isfile(folder / text):  # noqa: PTH113
-            raise ValueError("its state is an image's path, which goes in a column named image")
+        else:
+            self._check_for_images(filled)
         return state | {"labels": labels}
+
+    def _check_for_images(self, filled: dict[int, str]) -> None:
+        for index, cell in filled.items():
+            if index in self.columns.labels.values() or not _IMAGE_PATH.fullmatch(cell.strip()):
+                continue
+            if (self.columns.folder / cell.strip()).is_file():
+                cause = "is an image's path, which is sent only in a column named image"
+                raise ValueError(f"its {self.columns.header[index]!r} {cause}")
 
 
 def rows(lines: Iterator[str], questions: Sequence[str], path: Path) -> Iterator[Row]:
@@ -106,7 +116,7 @@ def _find_header(head: list[str], questions: Sequence[str], path: Path) -> tuple
     found = {key: find(names, others) for key, names in _STATE_COLUMNS.items()}
     if not (state := {key: index for key, index in found.items() if index is not None}):
         raise CommandError(f"{path} has no column named state or image, in row {number}")
-    return delimiter, number, Columns(state, labels, len(cells), folder_of(path))
+    return delimiter, number, Columns(cells, state, labels, folder_of(path))
 
 
 def _records(lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
@@ -119,14 +129,18 @@ def _records(lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
             yield f"{line}\n"
 
     while True:
+        taken.clear()
+        reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
-            for cells in csv.reader(
-                feed(), delimiter=delimiter, skipinitialspace=True, strict=True
-            ):
-                taken.clear()
-                yield cells
+            cells: Cells = next(reader)
+        except StopIteration:
             return
         except csv.Error as error:
+            cells = error
+        # Many programs write TSV without quoting, so there a quote may be just a character.
+        tabs = {line.count("\t") for line in taken}
+        are_whole_rows = delimiter == "\t" and len(taken) > 1 and len(tabs) == 1
+        if isinstance(cells, csv.Error) or are_whole_rows:
             unread.extendleft(reversed(taken[1:]))
-            taken.clear()
-            yield error
+            cells = taken[0].split("\t") if delimiter == "\t" else cells
+        yield cells

@@ -13,7 +13,7 @@ from s1_server.cli.eval.asking import Outcome
 from s1_server.cli.eval.metrics import Bin, Losses, as_arrays, losses, reliability
 
 FOLDS, MIN_ROWS = 5, 10
-_LOG_BOUNDS = math.log(0.01), math.log(100)
+_LEAST, _MOST = 0.01, 100
 
 
 @dataclass(frozen=True)
@@ -27,22 +27,27 @@ class Fit:
     reliability: list[Bin]
 
     @property
+    def is_highest(self) -> bool:
+        return math.isclose(self.temperature, _MOST, rel_tol=1e-3)
+
+    @property
     def helps(self) -> bool:
         return self.after.log_loss < self.before.log_loss
 
 
 def fit(outcomes: Sequence[Outcome], served: float) -> Fit | None:
-    """The result includes the temperature that the server has `served` these answers with."""
+    """The result takes the place of the temperature that these answers were `served` with."""
     (logits, labels), rows = as_arrays(outcomes), [outcome.row for outcome in outcomes]
+    logits *= served
     if len(set(rows)) < MIN_ROWS or not (temperature := _likeliest(logits, labels)):
         return None
     held_out = np.empty_like(logits)
     # The answers of one example share a state, so they share a fold.
     for train, test in GroupKFold(FOLDS, shuffle=True, random_state=0).split(logits, groups=rows):
-        own = _likeliest(logits[train], labels[train]) or 1
+        own = _likeliest(logits[train], labels[train]) or served
         held_out[test] = softmax(logits[test] / own, axis=1)
-    before, after = losses(softmax(logits, axis=1), labels), losses(held_out, labels)
-    return Fit(served * temperature, len(labels), before, after, reliability(held_out, labels))
+    before, after = losses(softmax(logits / served, axis=1), labels), losses(held_out, labels)
+    return Fit(temperature, len(labels), before, after, reliability(held_out, labels))
 
 
 def _likeliest(logits: np.ndarray, labels: np.ndarray) -> float | None:
@@ -54,4 +59,4 @@ def _likeliest(logits: np.ndarray, labels: np.ndarray) -> float | None:
     def loss(log_temperature: float) -> float:
         return -log_softmax(logits / math.exp(log_temperature), axis=1)[at_labels].mean()
 
-    return math.exp(minimize_scalar(loss, bounds=_LOG_BOUNDS).x)
+    return math.exp(minimize_scalar(loss, bounds=np.log([_LEAST, _MOST])).x)

@@ -1,7 +1,6 @@
 """Puts an evaluation into words, for the terminal and the report alike."""
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -40,7 +39,10 @@ def warning(own: QuestionMetrics) -> str:
         return ""
     option = {-1: "the last option", 0: "the first option"}.get(bias.position)
     favourite = option or f"option {bias.position + 1}"
-    if own.type == "noul":
+    if own.type == "score":
+        level = {-1: "the highest level", 0: "the lowest level"}.get(bias.position)
+        favourite = level or f"level {bias.position}, counting from 0,"
+    elif own.type == "noul":
         favourite = "yes" if bias.position else "no"
     hint = " --shuffle shows whether it follows the position."
     return (
@@ -56,6 +58,8 @@ def fit_facts(fit: Fit | None) -> Iterator[Fact]:
     yield "temperature", f"{fit.temperature:.3g}; its effect on held-out rows, in {FOLDS} folds:"
     for name, words in _LOSSES.items():
         yield words, f"{getattr(fit.before, name):.3f} before, {getattr(fit.after, name):.3f} after"
+    if fit.is_highest:
+        yield "", "No temperature is higher: these probabilities say nothing about the labels."
     if not fit.helps:
         yield "", "It does not lower the log loss, so it is left out of a saved calibration."
 
@@ -75,10 +79,7 @@ def left_out(failed: Sequence[BadRow], unlabelled: Sequence[int], noun: str) -> 
 def _automation(own: Automation | None, type: str) -> str:
     if not own:
         return "no threshold reaches it"
-    # It is rounded down, and keeps four digits of its distance from certainty.
-    scale = 10 ** (3 - math.floor(math.log10(1 - own.threshold or 1)))
-    threshold = math.floor(own.threshold * scale) / scale
-    rule = f"confidence >= {threshold}" + ", which is |2 noul - 1|" * (type == "noul")
+    rule = f"confidence >= {own.short_threshold}" + ", which is |2 noul - 1|" * (type == "noul")
     right = f"{own.precision:.1%} right {_interval(own.precision_interval)}"
     return f"{own.coverage:.1%} can be automated with {rule}; {right}"
 

@@ -37,7 +37,7 @@ class WorstMistakes:
         request, answers = answered.request, {a.question_id: a for a in answered.response.answers}
         for question, outcome in answered.outcomes.items():
             kept, answer = self.by_question[question.id], answers[question.id]
-            label, names = outcome.ids[outcome.label], option_labels(question)
+            label, names = question.options[outcome.label].id, option_labels(question)
             rank = answer.probabilities[label], outcome.row
             if label == answer.choice or (len(kept) == _NUM_KEPT and rank > kept[-1][:2]):
                 continue

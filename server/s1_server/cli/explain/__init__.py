@@ -50,7 +50,7 @@ def run(
     if not requests:
         request = flags.build()
         with connection.connect() as client:
-            _explain(client, request, output, layer, flags)
+            _explain(client, request, output, layer, flags.timeout)
     else:
         flags.check_beside_file()
         with connection.connect() as client:
@@ -72,7 +72,7 @@ def _explain_file(
         try:
             request = jsonl.to_request(line.fields(), flags.common_fields(), folder_of(path))
             print(printable(f"{line.name.capitalize()} {request.request_id}".strip()))
-            _explain(client, request, own, layers, flags)
+            _explain(client, request, own, layers, flags.timeout)
         except batch.ITEM_ERRORS as error:
             num_failed += 1
             report(f"{line.name}: {batch.Failure.of(error).message}")
@@ -84,14 +84,13 @@ def _explain(
     request: pb.PredictRequest,
     output: Path,
     layers: tuple[int, ...],
-    flags: RequestFlags,
+    timeout: float | None,
 ) -> None:
     from s1_engine.inputs import images
     from s1_server.cli.explain import figure
 
-    paths = iter(_output_paths(output, request, flags.image or []))
-    response, records = _predict_with_records(client, request, layers, flags.timeout)
-    sent = Request.of(request)
+    paths = iter(_output_paths(output, sent := Request.of(request)))
+    response, records = _predict_with_records(client, request, layers, timeout)
     print_answers(sent.questions, response)
     pictures = list(map(images.accepted_pixels, sent.images))
     for question in sent.questions:
@@ -105,14 +104,16 @@ def _explain(
             print(f"  Wrote {printable(str(path))}")
 
 
-def _output_paths(output: Path, request: pb.PredictRequest, inputs: list[Path]) -> list[Path]:
+def _output_paths(output: Path, request: Request) -> list[Path]:
     """Lists a file for each question, or with several images for each question and image."""
-    num_questions, num_images = len(request.questions), bool(request.image) + len(request.images)
+    num_questions, num_images = len(request.questions), len(request.images)
     by_question = [f"-{n + 1}" for n in range(num_questions)] if num_questions != 1 else [""]
     by_image = [f"-image{n + 1}" for n in range(num_images)] if num_images > 1 else [""]
     paths = [output.with_stem(output.stem + a + b) for a in by_question for b in by_image]
     for path in paths:
-        check_output("--output", path, inputs)
+        check_output("--output", path)
+        if path.is_file() and path.read_bytes() in (image.data for image in request.images):
+            raise CommandError(f"{path} is the screenshot itself; choose another --output")
     return paths
 
 

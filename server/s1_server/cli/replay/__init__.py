@@ -17,7 +17,7 @@ from s1_server.cli.connection import ConnectionFlags
 from s1_server.cli.flags import Fraction, PositiveInt
 from s1_server.cli.replay.comparison import Choice, Comparison
 from s1_server.cli.replay.recording import Recorded, Recording
-from s1_server.cli.replay.selection import SelectionFlags
+from s1_server.cli.replay.selection import REPLAY_TAG, SelectionFlags
 from s1_server.cli.terminal import CommandError, print_table, printable, report, shortened
 
 _CPU_TOLERANCE = 1e-5  # On a CPU, the other requests in a step move an answer by up to this.
@@ -111,7 +111,7 @@ def _noting_losses(
 
 def _as_replay(recorded: Recorded, folder: Path) -> pb.PredictRequest:
     """It gets a new id and tag, so that a recorder does not take it for part of the episode."""
-    fields = recorded.fields() | {"request_id": "", "tags": {"replay_of": recorded.request_id}}
+    fields = recorded.fields() | {"request_id": "", "tags": {REPLAY_TAG: recorded.request_id}}
     fields.pop("capture", None)
     return jsonl.to_request(fields, {}, folder)
 
@@ -120,16 +120,24 @@ def _write(selected: Iterable[Recorded], folder: Path, path: Path) -> int:
     if path.exists():  # It may have been labelled since.
         raise CommandError(f"{path} exists; remove it, or choose another --write")
     path.touch(0o600)  # It is as private as the recording.
-    count, start = 0, path.resolve().parent
-    with path.open("w", encoding="utf-8") as file:
-        for recorded in selected:
-            fields = dict[str, Any](request_id=recorded.request_id) | recorded.fields()
-            fields["labels"] = {question["id"]: None for question in fields["questions"]}
-            for image in fields.get("images", []):
-                image["file"] = os.path.relpath(folder.resolve() / image["file"], start)
-            print(strict_json.dumps(fields), file=file)
-            count += 1
+    count = 0
+    try:
+        with path.open("w", encoding="utf-8") as file:
+            for recorded in selected:
+                print(_line(recorded, folder.resolve(), path.resolve().parent), file=file)
+                count += 1
+    except BaseException:
+        path.unlink()
+        raise
     return count
+
+
+def _line(recorded: Recorded, folder: Path, start: Path) -> str:
+    fields = dict[str, Any](request_id=recorded.request_id) | recorded.fields()
+    fields["labels"] = {question["id"]: None for question in fields["questions"]}
+    for image in fields.get("images", []):
+        image["file"] = os.path.relpath(folder / image["file"], start)
+    return strict_json.dumps(fields)
 
 
 def _print(comparison: Comparison) -> None:

@@ -8,6 +8,8 @@ from cyclopts import Parameter
 from s1_server.cli.flags import Fraction
 from s1_server.cli.replay.recording import Recorded
 
+REPLAY_TAG = "replay_of"
+
 
 @Parameter(name="*", group="Selection")
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,8 @@ class SelectionFlags:
 
     def admits(self, recorded: Recorded) -> bool:
         tags = {*recorded.tags, *map("=".join, recorded.tags.items())}
+        if REPLAY_TAG in tags and not any(tag.startswith(REPLAY_TAG) for tag in self.tag):
+            return False  # A recorder that was left running has stored earlier replays too.
         bound = self.confidence_below
         return (
             (not self.request_id or recorded.request_id in self.request_id)
