@@ -8,13 +8,12 @@ is asked of each row, for a run on trained weights.
 
 import csv
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import psutil
 from model_sizes import write_checkpoint
 
 from s1_client import Client
@@ -33,12 +32,14 @@ def evaluate(rows: list[list[str]], folder: Path, address: str, *flags: str) -> 
         csv.writer(file).writerows([["text", "category", "notes"], *rows])
     command = [sys.executable, "-P", "-m", "s1_server", "eval", str(path), f"--address={address}"]
     command += f"--questions={folder}/questions.json", f"--report={folder}/a.html", "--json"
-    started = time.perf_counter()
-    with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE) as process:
-        assert process.stdout and json.load(process.stdout)["rows"] == len(rows)
-        *_, usage = os.wait4(process.pid, 0)
+    started, peak, printed = time.perf_counter(), 0, folder / "printed.json"
+    with printed.open("wb") as out, psutil.Popen([*command, *flags], stdout=out) as process:
+        while process.poll() is None:  # A child's `ru_maxrss` would begin at this process's size.
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.01)
     seconds, file_mib = time.perf_counter() - started, path.stat().st_size / 2**20
-    return [f"{len(rows)}", f"{file_mib:.1f}", f"{seconds:.1f}", f"{usage.ru_maxrss / 1024:.0f}"]
+    assert json.loads(printed.read_bytes())["rows"] == len(rows)
+    return [f"{len(rows)}", f"{file_mib:.1f}", f"{seconds:.1f}", f"{peak / 2**20:.0f}"]
 
 
 def main(
