@@ -132,15 +132,16 @@ def test_every_way_to_give_a_screen_gets_the_clients_answer(predict, client, tmp
         line(image=base64.b64encode(pixels).decode(), rgbSize={"width": 40, "height": 30}),
         line(image_file="screens/é.png", text=None),
         line(imageFile=str(tmp_path / "screens/é.png")),
+        line(state={"image": "#1"}, images=[{"file": "screens/é.png", "reference": "#1"}]),
     ]
     status, outcomes, error = predict(
         [*images, "", " \t", line(text=text), line(text_file="tree.txt")]
     )
-    assert [outcome["line"] for outcome in outcomes] == [1, 2, 3, 4, 5, 8, 9]
-    expected = [client.predict(ASKED, image=image)] * 5 + [client.predict(ASKED, text=text)] * 2
+    assert [outcome["line"] for outcome in outcomes] == [1, 2, 3, 4, 5, 6, 9, 10]
+    expected = [client.predict(ASKED, image=image)] * 6 + [client.predict(ASKED, text=text)] * 2
     for outcome, response in zip(outcomes, expected, strict=True):
         assert_answers(outcome, response)
-    assert status == 0 and error.startswith("7 answered and 0 failed") and error.count("\n") == 1
+    assert status == 0 and error.startswith("8 answered and 0 failed") and error.count("\n") == 1
 
 
 def test_order_is_kept_when_later_lines_finish_first(predict, gate):

@@ -105,6 +105,8 @@ def _take_body(inline: dict[str, Any]) -> PredictRequest:
     """Removes the state and images that are given as over HTTP, and reads them as it does."""
     from s1_server.transports.http.images import take_images  # It imports every image decoder.
 
+    if _image_entries(inline) and "state" in inline:  # It may be just a reference to one of those.
+        inline["state_json"] = strict_json.dumps(inline.pop("state"))
     body = {key: inline.pop(key) for key in inline.keys() & {"state", "assets"}}
     if isinstance(images := inline.get("images"), list) and set(map(type, images)) == {str}:
         body["images"] = inline.pop("images")

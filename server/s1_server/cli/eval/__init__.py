@@ -45,11 +45,9 @@ def run(
     """Ask a running server about labelled examples, and say how far its answers can be trusted.
 
     Args:
-        file: JSON Lines of requests, each with "labels" by question name; or a CSV or TSV with a
-            state or image column, and a column of labels for each question.
+        file: JSON Lines of requests with "labels", or a CSV or TSV of states and their labels.
         questions: A JSON file with the System One API's object of questions. A table needs it.
-        encoding: The file's, unless it has a byte-order mark. Excel's plain CSV is often
-            windows-1252.
+        encoding: That of a file without a byte-order mark, such as Excel's windows-1252.
         precision: Find the threshold on confidence above which this share of answers is right.
         shuffle: Ask each choice again with its options reordered, and count the changed answers.
         json: Print every figure as JSON.

@@ -40,11 +40,9 @@ def run(
 
     Args:
         folder: What `s1 record --kind request` has written.
-        tolerance: An answer that keeps its choice counts as changed once a probability moves by
-            more than this. By default, 0 on a GPU and 1e-5 on a CPU.
+        tolerance: How far a probability may move. By default, 0 on a GPU and 1e-5 on a CPU.
         json: Print the summary and every change as JSON.
-        write: Send nothing, and write the requests to this new file, for `s1 explain`, `s1 predict`
-            or `s1 eval`.
+        write: Send nothing, and write the requests to this new file, for explain, predict or eval.
         concurrency: How many requests are in flight at once.
         timeout: Each call's deadline in seconds.
     """
