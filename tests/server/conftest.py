@@ -4,6 +4,14 @@ from types import SimpleNamespace
 import pytest
 import trustme
 
+from s1_server import LocalServer
+
+
+@pytest.fixture(scope="module")
+def server(decider):
+    with LocalServer(decider, http_port=0) as server:
+        yield server
+
 
 @pytest.fixture(scope="session")
 def pki(tmp_path_factory):

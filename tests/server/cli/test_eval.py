@@ -26,12 +26,6 @@ from support.samples import png
 IDS = {"team": ["billing", "sales", "tech"], "refund": ["false", "true"], "anger": ["0", "1", "2"]}
 
 
-@pytest.fixture(scope="module")
-def server(decider):
-    with LocalServer(decider, http_port=0) as server:
-        yield server
-
-
 @pytest.fixture
 def evaluate(server, tmp_path, capsys):
     def run(lines, *flags, address=server.address):

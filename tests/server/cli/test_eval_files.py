@@ -8,7 +8,6 @@ import sys
 import pytest
 
 from s1_engine.engine import Engine
-from s1_server import LocalServer
 from support.evaluations import ASKED, command, example, write_lines
 from support.http_calls import ask, screenshot
 from support.samples import png
@@ -27,12 +26,6 @@ LINES = [
     example(state, **dict(zip(ASKED, own, strict=True)))
     for state, own in zip(STATES, LABELS, strict=True)
 ]
-
-
-@pytest.fixture(scope="module")
-def server(decider):
-    with LocalServer(decider, http_port=0) as server:
-        yield server
 
 
 @pytest.fixture

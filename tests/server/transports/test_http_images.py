@@ -48,12 +48,6 @@ def with_parts(sent, *parts):
 
 
 @pytest.fixture(scope="module")
-def server(decider):
-    with LocalServer(decider, http_port=0) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
 def url(server):
     return server.http_url
 

@@ -29,23 +29,23 @@ class Mistake(NamedTuple):
 
 
 class WorstMistakes:
+    """The worst is the one whose label got the least probability."""
+
     def __init__(self) -> None:
-        """The worst is the one whose label got the least probability."""
         self.by_question: dict[str, list[Mistake]] = defaultdict(list)
 
     def add(self, answered: Answered) -> None:
         request, answers = answered.request, {a.question_id: a for a in answered.response.answers}
         for question, outcome in answered.outcomes.items():
             kept, answer = self.by_question[question.id], answers[question.id]
-            label, names = question.options[outcome.label].id, option_labels(question)
+            label = question.options[outcome.label].id
             rank = answer.probabilities[label], outcome.row
             if label == answer.choice or (len(kept) == _NUM_KEPT and rank > kept[-1][:2]):
                 continue
-            told = (_excerpt(_named(id, names[id], question.type)) for id in (label, answer.choice))
             mistake = Mistake(
                 *rank,
-                next(told),
-                next(told),
+                _named(label, question),
+                _named(answer.choice, question),
                 answer.probabilities[answer.choice],
                 _excerpt(question.goal),
                 "" if request.is_state_empty else _excerpt(request.text),
@@ -55,8 +55,9 @@ class WorstMistakes:
             del kept[_NUM_KEPT:]
 
 
-def _named(id: str, label: str, type: str) -> str:
-    return label if type == "noul" or label == id else f"{id}: {label}"
+def _named(id: str, question: messages.Question) -> str:
+    label = option_labels(question)[id]
+    return _excerpt(label if question.type == "noul" or label == id else f"{id}: {label}")
 
 
 def _excerpt(text: str) -> str:
